@@ -1,0 +1,1 @@
+"""Fingerprint, audit, host syncs and deterministic allocation."""

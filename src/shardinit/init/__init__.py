@@ -1,0 +1,1 @@
+"""The initialisers of `torch.nn.init`, for any layout."""

@@ -1,0 +1,1 @@
+"""Fill one window of a draw."""

@@ -1,0 +1,1 @@
+"""Which windows a tensor holds here, and agreement between its ranks."""

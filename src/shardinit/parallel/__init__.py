@@ -1,0 +1,1 @@
+"""Shard a model from a config. Nothing here touches a value."""

@@ -1,0 +1,1 @@
+"""The definition of every random value, without torch."""

@@ -1,0 +1,1 @@
+"""Choose each tensor's source, allocate it and fill it."""

@@ -1,0 +1,23 @@
+"""Peak resident memory on Linux. Use it in a fresh process (`run_alone`), where the heap is small."""
+
+import contextlib
+import gc
+from pathlib import Path
+from types import SimpleNamespace
+
+MiB = 2**20
+
+
+def _status(field):
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(field)) * 1024
+
+
+@contextlib.contextmanager
+def peak_growth():
+    """Yield an object whose `.bytes` is, afterwards, the block's peak above its start."""
+    gc.collect()
+    Path("/proc/self/clear_refs").write_text("5")
+    start, growth = _status("VmRSS"), SimpleNamespace(bytes=None)
+    yield growth
+    growth.bytes = _status("VmHWM") - start

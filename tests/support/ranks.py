@@ -1,0 +1,95 @@
+"""Run a function on real gloo ranks, or as one rank of a fake process group."""
+
+import contextlib
+import multiprocessing
+import os
+import pickle
+import tempfile
+import time
+import traceback
+from datetime import timedelta
+from multiprocessing.connection import wait
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["tests.support.preload"])
+
+
+def run_ranks(world_size, function, *args, timeout=240):
+    """Return `function(*args)` of each gloo rank. `function` is defined at a module's top level."""
+    with tempfile.TemporaryDirectory() as folder:
+        jobs = [
+            (_as_rank, (folder, rank, world_size, function, args)) for rank in range(world_size)
+        ]
+        return _run(jobs, Path(folder), timeout)
+
+
+def run_alone(function, *args, timeout=240):
+    """Return `function(*args)` of a fresh process with no process group."""
+    with tempfile.TemporaryDirectory() as folder:
+        return _run([(function, args)], Path(folder), timeout)[0]
+
+
+@contextlib.contextmanager
+def fake_rank(rank, world_size):
+    """Be one rank of a process group whose collectives do nothing."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=world_size)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+def _as_rank(folder, rank, world_size, function, args):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    dist.init_process_group(
+        "gloo",
+        init_method=f"file://{folder}/store",
+        rank=rank,
+        world_size=world_size,
+        timeout=timedelta(seconds=180),
+    )
+    result = function(*args)
+    dist.barrier()
+    return result
+
+
+def _child(path, function, args):
+    try:
+        path.write_bytes(pickle.dumps(function(*args)))
+    except BaseException:
+        path.with_suffix(".error").write_text(traceback.format_exc())
+        os._exit(1)
+    os._exit(0)
+
+
+def _run(jobs, folder, timeout):
+    paths = [folder / f"{rank}.result" for rank in range(len(jobs))]
+    processes = [
+        _CONTEXT.Process(target=_child, args=(path, *job))
+        for path, job in zip(paths, jobs, strict=True)
+    ]
+    for process in processes:
+        process.start()
+    deadline = time.monotonic() + timeout
+    try:
+        while running := [p.sentinel for p in processes if p.exitcode is None]:
+            if any(p.exitcode for p in processes):
+                break
+            if not wait(running, max(0, deadline - time.monotonic())):
+                raise TimeoutError(f"ranks still running after {timeout} s")
+        codes = [p.exitcode for p in processes]
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
+    if any(codes):
+        errors = [f"rank {p.stem}: {p.read_text()}" for p in sorted(folder.glob("*.error"))]
+        raise AssertionError("\n".join([f"exit codes {codes}", *errors]))
+    return [pickle.loads(path.read_bytes()) for path in paths]
