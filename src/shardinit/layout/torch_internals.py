@@ -1,0 +1,59 @@
+"""Every use of torch's private distributed API that layouts need."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+from torch.distributed import ProcessGroup
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.distributed._shard.sharded_tensor import ShardedTensor
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor.placement_types import _StridedShard
+
+from shardinit.layout.splits import Split, in_order_applied
+
+__all__ = ["ShardedTensor", "group_of", "is_distributed", "local_tensor", "splits_by_dim"]
+
+
+def is_distributed(tensor: Tensor) -> bool:
+    """Whether `tensor` is a `DTensor` or a `ShardedTensor`."""
+    return isinstance(tensor, (DTensor, ShardedTensor))
+
+
+def group_of(tensor: ShardedTensor) -> ProcessGroup:
+    group: ProcessGroup = tensor._process_group
+    return group
+
+
+def local_tensor(tensor: DTensor) -> Tensor:
+    """This rank's data, outside autograd."""
+    local = tensor._local_tensor
+    if isinstance(local, AsyncCollectiveTensor):
+        local = local.wait()
+    if hasattr(local, "local_shards"):
+        raise TypeError(
+            f"A DTensor over a {type(local).__name__} is not supported: its placements do not say "
+            "where its shards lie. Use a ShardedTensor (in TorchRec, output_dtensor=False)."
+        )
+    return local.detach()
+
+
+def splits_by_dim(tensor: DTensor, coordinate: Sequence[int]) -> dict[int, list[Split]]:
+    """The splits of each sharded dim, in the order in which they apply."""
+    spec = tensor._spec
+    by_dim: dict[int, dict[int, Split]] = {}
+    for axis, placement in enumerate(spec.placements):
+        if isinstance(placement, (Shard, _StridedShard)):
+            stripes = int(getattr(placement, "split_factor", 1))
+            split = Split(spec.mesh.size(axis), coordinate[axis], stripes)
+            by_dim.setdefault(placement.dim % len(spec.shape), {})[axis] = split
+        elif not isinstance(placement, Replicate):
+            raise ValueError(
+                f"The tensor is placed as {placement!r} on mesh axis {axis}, so no rank holds its "
+                "values. Redistribute it to Shard or Replicate first."
+            )
+    strided = any(isinstance(placement, _StridedShard) for placement in spec.placements)
+    # Views of a DTensor clear this flag: their stripes are real ones.
+    if strided and getattr(spec, "use_strided_shard_as_shard_order", True):
+        return {dim: in_order_applied(list(axes.values())) for dim, axes in by_dim.items()}
+    order = {entry.tensor_dim: entry.mesh_dims for entry in spec.shard_order or ()}
+    return {dim: [axes[axis] for axis in order.get(dim, axes)] for dim, axes in by_dim.items()}
