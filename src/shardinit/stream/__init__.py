@@ -1,1 +1,7 @@
 """The definition of every random value, without torch."""
+
+from shardinit.stream.distributions import Bits, Distribution, Normal, TruncNormal, Uniform
+from shardinit.stream.key import Key
+from shardinit.stream.window import Window
+
+__all__ = ["Bits", "Distribution", "Key", "Normal", "TruncNormal", "Uniform", "Window"]

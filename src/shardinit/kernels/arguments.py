@@ -1,0 +1,63 @@
+"""Refuse a bad draw before anything is written."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardinit.stream import Bits, Distribution
+from shardinit.stream.window import INDEX_LIMIT
+
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_MOST_OFFSETS_TO_LIST = 2**19
+
+
+def check_draw(out: Tensor, distribution: Distribution) -> None:
+    """Raise if `out` cannot hold a draw of `distribution`. Reads no values."""
+    if out.dtype not in ((torch.int32,) if isinstance(distribution, Bits) else _FLOATS):
+        raise TypeError(f"tensor has dtype {out.dtype}, which cannot hold {distribution}.")
+    if out.layout != torch.strided:
+        raise TypeError(f"tensor must be dense, but its layout is {out.layout}.")
+    if not out.is_contiguous() and _may_overlap(out):
+        raise ValueError(
+            f"tensor has elements that overlap in memory (shape {tuple(out.shape)}, strides "
+            f"{out.stride()}), as after expand(). Fill a clone() of it instead."
+        )
+
+
+def check_indices(out: Tensor, start: int, steps: Sequence[int], row_starts: Tensor | None) -> None:
+    """Raise if the arguments do not give each element of `out` a global index."""
+    if len(steps) != out.dim():
+        raise ValueError(f"steps needs an entry for each of {out.dim()} dims, but is {steps}.")
+    last = start
+    for size, step in zip(out.shape, steps, strict=True):
+        if step < 0:
+            raise ValueError(f"steps must not be negative, but is {steps}.")
+        last += (size - 1) * step
+    if start < 0 or last >= INDEX_LIMIT:
+        raise ValueError(f"start and steps give indices {start} to {last}, outside [0, 2**63).")
+    if row_starts is not None:
+        found = (row_starts.dtype, tuple(row_starts.shape), row_starts.device)
+        if out.dim() == 0 or found != (torch.int64, tuple(out.shape[:1]), out.device):
+            raise ValueError(
+                f"row_starts needs one int64 for each row of a tensor of shape {tuple(out.shape)} "
+                f"on {out.device}, but has dtype, shape and device {found}."
+            )
+
+
+def _may_overlap(tensor: Tensor) -> bool:
+    dims = sorted(dim for dim in zip(tensor.stride(), tensor.shape, strict=True) if dim[1] > 1)
+    span = 0
+    for stride, size in dims:
+        if stride <= span:
+            return tensor.numel() > _MOST_OFFSETS_TO_LIST or _offsets_repeat(dims)
+        span += stride * (size - 1)
+    return False
+
+
+def _offsets_repeat(dims: Sequence[tuple[int, int]]) -> bool:
+    offsets = np.zeros(1, np.int64)
+    for stride, size in dims:
+        offsets = np.add.outer(offsets, np.arange(size) * stride).ravel()
+    return len(np.unique(offsets)) < len(offsets)

@@ -1,0 +1,46 @@
+"""Allocate memory that is about to be overwritten."""
+
+import ctypes
+import mmap
+import sys
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+_HUGE_PAGE = 2**21
+
+
+def allocate(
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    device: torch.device | str,
+    strides: Sequence[int] | None = None,
+) -> Tensor:
+    """An uninitialised tensor of any dtype, which torch's deterministic mode does not fill."""
+    if strides is None:
+        strides = _row_major(shape)
+    span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    storage = torch.UntypedStorage(0 if 0 in shape else span * dtype.itemsize, device=device)
+    if storage.nbytes() >= 2 * _HUGE_PAGE and storage.device.type == "cpu":
+        _advise_huge_pages(storage.data_ptr(), storage.nbytes())
+    # In deterministic mode, `torch.empty` refuses some dtypes even with no elements.
+    blank = torch.empty(0, dtype=torch.uint8, device=device).view(dtype)
+    return blank.set_(storage, 0, tuple(shape), tuple(strides)).data  # no view, and version 0
+
+
+def _row_major(shape: Sequence[int]) -> list[int]:
+    strides = [1] * len(shape)
+    for dim in range(len(shape) - 1, 0, -1):
+        strides[dim - 1] = strides[dim] * max(shape[dim], 1)
+    return strides
+
+
+def _advise_huge_pages(address: int, length: int) -> None:
+    """First touch of small pages costs more than the draw. A refusal only costs that time."""
+    if sys.platform == "linux":
+        first = -(-address // _HUGE_PAGE) * _HUGE_PAGE
+        whole_pages = (address + length - first) // _HUGE_PAGE * _HUGE_PAGE
+        ctypes.CDLL(None).madvise(
+            ctypes.c_void_p(first), ctypes.c_size_t(whole_pages), mmap.MADV_HUGEPAGE
+        )

@@ -1,0 +1,101 @@
+"""The one custom op through which every draw goes."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardinit.kernels.arguments import check_draw, check_indices
+from shardinit.kernels.backends import fill_
+from shardinit.stream import Bits, Distribution, Normal, TruncNormal, Uniform
+
+_KINDS: dict[str, type[Distribution]] = {
+    kind.__name__: kind for kind in (Bits, Uniform, Normal, TruncNormal)
+}
+_ARGUMENTS = ("out", "kind", "parameters", "key", "start", "steps", "row_starts")
+
+# `torch.library.custom_op` would import torch._dynamo on the first call, which takes seconds.
+_LIBRARY = torch.library.Library("shardinit", "FRAGMENT")
+_LIBRARY.define(
+    "draw_(Tensor(a!) out, str kind, float[] parameters, SymInt? key, SymInt start, "
+    "SymInt[] steps, Tensor? row_starts) -> ()",
+    tags=(torch.Tag.pt2_compliant_tag,),
+)
+DRAW_OP = torch.ops.shardinit.draw_.default
+
+
+def draw_(
+    out: Tensor,
+    distribution: Distribution,
+    key: int | None,
+    start: int,
+    steps: Sequence[int],
+    row_starts: Tensor | None = None,
+) -> None:
+    """Overwrite the plain tensor `out` with part of a draw. No collectives, no host syncs.
+
+    The element at `(i0, i1, ...)` gets global index `start + i0 * steps[0] + i1 * steps[1] + ...`,
+    plus `row_starts[i0]` if that is given. `key` is a `Key.value`, or None on a meta tensor whose
+    draw is named later. Autograd sees only that the version of `out` moves.
+    """
+    if key is not None:
+        if not 0 <= key < 2**64:
+            raise ValueError(f"key must lie in [0, 2**64), not {key}.")
+        key = key - 2**64 if key >= 2**63 else key  # an op's integers are signed
+    parameters = [getattr(distribution, name) for name in distribution.__match_args__]
+    DRAW_OP(out, type(distribution).__name__, parameters, key, start, steps, row_starts)
+
+
+def decode_draw(
+    args: Sequence[Any], kwargs: Mapping[str, Any] | None
+) -> tuple[Distribution, int | None, int, tuple[int, ...], Tensor | None]:
+    """The arguments of `draw_` after `out`, for a dispatch mode that sees `DRAW_OP`."""
+    given = dict(zip(_ARGUMENTS, args, strict=False)) | dict(kwargs or {})
+    key = None if given["key"] is None else given["key"] % 2**64
+    distribution = _distribution(given["kind"], *given["parameters"])
+    return distribution, key, given["start"], tuple(given["steps"]), given["row_starts"]
+
+
+@functools.lru_cache(maxsize=4096)
+def _distribution(kind: str, *parameters: float) -> Distribution:
+    return _KINDS[kind](*parameters)
+
+
+def _draw_meta(
+    out: Tensor,
+    kind: str,
+    parameters: list[float],
+    key: int | None,
+    start: int,
+    steps: list[int],
+    row_starts: Tensor | None,
+) -> None:
+    check_draw(out, _distribution(kind, *parameters))
+    check_indices(out, start, steps, row_starts)
+    torch.autograd.graph.increment_version(out)
+
+
+def _draw(
+    out: Tensor,
+    kind: str,
+    parameters: list[float],
+    key: int | None,
+    start: int,
+    steps: list[int],
+    row_starts: Tensor | None,
+) -> None:
+    if key is None:
+        raise ValueError(f"A draw on {out.device} needs a key; only a meta tensor can go without.")
+    distribution = _distribution(kind, *parameters)
+    check_draw(out, distribution)
+    check_indices(out, start, steps, row_starts)
+    torch.autograd.graph.increment_version(out)
+    if out.numel():
+        fill_(out, distribution, key % 2**64, start, steps, row_starts)
+
+
+_LIBRARY.impl("draw_", _draw, "CompositeExplicitAutograd")
+_LIBRARY.impl("draw_", _draw_meta, "Meta")
+_LIBRARY.impl("draw_", torch.library.fallthrough_kernel, "Autograd")

@@ -1,0 +1,26 @@
+"""The name of one draw."""
+
+import hashlib
+import operator
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Key:
+    """Names one draw. Equal keys give equal values; other keys give independent ones."""
+
+    seed: int
+    name: str
+
+    def __post_init__(self) -> None:
+        if isinstance(self.seed, bool) or not hasattr(self.seed, "__index__"):
+            raise TypeError(f"seed must be an integer, not {self.seed!r}.")
+        if not isinstance(self.name, str):
+            raise TypeError(f"name must be a string, not {self.name!r}.")
+        object.__setattr__(self, "seed", operator.index(self.seed))
+
+    @property
+    def value(self) -> int:
+        """The 64-bit Philox key."""
+        text = f"{self.seed:d}:{self.name}"  # no seed holds a colon, so the text is unambiguous
+        return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")

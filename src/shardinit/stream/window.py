@@ -1,0 +1,55 @@
+"""The place of a local tensor in a global one."""
+
+import math
+import operator
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+INDEX_LIMIT = 2**63
+
+
+@dataclass(frozen=True, init=False)
+class Window:
+    """Says that a plain tensor is the box at `offsets` of a tensor of `global_shape`."""
+
+    global_shape: tuple[int, ...]
+    offsets: tuple[int, ...]
+
+    def __init__(self, global_shape: Iterable[int], offsets: Iterable[int]) -> None:
+        shape, corner = _naturals("global_shape", global_shape), _naturals("offsets", offsets)
+        if len(shape) != len(corner):
+            raise ValueError(
+                f"The window's offsets {corner} need one entry for each dim of its "
+                f"global_shape {shape}."
+            )
+        if any(map(operator.gt, corner, shape)):
+            raise ValueError(f"The window's offsets {corner} lie outside its global_shape {shape}.")
+        if math.prod(shape) >= INDEX_LIMIT:
+            raise ValueError(f"The window's global_shape {shape} must have under 2**63 elements.")
+        object.__setattr__(self, "global_shape", shape)
+        object.__setattr__(self, "offsets", corner)
+
+    @property
+    def steps(self) -> tuple[int, ...]:
+        """How far the global index moves with one step along each dim."""
+        steps = [1] * len(self.global_shape)
+        for dim in range(len(steps) - 1, 0, -1):
+            steps[dim - 1] = steps[dim] * self.global_shape[dim]
+        return tuple(steps)
+
+    @property
+    def start(self) -> int:
+        """The global index of the box's first element."""
+        return sum(map(operator.mul, self.offsets, self.steps))
+
+
+def _naturals(argument: str, values: Iterable[int]) -> tuple[int, ...]:
+    try:
+        naturals = tuple(map(operator.index, values))
+    except TypeError:
+        raise TypeError(
+            f"The window's {argument} must be a sequence of integers, not {values!r}."
+        ) from None
+    if naturals and min(naturals) < 0:
+        raise ValueError(f"The window's {argument} must not be negative, but got {naturals}.")
+    return naturals
