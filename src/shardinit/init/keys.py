@@ -1,0 +1,73 @@
+"""Where a draw's key comes from: the caller, a torch generator, or the recorder."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Generator, Tensor
+
+from shardinit.errors import RecordingError
+from shardinit.layout import Layout
+from shardinit.stream import Key
+
+
+class _State(threading.local):
+    deferred = False
+
+
+_STATE = _State()
+
+
+@contextmanager
+def deferred_keys() -> Iterator[None]:
+    """On this thread, leave keyless draws for the recorder to name, and touch no generator."""
+    before, _STATE.deferred = _STATE.deferred, True
+    try:
+        yield
+    finally:
+        _STATE.deferred = before
+
+
+def keys_are_deferred() -> bool:
+    """Whether this thread is inside `deferred_keys`."""
+    return _STATE.deferred
+
+
+def has_no_data(tensor: Tensor) -> bool:
+    """Whether a plain tensor is on the meta device, which `.is_meta` hides while recording."""
+    return tensor.untyped_storage().device.type == "meta"
+
+
+def check_key(key: object) -> None:
+    """Raise unless `key` is a `Key`."""
+    if not isinstance(key, Key):
+        raise TypeError(f"key must be a shardinit.Key(seed, name), not {type(key).__name__}.")
+
+
+def choose_key(key: Key | None, generator: Generator | None, layout: Layout) -> Key | None:
+    """The key of one call's draw, or None if the recorder will name it.
+
+    Only a keyless call on a distributed tensor communicates: it takes the first rank's key.
+    """
+    if generator is not None and not isinstance(generator, Generator):
+        raise TypeError(f"generator must be a torch.Generator, not {type(generator).__name__}.")
+    if key is not None:
+        if generator is not None:
+            raise ValueError("key and generator both decide the values. Pass only one of them.")
+        return key
+    if not keys_are_deferred():
+        return Key(read_generator(generator, layout), "")
+    if not all(has_no_data(piece.tensor) for piece in layout.pieces):
+        raise RecordingError(
+            "A tensor that already has values cannot be drawn while recording, as the seed is "
+            "not known yet. Pass key=, or initialise it outside defer."
+        )
+    return None
+
+
+def read_generator(generator: Generator | None, layout: Layout) -> int:
+    """Advance the generator by one number, and return that of the layout's first rank."""
+    device = torch.device("cpu") if generator is None else generator.device
+    seed = torch.empty(1, dtype=torch.int64, device=device).random_(generator=generator)
+    return int(layout.ranks.first(seed).item())

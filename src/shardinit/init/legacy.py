@@ -1,0 +1,68 @@
+"""The truncated normal sampler of torch 2.11 and older, for reproducing old jobs."""
+
+import functools
+import math
+import warnings
+
+import torch
+from torch import Generator, Tensor
+
+from shardinit.errors import RecordingError
+from shardinit.init.keys import keys_are_deferred
+from shardinit.layout import is_distributed
+from shardinit.stream import TruncNormal
+
+LAYOUT_DEPENDENT = (
+    "legacy_trunc_normal_ draws from torch's generator, so its values depend on the layout"
+)
+USE_TRUNC_NORMAL = "Use trunc_normal_; for a config string, unset USE_INPLACE_TRUNC_NORMAL."
+
+
+def legacy_trunc_normal_(
+    tensor: Tensor,
+    mean: float = 0.0,
+    std: float = 1.0,
+    a: float = -2.0,
+    b: float = 2.0,
+    generator: Generator | None = None,
+    *,
+    key: None = None,
+    window: None = None,
+) -> Tensor:
+    """Fill `tensor` with the bits that `torch.nn.init.trunc_normal_` gave in torch 2.11.
+
+    That includes its outliers: a uniform value at the end of its range becomes `a` or `b`, however
+    many sigmas away those are. It takes only plain tensors, and refuses `key=` and `window=`.
+    """
+    if keys_are_deferred():
+        raise RecordingError(f"{LAYOUT_DEPENDENT} and it cannot be recorded. {USE_TRUNC_NORMAL}")
+    if key is not None or window is not None or is_distributed(tensor):
+        raise ValueError(
+            f"{LAYOUT_DEPENDENT}: it takes no key, no window and no distributed tensor. "
+            + USE_TRUNC_NORMAL
+        )
+    if not tensor.is_floating_point():
+        raise TypeError(f"tensor must have a floating-point dtype, not {tensor.dtype}.")
+    cut = TruncNormal(mean, std, a, b)
+    if cut.std == 0:
+        raise ValueError("std must be positive for legacy_trunc_normal_, but is 0.")
+    _warn_once()
+    # Each step rounds in the tensor's dtype, so none may be merged or reordered.
+    low, high = (2 * _normal_cdf((bound - cut.mean) / cut.std) - 1 for bound in (cut.a, cut.b))
+    with torch.no_grad():
+        tensor.uniform_(low, high, generator=generator).erfinv_()
+        return tensor.mul_(cut.std * math.sqrt(2.0)).add_(cut.mean).clamp_(cut.a, cut.b)
+
+
+def _normal_cdf(z: float) -> float:
+    return (1.0 + math.erf(z / math.sqrt(2.0))) / 2.0
+
+
+@functools.cache
+def _warn_once() -> None:
+    warnings.warn(
+        "legacy_trunc_normal_ reproduces the outliers of torch 2.11: about one float32 value in "
+        "17 million, and far more in half precision, lands on a bound, however many sigmas away "
+        "that is. Use it only to reproduce old jobs.",
+        stacklevel=3,
+    )

@@ -1,0 +1,93 @@
+"""`sparse_`, with an exact count of zeros in each column although no rank sees a whole column.
+
+Each column has its own random permutation of the rows, which can be evaluated for one row alone.
+An element is zero if its row's place in that permutation is below the count.
+"""
+
+import math
+from collections.abc import Iterator
+from itertools import product
+
+import torch
+from torch import Generator, Tensor
+
+from shardinit.init.filling import check_pieces, draw_piece_, number, overwriting
+from shardinit.init.keys import choose_key, has_no_data
+from shardinit.layout import Piece
+from shardinit.stream import Bits, Key, Normal, Window
+
+_ROUNDS = 8
+_WORDS_PER_COLUMN = 2 * _ROUNDS + 2
+_TILE_ELEMENTS = 2**17  # a few int64 temporaries of 1 MiB each
+_TILE_COLUMNS = 2**12
+
+
+def sparse_(
+    tensor: Tensor,
+    sparsity: float,
+    std: float = 0.01,
+    generator: Generator | None = None,
+    *,
+    key: Key | None = None,
+    window: Window | None = None,
+) -> Tensor:
+    """Fill a matrix normally, then zero `ceil(sparsity * rows)` random elements of each column.
+
+    The cost follows the local shard. With `key=`, there is no collective and no host sync.
+    """
+    with overwriting(tensor, key, window) as layout:
+        shape, sparsity = layout.global_shape, number("sparsity", sparsity)
+        if len(shape) != 2:
+            raise ValueError(f"tensor must have 2 dims, but its shape is {shape}.")
+        if not 0 <= sparsity <= 1:
+            raise ValueError(f"sparsity must be between 0 and 1, but is {sparsity}.")
+        normal = Normal(0.0, std)
+        check_pieces(layout, tensor.dtype, normal)
+        key = choose_key(key, generator, layout)
+        # This is the name that the recorder gives to a tensor's second draw.
+        second_key = None if key is None else Key(key.seed, f"{key.name}#1")
+        zeros = math.ceil(sparsity * shape[0])
+        for piece in layout.pieces:
+            draw_piece_(piece, normal, key)
+            for tile in _tiles(piece):
+                tile.tensor.masked_fill_(_places(tile, second_key) < zeros, 0)
+    return tensor
+
+
+def _tiles(piece: Piece) -> Iterator[Piece]:
+    if has_no_data(piece.tensor):  # a recording must hold one draw, however large the tensor
+        yield piece
+        return
+    rows, columns = piece.tensor.shape
+    width = min(columns, _TILE_COLUMNS)
+    height = _TILE_ELEMENTS // width
+    top, left = piece.window.offsets
+    for row, column in product(range(0, rows, height), range(0, columns, width)):
+        window = Window(piece.window.global_shape, (top + row, left + column))
+        yield Piece(piece.tensor[row : row + height, column : column + width], window)
+
+
+def _places(tile: Piece, key: Key | None) -> Tensor:
+    """For each element, its row's place in its column's permutation of all the rows."""
+    (global_rows, global_columns), (top, left) = tile.window.global_shape, tile.window.offsets
+    (rows, columns), device = tile.tensor.shape, tile.tensor.device
+    words = torch.empty(_WORDS_PER_COLUMN, columns, dtype=torch.int32, device=device)
+    draw_piece_(Piece(words, Window((_WORDS_PER_COLUMN, global_columns), (0, left))), Bits(), key)
+    row_numbers = torch.arange(top, top + rows, device=device).unsqueeze(1)
+    return _permute(row_numbers, global_rows, words.long() & 0x7FFFFFFF)
+
+
+def _permute(x: Tensor, size: int, words: Tensor) -> Tensor:
+    """Apply a bijection of `range(size)` that the 31-bit `words` choose.
+
+    A round scrambles the numbers below the largest power of two that fits, which are more than
+    half, and then reverses the range so that the next round reaches the others. The closing
+    rotation makes every place equally likely for every row.
+    """
+    bits = size.bit_length() - 1
+    mask = 2**bits - 1
+    for index in range(_ROUNDS):
+        mixed = (x * (words[2 * index] | 1) + words[2 * index + 1]) & mask
+        mixed = mixed ^ (mixed >> (bits // 2 + 1))
+        x = (size - 1) - torch.where(x <= mask, mixed, x)
+    return (x + ((words[-2] << 31) | words[-1])) % size
