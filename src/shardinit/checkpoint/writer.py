@@ -1,0 +1,172 @@
+"""Stream tensors to a folder of safetensors files.
+
+The safetensors library wants a whole file's tensors in memory, so the format is written here: the
+header's length as 8 little-endian bytes, the header in JSON, and the data in row-major order.
+"""
+
+import contextlib
+import json
+import math
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from shardinit.checkpoint.lazy import Lazy
+from shardinit.checkpoint.safetensors_reader import DTYPES, INDEX_NAME, SINGLE_NAME
+from shardinit.checkpoint.saved import brief
+from shardinit.checkpoint.tiles import raw_bytes, tiles
+from shardinit.errors import CheckpointError
+
+MAX_FILE_BYTES = 5 * 10**9
+_TILE_BYTES = 64 * 2**20
+_STAGING_PREFIX = ".shardinit-partial-"
+_CODES = {dtype: code for code, dtype in DTYPES.items()}
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A tensor to write."""
+
+    key: str
+    dtype: torch.dtype
+    values: Lazy
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.values.shape) * self.dtype.itemsize
+
+
+def check_destination(folder: Path, *, force: bool) -> None:
+    """Raise unless `folder` is new or empty, or may be overwritten."""
+    if folder.exists() and not folder.is_dir():
+        raise CheckpointError(f"{folder} is a file. Name a folder.")
+    if folder.exists() and not force:
+        names = sorted(p.name for p in folder.iterdir() if not p.name.startswith(_STAGING_PREFIX))
+        if names:
+            raise CheckpointError(
+                f"{folder} is not empty ({brief(names)}). Pass --force to overwrite its weights."
+            )
+
+
+def write_folder(
+    folder: Path,
+    entries: Sequence[Entry],
+    *,
+    texts: Mapping[str, str] | None = None,
+    force: bool = False,
+    max_file_bytes: int = MAX_FILE_BYTES,
+    advance: Callable[[int], object] = lambda nbytes: None,
+) -> list[str]:
+    """Write `entries`, their index, and `texts` by file name. Return the names of the files.
+
+    Holds one tile in memory. Nothing in `folder` changes until all is on the disk, and the index
+    appears last.
+    """
+    if odd := [f"{entry.key} ({entry.dtype})" for entry in entries if entry.dtype not in _CODES]:
+        raise CheckpointError(f"safetensors cannot store the dtypes of {brief(odd)}.")
+    files = _split(entries, max_file_bytes)
+    total = sum(entry.nbytes for entry in entries)
+    index = {
+        "metadata": {"total_size": total},
+        "weight_map": {entry.key: name for name, group in files.items() for entry in group},
+    }
+    contents: dict[str, Iterable[bytes | memoryview]] = {
+        **{name: [text.encode()] for name, text in (texts or {}).items()},
+        **{name: _file_blocks(group, advance) for name, group in files.items()},
+        INDEX_NAME: [json.dumps(index, indent=2).encode()],
+    }
+    try:
+        check_destination(folder, force=force)
+        with _staging(folder, total) as staging:
+            for name, blocks in contents.items():
+                _write(staging / f"{name}.partial", blocks)
+            _remove_weights(folder)
+            for name in contents:
+                (staging / f"{name}.partial").replace(folder / name)
+    except OSError as error:
+        raise CheckpointError(f"Cannot write {folder}: {error}.") from error
+    return list(contents)
+
+
+def _split(entries: Sequence[Entry], max_file_bytes: int) -> dict[str, list[Entry]]:
+    groups: list[list[Entry]] = [[]]
+    size = 0
+    for entry in entries:
+        if groups[-1] and size + entry.nbytes > max_file_bytes:
+            groups.append([])
+            size = 0
+        groups[-1].append(entry)
+        size += entry.nbytes
+    return {
+        f"model-{number:05}-of-{len(groups):05}.safetensors": group
+        for number, group in enumerate(groups, start=1)
+    }
+
+
+@contextlib.contextmanager
+def _staging(folder: Path, nbytes: int) -> Iterator[Path]:
+    """A hidden folder inside `folder`, so on its file system even if `folder` is a mount point."""
+    is_new = not folder.exists()
+    folder.mkdir(parents=True, exist_ok=True)
+    for leftover in folder.glob(f"{_STAGING_PREFIX}*"):
+        shutil.rmtree(leftover)
+    try:
+        if (free := shutil.disk_usage(folder).free) < nbytes:
+            raise CheckpointError(
+                f"The weights take {nbytes:,} bytes, but {folder} has only {free:,} free."
+            )
+        with tempfile.TemporaryDirectory(prefix=_STAGING_PREFIX, dir=folder) as staging:
+            yield Path(staging)
+    finally:
+        if is_new and not any(folder.iterdir()):
+            folder.rmdir()
+
+
+def _remove_weights(folder: Path) -> None:
+    """The index goes first, and every old file before a new one comes, so none can mix."""
+    for pattern in (INDEX_NAME, SINGLE_NAME, "model-*-of-*.safetensors"):
+        for path in folder.glob(pattern):
+            path.unlink()
+
+
+def _write(path: Path, blocks: Iterable[bytes | memoryview]) -> None:
+    with path.open("wb") as file:
+        file.writelines(blocks)
+        file.flush()
+        os.fsync(file.fileno())  # some file systems report a full disk only now
+
+
+def _file_blocks(
+    entries: Sequence[Entry], advance: Callable[[int], object]
+) -> Iterator[bytes | memoryview]:
+    entries = sorted(entries, key=lambda entry: -entry.dtype.itemsize)  # keeps each one aligned
+    yield _header(entries)
+    buffer = torch.empty(_TILE_BYTES, dtype=torch.uint8, device="cpu")
+    for entry in entries:
+        shape, elements = entry.values.shape, buffer.view(entry.dtype)
+        for tile in tiles(shape, shape, len(elements)):
+            sizes = [cut.stop - cut.start for cut in tile]
+            out = elements[: math.prod(sizes)].view(sizes)
+            entry.values.read_(out, tuple(cut.start for cut in tile))
+            yield raw_bytes(out)
+            advance(out.nbytes)
+
+
+def _header(entries: Sequence[Entry]) -> bytes:
+    fields: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    start = 0
+    for entry in entries:
+        code, shape = _CODES[entry.dtype], list(entry.values.shape)
+        if code == "F4":
+            shape[-1] *= 2
+        span = [start, start + entry.nbytes]
+        fields[entry.key] = {"dtype": code, "shape": shape, "data_offsets": span}
+        start += entry.nbytes
+    text = json.dumps(fields, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text

@@ -1,0 +1,123 @@
+"""Read what `from_pretrained` reads, and write what it reads back.
+
+transformers' own conversions run here on meta tensors, under a tracer. So any conversion that only
+moves elements works, including those of future models and those that users register.
+"""
+
+import copy
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from shardinit.checkpoint import Entry, Lazy, Saved, Tracer
+from shardinit.checkpoint.keys import clash
+from shardinit.checkpoint.saved import brief, saved_in
+from shardinit.errors import CheckpointError
+from shardinit.integrations.transformers.outline import pretrained_models
+from shardinit.names import join
+from shardinit.weights.loading import Conversion, persistent_tensors
+
+
+def convert(model: nn.Module, saved: Mapping[str, Saved], wanted: Collection[str]) -> Conversion:
+    """Convert the keys under each transformers model in `model`, and leave the others alone."""
+    tensors: dict[str, Lazy] = dict(saved)
+    never_saved: set[str] = set()
+    for path, outline in pretrained_models(model).items():
+        head = f"{path}." if path else ""
+        own = {key.removeprefix(head): saved[key] for key in saved if key.startswith(head)}
+        for key in own:
+            del tensors[head + key]
+        state = persistent_tensors(outline)
+        needed = {name for name in state if head + name in wanted}
+        for name, lazy in _converted(outline, state, own, needed):
+            if tensors.setdefault(head + name, lazy) is not lazy:
+                raise clash(name, saved_in(tensors[head + name])[0].key, saved_in(lazy)[0].key)
+        for pattern in outline._keys_to_ignore_on_load_missing or ():
+            never_saved.update(join(path, name) for name in state if re.search(pattern, name))
+    return Conversion(tensors, never_saved)
+
+
+def for_publishing(model: Any, entries: Sequence[Entry]) -> list[Entry]:
+    """`entries` as they are if `from_pretrained` would leave them so, else as it expects them."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    state = persistent_tensors(model)
+    routes = _routes(model, state, [entry.key for entry in entries])
+    if all(name == key and converter is None for key, name, converter, _ in routes):
+        return list(entries)
+    tracer = Tracer()
+    stand_ins = {entry.key: tracer.stand_in(entry.values, entry.dtype) for entry in entries}
+    try:
+        with tracer:
+            reverted = revert_weight_conversion(model, stand_ins)
+        return [Entry(key, tensor.dtype, tracer.lazy(tensor)) for key, tensor in reverted.items()]
+    except CheckpointError as error:
+        raise CheckpointError(
+            f"The layout that transformers saves {type(model).__name__} in cannot be streamed: "
+            f"{error}. Materialise the model and call save_pretrained."
+        ) from error
+
+
+def _routes(
+    model: Any, state: Mapping[str, Tensor], keys: Collection[str]
+) -> Iterator[tuple[str, str, Any, str | None]]:
+    """Each key, the name it leads to, and the converter on the way with the pattern it matched."""
+    from transformers import conversion_mapping
+    from transformers import core_model_loading as core
+
+    transforms = conversion_mapping.get_model_conversion_mapping(model)
+    renamings = [each for each in transforms if isinstance(each, core.WeightRenaming)]
+    converters = [each for each in transforms if isinstance(each, core.WeightConverter)]
+    by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
+    prefix = model.base_model_prefix
+    for key in sorted(keys, key=core.dot_natural_key):  # the order in which experts are stacked
+        name, pattern = core.rename_source_key(key, renamings, converters, prefix, state)
+        if name not in state and key in state:
+            name, pattern = key, None
+        yield key, name, by_pattern.get(pattern), pattern
+
+
+def _converted(
+    model: Any, state: Mapping[str, Tensor], saved: Mapping[str, Saved], needed: set[str]
+) -> Iterator[tuple[str, Lazy]]:
+    converters: dict[str, Any] = {}
+    inputs: dict[str, list[tuple[str | None, Saved]]] = defaultdict(list)
+    for key, name, converter, pattern in _routes(model, state, saved):
+        if name in state and converter is None:
+            yield name, saved[key]
+        elif name in state:
+            converters.setdefault(name, converter)
+            inputs[name].append((pattern, saved[key]))
+    for name, converter in converters.items():
+        try:
+            yield from _traced(model, name, state[name], converter, inputs[name]).items()
+        except Exception as error:  # the operations are another library's, or the user's
+            if name in needed or len(converter.target_patterns) > 1:
+                keys = brief(tensor.key for _, tensor in inputs[name])
+                raise CheckpointError(
+                    f"Cannot make {name} from {keys} with transformers' {converter.operations}: "
+                    f"{str(error).rstrip('.')}. If from_pretrained can load this checkpoint, save "
+                    "its state_dict() with torch.distributed.checkpoint, and load that."
+                ) from error
+
+
+def _traced(
+    model: Any,
+    name: str,
+    tensor: Tensor,
+    converter: Any,
+    inputs: Sequence[tuple[str | None, Saved]],
+) -> dict[str, Lazy]:
+    """The results of one converter. `name` and `tensor` are the first of them in the model."""
+    converter, tracer = copy.deepcopy(converter), Tracer()
+    for pattern, saved in inputs:
+        converter.add_tensor(name, saved.key, pattern, tracer.stand_in(saved, tensor.dtype))
+    with tracer:
+        results = converter.convert(name, model=model, config=model.config)
+    return {
+        key: tracer.lazy(result[0] if isinstance(result, list) else result)
+        for key, result in results.items()
+    }
