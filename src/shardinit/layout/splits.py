@@ -1,4 +1,4 @@
-"""The arithmetic of sharding one dim, on runs of indices: its cost does not depend on their size."""
+"""The arithmetic of sharding one dim, on runs of indices, at a cost that ignores their size."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace

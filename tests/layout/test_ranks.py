@@ -1,0 +1,105 @@
+import threading
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import Replicate, zeros
+
+from shardinit.errors import CheckpointError
+from shardinit.layout import Ranks
+from tests.support.ranks import fake_rank, run_ranks
+
+
+class NeedsTwoArguments(ValueError):
+    def __init__(self, first, second):
+        super().__init__(f"{first} and {second}")
+
+
+def on(mesh):
+    return zeros(2, device_mesh=mesh, placements=[Replicate()] * mesh.ndim)
+
+
+def outcome(ranks, errors):
+    try:
+        with ranks.fail_together():
+            if dist.get_rank() in errors:
+                raise errors[dist.get_rank()]
+    except Exception as error:
+        return type(error), str(error)
+    return None
+
+
+def agree():
+    rank = dist.get_rank()
+    grid = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    line, pair = init_device_mesh("cpu", (4,)), DeviceMesh("cpu", [2, 3])
+    ranks = Ranks.of([torch.ones(1), on(grid), on(grid["tp"]), on(grid)])
+    mixed = Ranks.of([on(pair), on(grid["tp"]), on(line)])
+    mine = torch.tensor([2**60 + rank, -rank])
+    locked = RuntimeError("holds a lock")
+    locked.lock = threading.Lock()
+    return {
+        "groups": len(ranks.groups),
+        "sum": ranks.sum(mine).tolist(),
+        "max": ranks.max(mine).tolist(),
+        "first": ranks.first(mine).tolist(),
+        "input kept": mine.tolist() == [2**60 + rank, -rank],
+        "gather": ranks.gather(f"from {rank}"),
+        "gather, several meshes": mixed.gather(rank),
+        "first, several meshes": mixed.first(mine).tolist(),
+        "no failure": outcome(ranks, {}),
+        "one failure": outcome(ranks, {3: CheckpointError("cut short")}),
+        "two failures": outcome(mixed, {1: KeyError("a"), 2: OSError(2, "gone")}),
+        "odd constructor": outcome(ranks, {2: NeedsTwoArguments("x", "y")}),
+        "does not pickle": outcome(ranks, {0: locked}),
+    }
+
+
+EXPECTED = {
+    "groups": 2,
+    "sum": [2**62 + 6, -6],
+    "max": [2**60 + 3, 0],
+    "first": [2**60, 0],
+    "input kept": True,
+    "gather": [(rank, f"from {rank}") for rank in range(4)],
+    "gather, several meshes": [(rank, rank) for rank in range(4)],
+    "first, several meshes": [2**60, 0],
+    "no failure": None,
+    "one failure": (CheckpointError, "cut short"),
+    "two failures": (KeyError, "'a'"),
+    "odd constructor": (ValueError, "x and y"),
+    "does not pickle": (RuntimeError, "holds a lock"),
+}
+
+
+@pytest.fixture(scope="module")
+def results():
+    return run_ranks(4, agree)
+
+
+@pytest.mark.parametrize("case", EXPECTED)
+def test_every_rank_gets_the_same_answer(results, case):
+    assert [result[case] for result in results] == [EXPECTED[case]] * 4
+
+
+def check_alone(ranks, rank):
+    values = torch.tensor([5, -7])
+    for method in (ranks.sum, ranks.max, ranks.first):
+        assert method(values).tolist() == [5, -7]
+    assert ranks.gather("x") == [(rank, "x")]
+    with ranks.fail_together():
+        pass
+    error = ValueError("mine")
+    with pytest.raises(ValueError, match="mine") as caught, ranks.fail_together():
+        raise error
+    assert caught.value is error
+
+
+def test_without_a_process_group_a_rank_agrees_with_itself():
+    check_alone(Ranks.of([torch.ones(1)]), 0)
+
+
+def test_on_the_fake_group_a_rank_agrees_with_itself():
+    with fake_rank(777, 1024):
+        check_alone(Ranks.of([on(init_device_mesh("cpu", (32, 32)))]), 777)
