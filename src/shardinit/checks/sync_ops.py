@@ -1,0 +1,96 @@
+"""Which ops make the host wait, judged by what they do when their tensors are on a device."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardinit.checks.torch_internals import OpOverload, argument_names
+
+# Reads that never reach the dispatcher when the tensor is already on the CPU.
+HOST_READS: Mapping[Callable[..., Any], str] = {
+    Tensor.tolist: "tolist",
+    Tensor.numpy: "numpy",
+    Tensor.__array__: "numpy",
+    Tensor.cpu: "cpu",
+    Tensor.__repr__: "repr",
+    Tensor.__format__: "format",
+}
+
+_Rule = Callable[[Mapping[str, Any], str], bool]  # arguments by name, and the watched device type
+
+
+def sync_name(
+    op: OpOverload, args: tuple[Any, ...], kwargs: Mapping[str, Any], device_type: str
+) -> str | None:
+    """The name to report if this call waits for a device of `device_type`."""
+    if (rule := _rule_for(op)) is None:
+        return None
+    if not rule(dict(zip(argument_names(op), args, strict=False)) | dict(kwargs), device_type):
+        return None
+    name = op.overloadpacket.__name__
+    return _FAMILIAR_NAMES.get(name, name.lstrip("_"))
+
+
+def is_on(value: object, device_type: str) -> bool:
+    return isinstance(value, Tensor) and value.device.type == device_type
+
+
+@functools.cache
+def _rule_for(op: OpOverload) -> _Rule | None:
+    if op.namespace == "aten" and op.overloadpacket.__name__ in _RULES:
+        return _RULES[op.overloadpacket.__name__]
+    tags = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
+    return _always if any(tag in op.tags for tag in tags) else None
+
+
+def _always(arguments: Mapping[str, Any], device_type: str) -> bool:
+    return any(is_on(value, device_type) for value in arguments.values())
+
+
+def _has_mask(arguments: Mapping[str, Any], device_type: str) -> bool:
+    return any(
+        is_on(index, device_type) and index.dtype in (torch.bool, torch.uint8)
+        for index in arguments["indices"]
+    )
+
+
+def _writes_through_mask(arguments: Mapping[str, Any], device_type: str) -> bool:
+    # Torch turns `tensor[mask] = number` into masked_fill_, which does not count the mask.
+    is_fill = (
+        sum(index is not None for index in arguments["indices"]) == 1
+        and arguments["values"].numel() == 1
+        and arguments["values"].is_cpu
+        and not arguments.get("accumulate")
+    )
+    return _has_mask(arguments, device_type) and not is_fill
+
+
+def _lacks_output_size(arguments: Mapping[str, Any], device_type: str) -> bool:
+    return arguments.get("output_size") is None and is_on(arguments["repeats"], device_type)
+
+
+def _copies_to_host(arguments: Mapping[str, Any], device_type: str) -> bool:
+    if "src" in arguments:
+        source, target = arguments["src"], arguments["self"].device
+    else:
+        source, target = arguments["self"], arguments.get("device")
+    leaves = device_type != "cpu" and target is not None and target.type == "cpu"
+    return leaves and is_on(source, device_type) and not arguments.get("non_blocking")
+
+
+# These check LAPACK's status on the host, without an op that a mode could see.
+_LINALG = "_linalg_check_errors _linalg_eigh _linalg_svd linalg_eig _linalg_eigvals linalg_pinv"
+
+# Ops that torch's tags miss or judge too broadly.
+_RULES: Mapping[str, _Rule] = {
+    **dict.fromkeys([*_LINALG.split(), "cholesky"], _always),
+    **dict.fromkeys(["index_put", "index_put_", "_index_put_impl_"], _writes_through_mask),
+    **dict.fromkeys(["_to_copy", "copy_"], _copies_to_host),
+    "index": _has_mask,
+    "repeat_interleave": _lacks_output_size,
+}
+
+_FAMILIAR_NAMES = {"_local_scalar_dense": "item", "_unique2": "unique"}

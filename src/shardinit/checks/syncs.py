@@ -1,0 +1,206 @@
+"""List or refuse the ops that make the host wait for a device."""
+
+import contextlib
+import inspect
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any, TypeVar, overload
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from shardinit.checks.sync_ops import HOST_READS, is_on, sync_name
+from shardinit.checks.torch_internals import (
+    OpOverload,
+    TorchDispatchMode,
+    is_composite,
+    run_composite,
+    without_overrides,
+)
+from shardinit.errors import SyncError
+from shardinit.init.keys import read_generator
+
+F = TypeVar("F", bound=Callable[..., Any])
+_Device = torch.device | str | None
+
+_LIBRARIES = {"torch", "numpy", "shardinit", *sys.stdlib_module_names}
+_BACKWARD = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+_CUDA_WARNING = "called a synchronizing CUDA operation"
+
+
+@dataclass(frozen=True)
+class Sync:
+    """An op that makes the host wait, and the nearest line outside torch that led to it."""
+
+    op: str
+    filename: str
+    lineno: int
+
+    def __str__(self) -> str:
+        return f"{self.filename}:{self.lineno}: {self.op}"
+
+
+@contextlib.contextmanager
+def detect_syncs(*, device: _Device = None) -> Iterator[list[Sync]]:
+    """Yield a list that collects this thread's host syncs, forward and backward.
+
+    Only tensors on `device`'s type count. That is the accelerator if there is one; otherwise CPU
+    tensors stand for device tensors.
+    """
+    syncs: list[Sync] = []
+    with _watching(syncs.append, device):
+        yield syncs
+
+
+@overload
+def forbid_syncs(function: F, /, *, device: _Device = None) -> F: ...
+@overload
+def forbid_syncs(*, device: _Device = None) -> "contextlib._GeneratorContextManager[None]": ...
+def forbid_syncs(function: Callable[..., Any] | None = None, /, *, device: _Device = None) -> Any:
+    """Raise `SyncError` at the first host sync. A context manager or a decorator."""
+    if function is None:
+        return _watching(_refuse, device)
+    if not callable(function):
+        raise TypeError(f"forbid_syncs decorates a function. Did you mean device={function!r}?")
+    return _watching(_refuse, device)(function)
+
+
+def _refuse(sync: Sync) -> None:
+    raise SyncError(
+        f"{sync} makes the host wait for the device. Keep the value on the device, "
+        "or move this line out of forbid_syncs()."
+    )
+
+
+@contextlib.contextmanager
+def _watching(on_sync: Callable[[Sync], None], device: _Device) -> Iterator[None]:
+    if device is None:
+        device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
+    watch = _Watch(on_sync, torch.device(device).type)
+    inside_kernels = _cuda_syncs(watch) if watch.device_type == "cuda" else contextlib.nullcontext()
+    with inside_kernels, _FunctionMode(watch), _DispatchMode(watch):
+        yield
+
+
+class _Call(threading.local):
+    """The call in progress. Backward runs on a thread for each device."""
+
+    judged = False
+    op = "cuda"
+
+
+class _Watch:
+    """Reports each call at most once, however many syncs it makes inside."""
+
+    def __init__(self, on_sync: Callable[[Sync], None], device_type: str) -> None:
+        self.device_type = device_type
+        self.call = _Call()
+        self._on_sync = on_sync
+        self._thread = threading.get_ident()
+
+    def report(self, op: str) -> None:
+        if self.call.judged:
+            return
+        frames = list(_outwards(inspect.currentframe()))
+        if self.device_type == "cpu" and any(f.f_code is read_generator.__code__ for f in frames):
+            return  # That number is on the host with a GPU too, so it stands for no device tensor.
+        if threading.get_ident() != self._thread:
+            frames += _outwards(sys._current_frames().get(self._thread))
+        frame = next(filter(_is_users, frames), frames[-1])
+        self._on_sync(Sync(op, frame.f_code.co_filename, frame.f_lineno))
+
+    def run_judged(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        before, self.call.judged = self.call.judged, True
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self.call.judged = before
+
+
+def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _is_users(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).partition(".")[0] not in _LIBRARIES
+
+
+class _FunctionMode(TorchFunctionMode):
+    def __init__(self, watch: _Watch) -> None:
+        super().__init__()
+        self._watch = watch
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _BACKWARD and set(types) <= {Tensor}:
+            # Torch turns a mode off inside the calls it handles, which would hide all of backward.
+            with self:
+                return without_overrides(func)(*args, **kwargs)
+        if func in HOST_READS and is_on(args[0], self._watch.device_type):
+            self._watch.report(HOST_READS[func])
+        elif not (self._watch.device_type == "cpu" and _checks_on_cpu_alone(func, args, kwargs)):
+            return func(*args, **kwargs)
+        return self._watch.run_judged(func, args, kwargs)
+
+
+def _checks_on_cpu_alone(func: Any, args: Any, kwargs: Any) -> bool:
+    """Whether a call reads values only for a range check that devices leave to their kernel."""
+    if func is not torch.nn.functional.one_hot:
+        return False
+    return bool((args[1] if len(args) > 1 else kwargs.get("num_classes", -1)) != -1)
+
+
+class _DispatchMode(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, watch: _Watch) -> None:
+        super().__init__()
+        self._watch = watch
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, watch = kwargs or {}, self._watch
+        if not isinstance(func, OpOverload):
+            return func(*args, **kwargs)
+        if is_composite(func):
+            with self:
+                return run_composite(func, args, kwargs)
+        if name := sync_name(func, args, kwargs, watch.device_type):
+            watch.report(name)
+            return watch.run_judged(func, args, kwargs)
+        before, watch.call.op = watch.call.op, func.overloadpacket.__name__
+        try:
+            return func(*args, **kwargs)
+        finally:
+            watch.call.op = before
+
+
+@contextlib.contextmanager
+def _cuda_syncs(watch: _Watch) -> Iterator[None]:
+    """Report the syncs inside CUDA kernels, which torch's debug mode announces as warnings."""
+    if not torch.cuda.is_available():
+        raise ValueError("device is 'cuda', but CUDA is not available. Leave device out.")
+    level, show = torch.cuda.get_sync_debug_mode(), warnings.showwarning
+
+    def intercept(message: Warning | str, *details: Any, **more: Any) -> None:
+        is_sync = _CUDA_WARNING in str(message)
+        if is_sync:
+            watch.report(watch.call.op)
+        if level or not is_sync:  # An enclosing block may be listening too.
+            show(message, *details, **more)
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("always", f".*{_CUDA_WARNING}")
+        warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
+        warnings.showwarning = intercept
+        torch.cuda.set_sync_debug_mode(level or "warn")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode(level)
