@@ -1,0 +1,75 @@
+"""Recognise the parts of a model by their structure: repeated blocks, norms and routers."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+
+from torch import nn
+
+from shardinit.names import join, named_modules
+
+_NORM = re.compile(r"norm(?!al)", re.IGNORECASE)
+_ROUTER = re.compile(r"(Router|Gate|Gating)$")
+_ROUTER_NAMES = {"gate", "router"}
+
+
+def has_forward(module: nn.Module) -> bool:
+    """Whether the module can be called. A container's hooks would never run."""
+    return type(module).forward is not nn.Module.forward or "forward" in vars(module)
+
+
+def is_norm(module: nn.Module) -> bool:
+    """Every model family has norm classes of its own, so only the name tells."""
+    return any(_NORM.search(cls.__name__) for cls in type(module).__mro__)
+
+
+def is_norm_or_router(name: str, module: nn.Module) -> bool:
+    if not has_forward(module):
+        return False
+    if _ROUTER.search(type(module).__name__) or name.rpartition(".")[2] in _ROUTER_NAMES:
+        return _has_parameters(module)
+    return is_norm(module) and _has_parameters(module, recurse=False)
+
+
+def repeated_blocks(model: nn.Module) -> list[str]:
+    """The names of the outermost repeated blocks.
+
+    Lists inside a block are left alone: those are often experts, which not every rank calls.
+    """
+    modules = dict(named_modules(model))
+    children: dict[str, list[str]] = {name: [] for name in modules}
+    for name in filter(None, modules):
+        children[name.rpartition(".")[0]].append(name.rpartition(".")[2])
+
+    def search(name: str) -> Iterator[str]:
+        parts = {part: modules[join(name, part)] for part in children[name]}
+        blocks = _blocks_among(modules[name], parts)
+        for part in parts:
+            yield from [join(name, part)] if part in blocks else search(join(name, part))
+
+    return list(search(""))
+
+
+def _blocks_among(container: nn.Module, parts: dict[str, nn.Module]) -> set[str]:
+    is_list = isinstance(container, nn.ModuleList) or all(part.isdigit() for part in parts)
+    if not is_list and not isinstance(container, nn.Sequential | nn.ModuleDict):
+        return set()
+    candidates = {part: module for part, module in parts.items() if _can_be_block(module)}
+    counts = Counter(type(module) for module in candidates.values())
+    # A list may mix kinds of layer, and a pipeline stage may keep only one.
+    holds_layers = is_list and not isinstance(container, nn.Sequential)
+    return {
+        part
+        for part, module in candidates.items()
+        if counts[type(module)] > 1 or (holds_layers and any(True for _ in module.children()))
+    }
+
+
+def _can_be_block(module: nn.Module) -> bool:
+    # The weights of embeddings and norms are often read without a call.
+    is_read = isinstance(module, nn.Embedding) or (is_norm(module) and not module._modules)
+    return has_forward(module) and _has_parameters(module) and not is_read
+
+
+def _has_parameters(module: nn.Module, recurse: bool = True) -> bool:
+    return next(module.parameters(recurse), None) is not None

@@ -1,0 +1,211 @@
+"""Expert parallelism: each rank holds some of the experts, as DTensors of the global shape."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Shard
+
+from shardinit.names import join, parents
+from shardinit.parallel.blocks import is_norm
+from shardinit.parallel.config import ShardConfig, located, refuse
+from shardinit.parallel.dispatch import can_dispatch, dispatch
+from shardinit.parallel.forwards import Forward, depending_on, reading, wrap_forward
+from shardinit.parallel.holders import Slot, Slots, replace, slots_of
+from shardinit.parallel.mesh import device_of
+from shardinit.parallel.selection import Modules
+
+_COUNT_NAMES = ("num_experts", "num_local_experts", "n_routed_experts", "n_experts")
+
+
+@dataclass(frozen=True)
+class _Experts:
+    module: nn.Module
+    slots: tuple[Slot, ...]
+    count: int | None
+    mesh: DeviceMesh  # the one axis that splits the experts
+
+
+def expert_slots(module: nn.Module) -> Slots:
+    """The parameters to split: all but scalars, and norms that the experts share."""
+    return {
+        parameter: held
+        for parameter, held in slots_of(module).items()
+        if parameter.ndim > (1 if held[0].path and is_norm(held[0].module) else 0)
+    }
+
+
+def check_experts(experts: Modules, slots: Slots, config: ShardConfig) -> None:
+    """Raise `ConfigError` unless every module can be split and called."""
+    size = config.expert_parallel_size
+    if not config.moe_modules:
+        message = (
+            f"{size} needs moe_modules, a list of the modules that hold the experts, "
+            "such as 'model.layers.{*}.mlp.experts'."
+        )
+        refuse([located(config, "expert_parallel_size", message)])
+    for name, module in experts.items():
+        if any(parent in experts for parent in parents(name)):
+            refuse([located(config, "moe_modules", f"{name!r} lies inside another of them.")])
+        if problem := _structure_problem(module, slots) or _call_problem(module):
+            refuse([located(config, "moe_modules", f"{name!r} {problem}")])
+        if problem := _size_problem(name, module, size):
+            refuse([located(config, "expert_parallel_size", problem)])
+
+
+def shard_experts(module: nn.Module, mesh: DeviceMesh, options: Mapping[str, Any]) -> None:
+    """Split the experts over the last axis of `mesh`, and apply FSDP2 over the others."""
+    assert mesh.mesh_dim_names is not None
+    split, rest = mesh[mesh.mesh_dim_names[-1]], mesh[mesh.mesh_dim_names[:-1]]
+    slots, count = expert_slots(module), _count(module)
+    for parameter, held in slots.items():
+        replace(held, _split(parameter, split))
+    flat = tuple(slot for held in slots.values() for slot in held)
+    wrap_forward(module, _forward, _Experts(module, flat, count, split))
+    placement = functools.partial(even_placement, ranks=rest.shape[-1])
+    fully_shard(module, **{**options, "mesh": rest, "shard_placement_fn": placement})
+    for slot in flat:
+        getattr(slot.module, slot.name).allreduce = False  # Megatron's optimisers read this
+
+
+def even_placement(parameter: Tensor, ranks: int) -> Shard:
+    """The first dim that `ranks` divides. On dim 0, a few experts would all go to a few ranks."""
+    shape = parameter.to_local().shape if isinstance(parameter, DTensor) else parameter.shape
+    return Shard(next((dim for dim, size in enumerate(shape) if size % ranks == 0), 0))
+
+
+def _count(module: nn.Module) -> int | None:
+    stated = (getattr(module, name, None) for name in _COUNT_NAMES)
+    stacked = (p.shape[0] for p in expert_slots(module) if p.ndim >= 3)
+    return next((count for count in (*stated, *stacked) if isinstance(count, int)), None)
+
+
+def _structure_problem(module: nn.Module, slots: Slots) -> str | None:
+    own = expert_slots(module)
+    lists = (m for m in module.modules() if isinstance(m, nn.ModuleList | nn.ParameterList))
+    if not own or any(len(list(m.parameters())) > 1 for m in lists):
+        return "must hold its experts stacked in 3-D parameters, or flattened to 2-D."
+    if any(isinstance(parameter, DTensor) for parameter in own):
+        return "is already sharded. Leave the experts out of your tensor-parallel plan."
+    inside = set(module.modules())
+    if any(slot.module not in inside for parameter in own for slot in slots[parameter]):
+        return "shares a parameter with another module. Untie it, or share the whole module."
+    return None
+
+
+def _call_problem(module: nn.Module) -> str | None:
+    if callable(ep_forward := getattr(module, "ep_forward", None)):
+        if inspect.ismethod(ep_forward) and not _takes_ep_group(ep_forward):
+            return (
+                "needs ep_forward to be a static method (ep_group, self, ...), or take ep_group=."
+            )
+        return None
+    if not can_dispatch(module.forward):
+        inner = [name for name, child in module.named_children() if can_dispatch(child.forward)]
+        return (
+            "has no ep_forward, and its forward is not (hidden_states, top_k_index, top_k_weights)."
+            + (f" Did you mean its child {inner[0]!r}?" if inner else " Add an ep_forward.")
+        )
+    if _count(module) is None:
+        return "has flattened experts, so it needs a num_experts attribute."
+    if _count(module) in (len(buffer) for buffer in module.buffers() if buffer.ndim):
+        return "has a buffer for each expert, which is not split. Add an ep_forward that slices it."
+    return None
+
+
+def _size_problem(name: str, module: nn.Module, size: int) -> str | None:
+    count = _count(module)
+    if count is not None and count % size:
+        nearest = max(n for n in range(1, size) if count % n == 0)
+        return f"{size} does not divide the {count} experts of {name!r}. Did you mean {nearest}?"
+    for parameter, (slot, *_) in expert_slots(module).items():
+        if len(parameter) % (count or size):
+            return (
+                f"dim 0 of {join(join(name, slot.path), slot.name)!r}, {len(parameter)}, does not "
+                f"split into {count or size} equal parts. Keep only experts in that module."
+            )
+    return None
+
+
+def _takes_ep_group(method: Forward) -> bool:
+    parameters = inspect.signature(method).parameters
+    return "ep_group" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+
+
+def _split(parameter: nn.Parameter, mesh: DeviceMesh) -> nn.Parameter:
+    rows = len(parameter) // mesh.size()
+    local = parameter.detach().narrow(0, rows * mesh.get_local_rank(), rows).contiguous()
+    local = local if local.is_meta else local.to(device_of(mesh))
+    return nn.Parameter(DTensor.from_local(local, mesh, [Shard(0)]), parameter.requires_grad)
+
+
+def _forward(experts: _Experts, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    module, group = experts.module, experts.mesh.get_group()
+    weights = [getattr(slot.module, slot.name).to_local() for slot in experts.slots]
+    link, *views = _Scale.apply(1 / group.size(), *weights)
+    with reading(dict(zip(experts.slots, views, strict=True))):
+        if callable(ep_forward := getattr(module, "ep_forward", None)):
+            with _attributes(module, {"forward": forward}):  # so that it may call `self.forward`
+                output = _call_own(ep_forward, experts, args, kwargs)
+        else:
+            output = _call_dispatcher(forward, experts, args, kwargs)
+    return depending_on(link, output)
+
+
+def _call_own(ep_forward: Forward, experts: _Experts, args: Any, kwargs: Any) -> Any:
+    group = experts.mesh.get_group()
+    if not inspect.ismethod(ep_forward):
+        return ep_forward(group, experts.module, *args, **kwargs)
+    first = next(iter(inspect.signature(ep_forward).parameters.values()))
+    if first.name == "ep_group" and first.kind is not first.KEYWORD_ONLY:
+        return ep_forward(group, *args, **kwargs)
+    return ep_forward(*args, ep_group=group, **kwargs)
+
+
+def _call_dispatcher(forward: Forward, experts: _Experts, args: Any, kwargs: Any) -> Tensor:
+    module, count, group = experts.module, experts.count, experts.mesh.get_group()
+    assert count is not None
+    given = inspect.signature(forward).bind(*args, **kwargs).arguments.values()
+    names = [name for name in _COUNT_NAMES if vars(module).get(name) == count]
+    with _attributes(module, dict.fromkeys(names, count // group.size())):
+        return dispatch(forward, group, count, *given)
+
+
+@contextlib.contextmanager
+def _attributes(module: nn.Module, values: Mapping[str, object]) -> Iterator[None]:
+    before = {name: vars(module)[name] for name in values}
+    vars(module).update(values)
+    try:
+        yield
+    finally:
+        vars(module).update(before)
+
+
+class _Scale(torch.autograd.Function):
+    """A link and the weights, whose gradients are scaled; zeros for weights that were not used.
+
+    An expert's gradient already sums the batches of its whole group, and FSDP2 averages only
+    over the other axes. FSDP2's own divide factor is wrong on an axis of one rank.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, factor: float, *weights: Tensor) -> tuple[Tensor, ...]:
+        ctx.factor = factor
+        views = [weight.detach() for weight in weights]
+        frozen = (
+            v for v, needed in zip(views, ctx.needs_input_grad[1:], strict=True) if not needed
+        )
+        ctx.mark_non_differentiable(*frozen)
+        return torch.empty(0, device=weights[0].device), *views
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        pairs = zip(grads, ctx.needs_input_grad[1:], strict=True)
+        return None, *(grad * ctx.factor if needed else None for grad, needed in pairs)

@@ -1,0 +1,150 @@
+"""The meshes that a config asks for. Sizes are checked before any group is made."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from shardinit.parallel.config import ShardConfig, located, refuse
+
+
+@dataclass(frozen=True)
+class DataRanks:
+    """The ranks that each train on their own batch: a process group, or the user's mesh."""
+
+    ranks: tuple[int, ...]
+    device_type: str
+    group: dist.ProcessGroup  # lends its backend to new groups
+    user_mesh: DeviceMesh | None
+
+    @classmethod
+    def of(cls, model: nn.Module, group: dist.ProcessGroup | None, mesh: DeviceMesh | None) -> Self:
+        if group is not None and mesh is not None:
+            raise ValueError("Pass process_group or mesh, not both.")
+        if not dist.is_initialized():
+            raise RuntimeError(
+                "shard needs a process group. Start the script with torchrun, and call "
+                "torch.distributed.init_process_group() first."
+            )
+        if mesh is not None:
+            _check_user_mesh(mesh)
+            ranks = sorted(mesh.mesh.flatten().tolist())
+            return cls(tuple(ranks), mesh.device_type, mesh.get_group(0), mesh)
+        group = dist.group.WORLD if group is None else group
+        if not isinstance(group, dist.ProcessGroup):
+            raise ValueError(
+                f"process_group must be a group that this rank is in, not {group!r}. "
+                "Pass a DeviceMesh as mesh=."
+            )
+        ranks = dist.get_process_group_ranks(group)
+        return cls(tuple(ranks), _device_type(model, group), group, None)
+
+    def check(self, config: ShardConfig) -> None:
+        """Raise `ConfigError` for sizes that do not fit these ranks. No collectives."""
+        size, shards = len(self.ranks), self._shard_size(config)
+        problems = _undivided(config, "expert_parallel_size", size, "data-parallel ranks")
+        if self.user_mesh is None:
+            problems += _undivided(config, "sharding_size", size, "data-parallel ranks")
+        elif config.sharding_size not in ("auto", shards):
+            message = (
+                f"{config.sharding_size} differs from the {shards} ranks on the last axis of the "
+                "mesh. Write 'auto', and for HSDP pass a mesh of two axes: replicate, then shard."
+            )
+            problems.append(located(config, "sharding_size", message))
+        refuse(problems or self._reshard_problems(config, shards))
+
+    def dense_mesh(self, config: ShardConfig) -> DeviceMesh:
+        if self.user_mesh is not None:
+            return self.user_mesh
+        shards = self._shard_size(config)
+        if shards == len(self.ranks):
+            return self._mesh({"shard": shards})
+        return self._mesh({"replicate": len(self.ranks) // shards, "shard": shards})
+
+    def expert_mesh(self, config: ShardConfig) -> DeviceMesh:
+        """FSDP2 takes the leading axes, and the last one splits the experts."""
+        ep = config.expert_parallel_size
+        rest = len(self.ranks) // ep
+        if config.reshard_local_experts or rest == 1:
+            return self._mesh({"expert_shard": rest, "ep": ep})
+        return self._mesh({"expert_replicate": rest, "expert_shard": 1, "ep": ep})
+
+    def _shard_size(self, config: ShardConfig) -> int:
+        if self.user_mesh is not None:
+            return self.user_mesh.shape[-1]
+        return len(self.ranks) if config.sharding_size == "auto" else config.sharding_size
+
+    def _reshard_problems(self, config: ShardConfig, shards: int) -> list[str]:
+        key, value = "reshard_after_forward", config.reshard_after_forward
+        if value in (False, True, shards):
+            return []
+        if len(self.ranks) < dist.get_world_size():  # FSDP2 would hang while it makes the groups
+            message = "FSDP2 takes a number only when all ranks shard one model. Write true."
+            return [located(config, key, message)]
+        return _undivided(config, key, shards, "ranks of a shard group")
+
+    def _mesh(self, axes: dict[str, int]) -> DeviceMesh:
+        grid = torch.tensor(self.ranks, device="cpu").view(*axes.values())
+        if self.group is dist.group.WORLD and len(self.ranks) == dist.get_world_size():
+            return DeviceMesh(self.device_type, grid, mesh_dim_names=tuple(axes))
+        # DeviceMesh(...) needs every rank of the world, each with the same arguments.
+        here = (grid == dist.get_rank()).nonzero()[0].tolist()
+        lines = [grid[(*here[:i], slice(None), *here[i + 1 :])] for i in range(grid.ndim)]
+        groups = [self._group(line.tolist()) for line in lines]
+        return DeviceMesh.from_group(groups, self.device_type, grid, mesh_dim_names=tuple(axes))
+
+    def _group(self, ranks: list[int]) -> dist.ProcessGroup:
+        if ranks == dist.get_process_group_ranks(self.group):
+            return self.group
+        backend = None if _backends(self.group) == _backends(None) else dist.get_backend(self.group)
+        group: dist.ProcessGroup = dist.new_group(
+            ranks, backend=backend, use_local_synchronization=True
+        )
+        return group
+
+
+def device_of(mesh: DeviceMesh) -> torch.device:
+    if mesh.device_type == "cpu":
+        return torch.device("cpu")
+    return torch.device(
+        mesh.device_type, torch.get_device_module(mesh.device_type).current_device()
+    )
+
+
+def _check_user_mesh(mesh: DeviceMesh) -> None:
+    if not isinstance(mesh, DeviceMesh):
+        raise TypeError(f"mesh is a DeviceMesh, not {type(mesh).__name__}.")
+    if mesh.ndim > 2 or (mesh.ndim == 2 and mesh.mesh_dim_names is None):
+        raise ValueError(
+            "mesh is the data-parallel part of your mesh: one axis, such as mesh['dp'], or two "
+            f"named axes, such as mesh['replicate', 'shard']. Got {mesh}."
+        )
+    if mesh.get_coordinate() is None:
+        raise ValueError(f"Rank {dist.get_rank()} is not in {mesh}. Call shard on its ranks only.")
+
+
+def _device_type(model: nn.Module, group: dist.ProcessGroup) -> str:
+    """The accelerator, if the model is on it or the group has a backend made for it."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None:
+        return "cpu"
+    is_there = any(parameter.device.type == accelerator.type for parameter in model.parameters())
+    is_served = _backends(group).get(accelerator.type, "gloo") not in ("gloo", "fake")
+    return accelerator.type if is_there or is_served else "cpu"
+
+
+def _backends(group: dist.ProcessGroup | None) -> dict[str, str]:
+    pairs = (pair.partition(":") for pair in dist.get_backend_config(group).split(","))
+    return {device_type: backend for device_type, _, backend in pairs}
+
+
+def _undivided(config: ShardConfig, key: str, total: int, what: str) -> list[str]:
+    value = getattr(config, key)
+    if value == "auto" or total % value == 0:
+        return []
+    nearest = min((n for n in range(total, 0, -1) if total % n == 0), key=lambda n: abs(n - value))
+    message = f"{value} does not divide the {total} {what}. Did you mean {nearest}?"
+    return [located(config, key, message)]

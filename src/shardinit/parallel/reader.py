@@ -1,0 +1,140 @@
+"""Read a flat YAML file as text values, each with its line.
+
+YAML's own typing is left out: it would read the module `1.10` as 1.1, and `010` as 8.
+"""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+import yaml
+
+from shardinit.errors import ConfigError
+
+MAX_BYTES = 2**20
+MAX_VALUES = 10_000  # with every alias written out
+MAX_DEPTH = 20
+
+_STANDARD_TAG = "tag:yaml.org,2002:"
+_SCALAR_TAGS = {_STANDARD_TAG + name for name in ("str", "int", "float", "bool", "timestamp")}
+_QUOTE_HINT = "Quote a pattern that starts with a brace, or that stands inside [...]."
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a config came from. `lines` holds keys, and (key, item) for the items of lists."""
+
+    path: str = "config"
+    lines: Mapping[str | tuple[str, str], int] = field(default_factory=dict)
+
+    def where(self, key: str, item: str = "") -> str:
+        line = self.lines.get((key, item)) or self.lines.get(key)
+        return f"{self.path}:{line}" if line else self.path
+
+
+@dataclass(frozen=True)
+class Unreadable:
+    """Stands for a value that is neither text nor a list. No key accepts it."""
+
+    what: str
+
+    def __repr__(self) -> str:
+        return self.what
+
+
+def read_yaml(path: str | os.PathLike[str]) -> tuple[dict[str, object], Origin]:
+    """Each key's text, None or list of them. A repeated key raises `ConfigError`."""
+    name = os.fspath(path)
+    values: dict[str, object] = {}
+    lines: dict[str | tuple[str, str], int] = {}
+    for key_node, node in _pairs(_compose(_read_bytes(name), name), name):
+        key, line = str(_scalar(key_node)), _line(key_node)
+        if key in lines:
+            raise ConfigError(
+                f"{name}:{line}: {key!r} is repeated; it is first set on line {lines[key]}. "
+                "Keep one of them."
+            )
+        lines[key] = line
+        if isinstance(node, yaml.SequenceNode):
+            values[key] = [_scalar(item) for item in node.value]
+            lines |= {(key, str(_scalar(item)).strip()): _line(item) for item in node.value}
+        else:
+            values[key] = _scalar(node)
+    return values, Origin(name, lines)
+
+
+def _read_bytes(name: str) -> bytes:
+    try:
+        with open(os.path.expanduser(name), "rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"{name}: cannot read the config: {error.strerror}.") from error
+    if len(data) > MAX_BYTES:
+        raise ConfigError(f"{name}: the file is over 1 MiB. Is it the sharding config?")
+    return data
+
+
+def _compose(data: bytes, name: str) -> list[yaml.Node]:
+    try:
+        _check_size(yaml.parse(data, yaml.SafeLoader), name)
+        return list(yaml.compose_all(data, yaml.SafeLoader))
+    except yaml.reader.ReaderError as error:
+        line = data.count(b"\n", 0, error.position) + 1
+        raise ConfigError(f"{name}:{line}: {error.reason}. Save the file as UTF-8 text.") from None
+    except yaml.MarkedYAMLError as error:
+        raise ConfigError(_syntax_message(error, name)) from None
+
+
+def _syntax_message(error: yaml.MarkedYAMLError, name: str) -> str:
+    mark = error.problem_mark or error.context_mark
+    assert mark is not None
+    text = (mark.buffer or "").splitlines()
+    shown = text[mark.line].strip("\0") if mark.line < len(text) else ""
+    hint = "Replace tabs with spaces." if "\t" in shown else _QUOTE_HINT if "{" in shown else ""
+    context = f" {error.context}" if error.context else ""
+    return f"{name}:{mark.line + 1}: not valid YAML{context}: {error.problem}. {hint}".strip()
+
+
+def _check_size(events: Iterable[yaml.Event], name: str) -> None:
+    """Stop at the first event that makes the document too large or too deep."""
+    total = 0
+    sizes: dict[str | None, int] = {}
+    opened: list[tuple[str | None, int]] = []
+    for event in events:
+        if isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, total))
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, start = opened.pop()
+            sizes[anchor] = total - start
+        total += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
+        if total > MAX_VALUES or len(opened) > MAX_DEPTH:
+            raise ConfigError(
+                f"{name}:{_line(event)}: the file nests too deeply, or holds over {MAX_VALUES} "
+                "values with its aliases written out. A config is a few flat keys."
+            )
+
+
+def _pairs(documents: list[yaml.Node], name: str) -> list[tuple[yaml.Node, yaml.Node]]:
+    documents = [document for document in documents if _scalar(document) is not None]
+    if len(documents) > 1:
+        raise ConfigError(f"{name}:{_line(documents[1])}: a second document. Remove the '---'.")
+    if documents and not isinstance(documents[0], yaml.MappingNode):
+        raise ConfigError(
+            f"{name}:{_line(documents[0])}: expected lines of 'key: value', "
+            "with a space after the colon."
+        )
+    return list(documents[0].value) if documents else []
+
+
+def _scalar(node: yaml.Node) -> str | Unreadable | None:
+    if isinstance(node, yaml.MappingNode):
+        return Unreadable(f"a mapping. {_QUOTE_HINT}"[:-1] if node.flow_style else "a mapping")
+    if isinstance(node, yaml.SequenceNode):
+        return Unreadable("a list")
+    if node.tag == _STANDARD_TAG + "null":
+        return None
+    return str(node.value) if node.tag in _SCALAR_TAGS else Unreadable(f"the tag {node.tag}")
+
+
+def _line(node: yaml.Node | yaml.Event) -> int:
+    return int(node.start_mark.line) + 1 if node.start_mark else 1

@@ -1,0 +1,166 @@
+"""Parameters that stay whole on every rank: those of ignored modules, and those FSDP2 refuses.
+
+Trainable ones become replicated DTensors, since foreach optimisers cannot mix DTensors with plain
+tensors. A forward reads them as plain tensors, and its backward averages their gradients.
+"""
+
+import functools
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import MixedPrecisionPolicy
+from torch.distributed.tensor import DTensor, Replicate
+from torch.utils.module_tracker import ModuleTracker
+
+from shardinit.names import named_modules, parents
+from shardinit.parallel.blocks import has_forward
+from shardinit.parallel.forwards import Forward, depending_on, reading, wrap_forward
+from shardinit.parallel.holders import Slot, Slots, replace
+from shardinit.parallel.mesh import device_of
+from shardinit.parallel.selection import is_under
+
+
+@dataclass(frozen=True)
+class _Scope:
+    """The replicated parameters below one module."""
+
+    slots: tuple[Slot, ...]
+    mesh: DeviceMesh
+    policy: MixedPrecisionPolicy
+    is_ignored: bool
+
+
+def unshardable(owners: Mapping[nn.Parameter, nn.Module]) -> set[nn.Parameter]:
+    """Scalars, and trainable parameters whose dtype is not the main one of their unit."""
+    sizes: dict[nn.Module, Counter[torch.dtype]] = defaultdict(Counter)
+    for parameter, unit in owners.items():
+        if parameter.requires_grad:
+            sizes[unit][parameter.dtype] += parameter.numel()
+    return {
+        parameter
+        for parameter, unit in owners.items()
+        if parameter.ndim == 0
+        or (parameter.requires_grad and parameter.dtype != sizes[unit].most_common(1)[0][0])
+    }
+
+
+def replicate(
+    model: nn.Module,
+    slots: Slots,
+    ignored: Collection[str],
+    mesh: DeviceMesh,
+    policy: MixedPrecisionPolicy,
+) -> set[nn.Parameter]:
+    """Replicate the parameters of `slots` over `mesh`, and return those now in their places."""
+    parameters = set()
+    below: dict[str, list[Slot]] = defaultdict(list)
+    for parameter, held in slots.items():
+        parameters.add(replica := _replica(parameter, mesh))
+        replace(held, replica)
+        for slot in held:
+            for name in (slot.path, *parents(slot.path)):
+                below[name].append(slot)
+    # A module may read its descendants' parameters, and any module may be the first one called.
+    modules = {module: name for name, module in dict(named_modules(model)).items()}
+    for module, name in modules.items():
+        if name in below and has_forward(module):
+            scope = _Scope(tuple(below[name]), mesh, policy, name != "" and is_under(name, ignored))
+            wrap_forward(module, _forward, scope)
+    return parameters
+
+
+def _replica(parameter: nn.Parameter, mesh: DeviceMesh) -> nn.Parameter:
+    if isinstance(parameter, DTensor):  # the user's tensor parallelism
+        return parameter
+    if not parameter.is_meta:
+        parameter.data = parameter.data.to(device_of(mesh))
+    if not parameter.requires_grad:
+        return parameter
+    return nn.Parameter(DTensor.from_local(parameter.detach(), mesh, [Replicate()] * mesh.ndim))
+
+
+def _forward(scope: _Scope, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    current = {slot: slot.module._parameters[slot.name] for slot in scope.slots}
+    # Where a module above has put in a view already, the slot holds no Parameter.
+    held = {slot: tensor for slot, tensor in current.items() if isinstance(tensor, nn.Parameter)}
+    # An ignored module that is called on its own gets inputs that no unit has cast.
+    is_alone = scope.is_ignored and not ModuleTracker().is_bw
+    dtype = None if is_alone else scope.policy.param_dtype
+    parameters = dict.fromkeys(held.values())
+    views = {p: _view(p, scope.mesh, dtype) for p in parameters if not p.requires_grad}
+    trainable, link = [p for p in parameters if p.requires_grad], None
+    if trainable:
+        link, *tracked = _Read.apply(scope, dtype, *trainable)
+        views.update(zip(trainable, tracked, strict=True))
+    with reading({slot: views[parameter] for slot, parameter in held.items()}):
+        output = forward(*args, **kwargs)
+    return output if link is None else depending_on(link, output)
+
+
+def _view(parameter: Tensor, mesh: DeviceMesh, dtype: torch.dtype | None) -> Tensor:
+    is_replica = isinstance(parameter, DTensor) and parameter.device_mesh == mesh
+    tensor = (_local(parameter) if is_replica else parameter).detach()
+    return tensor.to(dtype) if dtype is not None and tensor.is_floating_point() else tensor
+
+
+def _local(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+class _Read(torch.autograd.Function):
+    """A link and the parameters' views. Backward makes one all-reduce for each mesh axis."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, scope: _Scope, dtype: torch.dtype | None, *parameters: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.scope, ctx.parameters = scope, parameters
+        link = torch.empty(0, device=parameters[0].device)
+        return link, *(_view(parameter, scope.mesh, dtype) for parameter in parameters)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, _: None, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None, None, *_average(ctx.parameters, grads, ctx.scope)
+
+
+def _average(
+    parameters: Sequence[Tensor], grads: Sequence[Tensor | None], scope: _Scope
+) -> list[Tensor | None]:
+    """The mean of the ranks' gradients, or None for a parameter that no rank used."""
+    shards = [_local(parameter) for parameter in parameters]
+    dtypes = [s.dtype if s.is_complex() else scope.policy.reduce_dtype or s.dtype for s in shards]
+    sizes = [*(shard.numel() for shard in shards), len(shards)]
+    bucket = shards[0].new_zeros(sum(sizes), dtype=functools.reduce(torch.promote_types, dtypes))
+    *parts, uses = bucket.split(sizes)
+    for parameter, grad, part in zip(parameters, grads, parts, strict=True):
+        if isinstance(grad, DTensor) and isinstance(parameter, DTensor):
+            grad = grad.redistribute(placements=parameter.placements).to_local()
+        if grad is not None:
+            part.view(grad.shape).copy_(grad)
+    bucket.div_(scope.mesh.size())
+    is_used = [grad is not None for grad in grads]
+    uses.fill_(1) if all(is_used) else uses.copy_(torch.tensor(is_used))
+    for group in scope.mesh.get_all_groups():
+        dist.all_reduce(bucket, group=group)
+    if not all(is_used):  # only then does the host wait for the device
+        is_used = (uses != 0).tolist()
+    return [
+        _like(parameter, part.view(shard.shape).to(shard.dtype)) if used else None
+        for parameter, shard, part, used in zip(parameters, shards, parts, is_used, strict=True)
+    ]
+
+
+def _like(parameter: Tensor, local: Tensor) -> Tensor:
+    if not isinstance(parameter, DTensor):
+        return local
+    mesh, placements = parameter.device_mesh, parameter.placements
+    stride = torch.empty(parameter.shape, device="meta").stride()
+    return DTensor.from_local(local, mesh, placements, shape=parameter.shape, stride=stride)

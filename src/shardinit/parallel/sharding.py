@@ -1,0 +1,126 @@
+"""`shard`: check everything, and only then change the model."""
+
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy
+
+from shardinit.names import named_modules
+from shardinit.parallel.config import ConfigLike, ShardConfig, as_config
+from shardinit.parallel.experts import check_experts, expert_slots, shard_experts
+from shardinit.parallel.holders import Slots, owner, slots_of, units_above
+from shardinit.parallel.mesh import DataRanks
+from shardinit.parallel.replicas import replicate, unshardable
+from shardinit.parallel.selection import Modules, Selection, is_under, select
+from shardinit.parallel.units import inner_options, wrap_units
+
+_Model = TypeVar("_Model", bound=nn.Module)
+
+
+def shard(
+    model: _Model,
+    config: ConfigLike = None,
+    *,
+    process_group: dist.ProcessGroup | None = None,
+    mesh: DeviceMesh | None = None,
+    strict: bool = True,
+) -> _Model:
+    """Apply FSDP2 to `model` in place, and return it. No value changes, and no tensor is sent.
+
+    Args:
+        model: A deferred model, or one that has the same values on every rank.
+        config: A YAML path, a mapping or a `ShardConfig`. By default, each repeated block is
+            sharded over all ranks.
+        process_group: The ranks to shard over, which all make this call. By default, all ranks.
+        mesh: In place of `process_group`, the data-parallel part of a mesh of your own.
+        strict: If false, unknown keys and patterns that match nothing only warn.
+
+    Raises:
+        ConfigError: The config is wrong, or does not fit the model or the ranks. The model is
+            then unchanged.
+    """
+    config = as_config(config, strict=strict)
+    selection, options = prepare(model, config, process_group, mesh, strict=strict)
+    wrap_units(model, selection, config, options)
+    return model
+
+
+def prepare(
+    model: nn.Module,
+    config: ShardConfig,
+    process_group: dist.ProcessGroup | None,
+    mesh: DeviceMesh | None,
+    *,
+    strict: bool,
+) -> tuple[Selection, dict[str, Any]]:
+    """All that comes before the units are wrapped: checks, meshes, replicas and experts.
+
+    Returns the selected modules, and the keyword arguments of `fully_shard` for the units.
+    """
+    _check_model(model)
+    selection, slots = select(model, config, strict=strict), slots_of(model)
+    experts = selection.experts if config.expert_parallel_size > 1 else {}
+    ranks = DataRanks.of(model, process_group, mesh)
+    ranks.check(config)
+    if config.expert_parallel_size > 1:
+        check_experts(experts, slots, config)
+    whole = _kept_whole(model, slots, selection, experts)
+
+    options = _options(config, ranks.dense_mesh(config))
+    for parameter in slots:
+        if not parameter.is_contiguous():  # FSDP2 refuses those
+            parameter.data = parameter.data.contiguous()
+    if whole:
+        options["ignored_params"] = replicate(
+            model, whole, selection.ignored, options["mesh"], options["mp_policy"]
+        )
+    if experts:
+        expert_mesh = ranks.expert_mesh(config)
+        for module in experts.values():
+            shard_experts(module, expert_mesh, inner_options(options))
+    return selection, options
+
+
+def _check_model(model: nn.Module) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"shard takes an nn.Module, not {type(model).__name__}.")
+    roots = [module for name, module in named_modules(model) if not name]
+    if any(isinstance(m, FSDPModule | nn.parallel.DistributedDataParallel) for m in roots):
+        raise ValueError("The model is already sharded or wrapped in DDP. Shard a fresh one.")
+    if (
+        isinstance(model, nn.ModuleList | nn.ModuleDict)
+        and type(model).forward is nn.Module.forward
+    ):
+        raise ValueError(f"A {type(model).__name__} has no forward. Shard each of its modules.")
+
+
+def _kept_whole(model: nn.Module, slots: Slots, selection: Selection, experts: Modules) -> Slots:
+    done = {name for name, module in named_modules(model) if isinstance(module, FSDPModule)}
+    split = {parameter for module in experts.values() for parameter in expert_slots(module)}
+    dense = {p: held for p, held in slots.items() if not is_under(held[0].path, done)}
+    dense = {p: held for p, held in dense.items() if p not in split}
+    closed = {*selection.ignored, *experts}
+    whole = {p for p, held in dense.items() if any(is_under(s.path, closed) for s in held)}
+    units = [*selection.blocks.values(), *selection.aligned.values()]
+    chains = units_above(model, dense, units)
+    whole |= unshardable({p: owner(chains[p]) for p in dense if p not in whole})
+    return {parameter: held for parameter, held in dense.items() if parameter in whole}
+
+
+def _options(config: ShardConfig, mesh: DeviceMesh) -> dict[str, Any]:
+    can_pin = mesh.device_type != "cpu" and torch.accelerator.is_available()
+    offload = CPUOffloadPolicy(pin_memory=config.pin_memory and can_pin)
+    return {
+        "mesh": mesh,
+        "reshard_after_forward": config.reshard_after_forward,
+        "offload_policy": offload if config.offload_to_cpu else OffloadPolicy(),
+        "mp_policy": MixedPrecisionPolicy(
+            param_dtype=config.param_dtype,
+            reduce_dtype=config.reduce_dtype,
+            output_dtype=config.output_dtype,
+            cast_forward_inputs=config.cast_forward_inputs,
+        ),
+    }

@@ -1,0 +1,141 @@
+"""Apply `fully_shard` to the units, children first, and then to the root."""
+
+import contextlib
+import dataclasses
+import functools
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import Shard
+
+from shardinit.names import named_modules, parents
+from shardinit.parallel.config import ShardConfig
+from shardinit.parallel.experts import even_placement, expert_slots
+from shardinit.parallel.holders import owner, slots_of, units_above
+from shardinit.parallel.recompute import recompute
+from shardinit.parallel.selection import Modules, Selection, is_under
+
+Options = Mapping[str, Any]  # the keyword arguments of `fully_shard`
+
+
+def wrap_units(
+    model: nn.Module, selection: Selection, config: ShardConfig, options: Options
+) -> None:
+    """Recompute, shard and prefetch. `options` names the parameters that stay whole."""
+    for module in selection.recomputed.values():
+        recompute(module, use_reentrant=config.use_reentrant)
+    options = {**_stacked_placement(selection, config, options), **options}
+    units = {module: inner_options(options) for module in selection.aligned.values()}
+    units |= dict.fromkeys([*selection.blocks.values(), model], options)
+    whole = set(options.get("ignored_params") or ())
+    lifted = _tied_across_units(model, [*units], whole)
+    for unit in _children_first(model, units):
+        own = lifted.pop(unit, [])
+        ignored = whole.union(*lifted.values())
+        with _holding(unit, own):
+            fully_shard(unit, **{**units[unit], "ignored_params": ignored or None})
+    _cast_between_units(model, selection.blocks, options.get("mp_policy", MixedPrecisionPolicy()))
+    _set_prefetch(model, selection.blocks, config)
+
+
+def inner_options(options: Options) -> Options:
+    """For norms, routers and experts: being a unit must not change the dtypes inside a block."""
+    policy = options.get("mp_policy", MixedPrecisionPolicy())
+    return {
+        **options,
+        "mp_policy": dataclasses.replace(policy, output_dtype=None, cast_forward_inputs=False),
+        "reshard_after_forward": options.get("reshard_after_forward") is not False,
+    }
+
+
+def _stacked_placement(selection: Selection, config: ShardConfig, options: Options) -> Options:
+    """Without expert parallelism, there may be far more ranks than rows of stacked experts."""
+    is_number = not isinstance(options.get("reshard_after_forward", True), bool)  # needs dim 0
+    if config.expert_parallel_size > 1 or is_number or not selection.experts:
+        return {}
+    stacked = {id(p) for module in selection.experts.values() for p in expert_slots(module)}
+    ranks = options["mesh"].shape[-1]
+
+    def placement(parameter: nn.Parameter) -> Shard | None:
+        return even_placement(parameter, ranks) if id(parameter) in stacked else None
+
+    return {"shard_placement_fn": placement}
+
+
+def _tied_across_units(
+    model: nn.Module, units: list[nn.Module], whole: set[nn.Parameter]
+) -> dict[nn.Module, list[nn.Parameter]]:
+    """The parameters that several units hold, by the unit around those, which takes them."""
+    tied = {p: held for p, held in slots_of(model).items() if len(held) > 1 and p not in whole}
+    done = [module for module in model.modules() if isinstance(module, FSDPModule)]
+    lifted: dict[nn.Module, list[nn.Parameter]] = defaultdict(list)
+    for parameter, chains in units_above(model, tied, [*units, *done]).items():
+        if len({chain[0] for chain in chains}) > 1:
+            lifted[owner(chains)].append(parameter)
+    return lifted
+
+
+@contextlib.contextmanager
+def _holding(unit: nn.Module, parameters: Sequence[nn.Parameter]) -> Iterator[None]:
+    """Show `fully_shard` parameters that lie only inside other units, where it does not search.
+
+    Having found one, it takes charge of it at every place below `unit`.
+    """
+    if not parameters:
+        yield
+        return
+    unit._modules["_shardinit_tied"] = nn.ParameterList(parameters)
+    try:
+        yield
+    finally:
+        del unit._modules["_shardinit_tied"]
+
+
+def _children_first(model: nn.Module, units: Mapping[nn.Module, object]) -> list[nn.Module]:
+    """A shared module goes by its deepest path."""
+    depths: dict[nn.Module, int] = {}
+    for name, module in named_modules(model):
+        if module in units:
+            depths[module] = max(depths.get(module, 0), len(list(parents(name))))
+    return sorted(depths, key=lambda module: -depths[module])
+
+
+def _cast_between_units(model: nn.Module, blocks: Modules, policy: MixedPrecisionPolicy) -> None:
+    """A block's output is in `output_dtype`, which the layers after it could not multiply."""
+    if policy.param_dtype is None or policy.output_dtype in (None, policy.param_dtype):
+        return
+    around = {parent for name in blocks for parent in parents(name)}
+    leaves = {name for name in blocks if name not in around}
+    hook = functools.partial(_cast_inputs, policy.param_dtype)
+    for name, module in named_modules(model):
+        is_between = module._parameters and not is_under(name, leaves)
+        if policy.cast_forward_inputs and is_between and not isinstance(module, FSDPModule):
+            module.register_forward_pre_hook(hook)
+
+
+def _cast_inputs(dtype: torch.dtype, _: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(
+        a.to(dtype) if isinstance(a, Tensor) and a.is_floating_point() else a for a in args
+    )
+
+
+def _set_prefetch(model: nn.Module, blocks: Modules, config: ShardConfig) -> None:
+    """Each block fetches its neighbours, together with their norms, routers and experts."""
+    families: dict[str, list[Any]] = {name: [] for name in blocks}
+    for name, module in named_modules(model):
+        if isinstance(module, FSDPModule):
+            block = next((n for n in (name, *parents(name)) if n in blocks), None)
+            if block is not None:
+                families[block].append(module)
+    forward = list(families.values())
+    for i, (unit, *_) in enumerate(forward):
+        following = forward[i + 1 : i + 1 + config.num_to_forward_prefetch]
+        preceding = forward[max(0, i - config.num_to_backward_prefetch) : i][::-1]
+        if following:
+            unit.set_modules_to_forward_prefetch([m for family in following for m in family])
+        if preceding:
+            unit.set_modules_to_backward_prefetch([m for family in preceding for m in family])
