@@ -6,23 +6,41 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardinit.stream import Bits, Distribution
+from shardinit.stream import Distribution
+from shardinit.stream.forms import Formula
+from shardinit.stream.formula import formula_of
 from shardinit.stream.window import INDEX_LIMIT
 
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _MOST_OFFSETS_TO_LIST = 2**19
 
 
 def check_draw(out: Tensor, distribution: Distribution) -> None:
     """Raise if `out` cannot hold a draw of `distribution`. Reads no values."""
-    if out.dtype not in ((torch.int32,) if isinstance(distribution, Bits) else _FLOATS):
-        raise TypeError(f"tensor has dtype {out.dtype}, which cannot hold {distribution}.")
+    checked_formula(out, distribution)
+
+
+def checked_formula(out: Tensor, distribution: Distribution) -> Formula:
+    formula = formula_of(distribution, str(out.dtype).removeprefix("torch."))
     if out.layout != torch.strided:
         raise TypeError(f"tensor must be dense, but its layout is {out.layout}.")
     if not out.is_contiguous() and _may_overlap(out):
         raise ValueError(
             f"tensor has elements that overlap in memory (shape {tuple(out.shape)}, strides "
             f"{out.stride()}), as after expand(). Fill a clone() of it instead."
+        )
+    return formula
+
+
+def check_storage(out: Tensor) -> None:
+    """Kernels write through a raw pointer, and FSDP frees storage under live tensors."""
+    last = out.storage_offset()
+    for size, stride in zip(out.shape, out.stride(), strict=True):
+        last += (size - 1) * stride
+    needed, held = (last + 1) * out.element_size(), out.untyped_storage().nbytes()
+    if held < needed:
+        raise ValueError(
+            f"tensor needs {needed} bytes, but its storage was resized to {held}. "
+            "Allocate it again before filling it."
         )
 
 

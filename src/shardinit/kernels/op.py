@@ -1,14 +1,16 @@
 """The one custom op through which every draw goes."""
 
 import functools
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from shardinit.kernels.arguments import check_draw, check_indices
-from shardinit.kernels.backends import fill_
+from shardinit.kernels.arguments import check_draw, check_indices, check_storage, checked_formula
+from shardinit.kernels.backends import kernel_for
+from shardinit.kernels.job import Job
 from shardinit.stream import Bits, Distribution, Normal, TruncNormal, Uniform
 
 _KINDS: dict[str, type[Distribution]] = {
@@ -88,14 +90,26 @@ def _draw(
 ) -> None:
     if key is None:
         raise ValueError(f"A draw on {out.device} needs a key; only a meta tensor can go without.")
-    distribution = _distribution(kind, *parameters)
-    check_draw(out, distribution)
+    formula = checked_formula(out, _distribution(kind, *parameters))
     check_indices(out, start, steps, row_starts)
-    torch.autograd.graph.increment_version(out)
+    fill_ = kernel_for(out.device)
     if out.numel():
-        fill_(out, distribution, key % 2**64, start, steps, row_starts)
+        check_storage(out)
+        fill_(out, Job(formula, key % 2**64, start, steps, row_starts))
+    torch.autograd.graph.increment_version(out)
 
 
-_LIBRARY.impl("draw_", _draw, "CompositeExplicitAutograd")
+@functools.cache
+def _draw_hidden_from_dynamo() -> Callable[..., None]:
+    hidden: Callable[..., None] = torch.compiler.disable(_draw)
+    return hidden
+
+
+def _draw_anywhere(*args: Any) -> None:
+    """After a graph break dynamo would trace the kernel, and rewrite the reference's NumPy."""
+    (_draw_hidden_from_dynamo() if "torch._dynamo" in sys.modules else _draw)(*args)
+
+
+_LIBRARY.impl("draw_", _draw_anywhere, "CompositeExplicitAutograd")
 _LIBRARY.impl("draw_", _draw_meta, "Meta")
 _LIBRARY.impl("draw_", torch.library.fallthrough_kernel, "Autograd")

@@ -1,0 +1,86 @@
+// Clamp, round and store a run of values. A path includes this in its own namespace, after
+// forms.h and after it defines:
+//
+//   at_least, at_most    `x < low ? low : x` and `x > high ? high : x`, to the sign of a zero
+//   store_float16, store_high_halves
+
+struct Float32 {
+  using Element = uint32_t;
+  static void store(const Formula&, const Batch<Floats>& x, Element* out) {
+#pragma GCC unroll 8
+    for (int w = 0; w < kWays; ++w) __builtin_memcpy(out + w * kLanes, &x.way[w], sizeof(Floats));
+  }
+};
+
+struct BFloat16 {
+  using Element = uint16_t;
+  static void store(const Formula&, const Batch<Floats>& x, Element* out) {
+    const auto rounded = each([](Floats x) { return Words(x) + 0x7FFF + (Words(x) >> 16 & 1); }, x);
+#pragma GCC unroll 8
+    for (int w = 0; w < kWays; w += 2) {
+      store_high_halves(rounded.way[w], rounded.way[w + 1], out + w * kLanes);
+    }
+  }
+};
+
+struct Float16 {
+  using Element = uint16_t;
+  static void store(const Formula&, const Batch<Floats>& x, Element* out) {
+#pragma GCC unroll 8
+    for (int w = 0; w < kWays; ++w) store_float16(x.way[w], out + w * kLanes);
+  }
+};
+
+struct Float64 {
+  using Element = uint64_t;
+  static void store(const Formula& formula, const Batch<Floats>& x, Element* out) {
+    float narrow[kBatch];
+    __builtin_memcpy(narrow, &x, sizeof narrow);
+    for (int i = 0; i < kBatch; ++i) {
+      double wide = narrow[i];
+      wide = wide < formula.low ? formula.low : wide;
+      wide = wide > formula.high ? formula.high : wide;
+      __builtin_memcpy(out + i, &wide, sizeof wide);
+    }
+  }
+};
+
+using Values = Batch<Floats>(const Formula&, const Batch<Words>&);
+
+// Reads up to a batch past `count` words, and writes exactly `count` elements.
+template <class Type, Values values>
+__attribute__((flatten, noinline)) void convert(const Formula& __restrict formula,
+                                                const uint32_t* __restrict words, int count,
+                                                typename Type::Element* __restrict out) {
+  using Element = typename Type::Element;
+  // Float64 clamps after widening: its bounds need not be float32 values.
+  const bool clamps = sizeof(Element) < 8 &&
+                      (formula.low > -__builtin_inf() || formula.high < __builtin_inf());
+  const Floats low = all(clamps ? formula.low : 0), high = all(clamps ? formula.high : 0);
+  Element last[kBatch];
+  for (int i = 0; i < count; i += kBatch) {
+    Batch<Words> batch;
+#pragma GCC unroll 8
+    for (int w = 0; w < kWays; ++w) {
+      __builtin_memcpy(&batch.way[w], words + i + w * kLanes, sizeof(Words));
+    }
+    Batch<Floats> x = values(formula, batch);
+    if (clamps) x = each([&](Floats x) { return at_most(at_least(x, low), high); }, x);
+    Type::store(formula, x, i + kBatch <= count ? out + i : last);
+  }
+  const int rest = count % kBatch;
+  if (rest) __builtin_memcpy(out + count - rest, last, rest * sizeof(Element));
+}
+
+template <class Type>
+void write_elements(const Formula& formula, const uint32_t* words, int count,
+                    typename Type::Element* out) {
+  switch (formula.form) {
+    case Form::words: return void(__builtin_memcpy(out, words, count * sizeof(uint32_t)));
+    case Form::linear: return convert<Type, linear>(formula, words, count, out);
+    case Form::gaussian: return convert<Type, gaussian>(formula, words, count, out);
+    case Form::slice: return convert<Type, slice>(formula, words, count, out);
+    case Form::narrow: return convert<Type, narrow>(formula, words, count, out);
+    case Form::tail: return convert<Type, tail>(formula, words, count, out);
+  }
+}
