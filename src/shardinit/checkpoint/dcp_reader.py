@@ -76,7 +76,7 @@ def _read_(
     items = [item for item in items if 0 not in item.lengths]
     if sum(math.prod(item.lengths) for item in items) != out.numel():
         raise CheckpointError(
-            f"{reader.path} holds only a part of {saved.key!r}. Every rank must take part in a save."
+            f"{reader.path} holds only a part of {saved.key!r}. Save it from every rank."
         )
     planner = _IntoWindow(out)
     for item in items:  # given several, the reader holds one chunk while it loads the next

@@ -13,7 +13,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from shardinit.checkpoint.tiles import Index, copy_
+from shardinit.checkpoint.tiles import Index, copy_, shifted
 
 _STAGING_BYTES = 4 * 2**20
 _WORTH_A_READ_BYTES = 64 * 2**10
@@ -34,6 +34,21 @@ class Lazy(ABC):
     def leaves(self) -> Iterator["Lazy"]:
         """The tensors that this one is arranged from."""
         yield self
+
+
+@dataclass(frozen=True, eq=False)
+class Held(Lazy):
+    """A tensor that is in memory."""
+
+    tensor: Tensor
+
+    @property
+    def shape(self) -> Index:
+        return tuple(self.tensor.shape)
+
+    def read_(self, out: Tensor, offsets: Index) -> None:
+        box = shifted([slice(0, size) for size in out.shape], offsets)
+        copy_(out, self.tensor.detach()[box])
 
 
 @dataclass(frozen=True)

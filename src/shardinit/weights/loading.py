@@ -1,4 +1,4 @@
-"""Match a checkpoint's tensors to a model's. No collectives, and no values are read until a fill."""
+"""Match a checkpoint's tensors to a model's. No collectives; only a fill reads values."""
 
 from __future__ import annotations
 

@@ -1,0 +1,118 @@
+"""The writer, read back by the safetensors library."""
+
+import json
+import os
+import resource
+import signal
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from shardinit import CheckpointError
+from shardinit.checkpoint import Entry, open_saved, write_folder, writer
+from shardinit.checkpoint.lazy import Held
+from shardinit.checkpoint.safetensors_reader import DTYPES
+from tests.support.bits import same_bits
+from tests.support.ranks import run_alone
+
+
+def entries(tensors):
+    return [Entry(key, tensor.dtype, Held(tensor)) for key, tensor in tensors.items()]
+
+
+def write(folder, value, count=3, **options):
+    tensors = {f"w{n}": torch.full((1000,), value) for n in range(count)}
+    return write_folder(folder, entries(tensors), max_file_bytes=4000, **options)
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
+
+
+def test_every_dtype_and_shape_comes_back(tmp_path, monkeypatch):
+    monkeypatch.setattr(writer, "_TILE_BYTES", 16)
+    tensors = {
+        code: torch.randint(
+            2 if code == "BOOL" else 256, (3, 5 * dtype.itemsize), dtype=torch.uint8
+        ).view(dtype)
+        for code, dtype in DTYPES.items()
+    }
+    tensors |= {"scalar": torch.tensor(2.5), "empty": torch.empty(0, 3), "é": torch.rand(4, 3).t()}
+    written = []
+    files = write_folder(tmp_path, entries(tensors), max_file_bytes=200, advance=written.append)
+
+    index = json.loads((tmp_path / files[-1]).read_text())
+    assert sorted(files) == sorted(os.listdir(tmp_path))
+    assert len(files) > 4
+    assert (
+        index["metadata"]["total_size"] == sum(written) == sum(t.nbytes for t in tensors.values())
+    )
+    ours = open_saved(tmp_path).tensors
+    for key, tensor in tensors.items():
+        assert same_bits(load_file(tmp_path / index["weight_map"][key])[key], tensor), key
+        if tensor.ndim == 2 and tensor.numel():
+            window = torch.empty(2, 2, dtype=tensor.dtype)
+            ours[key].read_(window, (1, 1))
+            expected = tensor.contiguous().view(torch.uint8).unflatten(1, (-1, tensor.itemsize))
+            assert torch.equal(window.view(torch.uint8), expected[1:3, 1:3].flatten(1)), key
+
+
+def test_force_replaces_the_weights_and_nothing_else(tmp_path):
+    write(tmp_path, 1.0)
+    (tmp_path / "tokenizer.json").write_text("{}")
+    before = contents(tmp_path)
+    with pytest.raises(CheckpointError, match="--force"):
+        write(tmp_path, 2.0)
+    assert contents(tmp_path) == before
+    files = write(tmp_path, 2.0, count=2, force=True)
+    assert sorted(os.listdir(tmp_path)) == sorted([*files, "tokenizer.json"])
+    assert load_file(tmp_path / files[0])["w0"][0] == 2
+
+
+def write_past_a_size_limit(folder):
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))
+    with pytest.raises(CheckpointError, match="Cannot write"):
+        write(folder, 2.0, force=True)
+
+
+def test_a_failed_write_leaves_what_was_there(tmp_path):
+    run_alone(write_past_a_size_limit, tmp_path / "new")
+    assert not (tmp_path / "new").exists()
+    files = write(tmp_path, 1.0)
+    before = contents(tmp_path)
+    run_alone(write_past_a_size_limit, tmp_path)
+    assert contents(tmp_path) == before
+    assert sorted(os.listdir(tmp_path)) == sorted(files)
+
+
+def die_in_the_last_file(folder):
+    steps = iter([int, int, lambda: os.kill(os.getpid(), signal.SIGKILL)])
+    write(folder, 2.0, texts={"config.json": "{}"}, advance=lambda _: next(steps)())
+
+
+def test_a_kill_leaves_nothing_to_load_and_does_not_block_the_next_try(tmp_path):
+    with pytest.raises(AssertionError, match=r"exit codes \[-9\]"):
+        run_alone(die_in_the_last_file, tmp_path)
+    assert {path.suffix for path in tmp_path.rglob("*") if path.is_file()} == {".partial"}
+    with pytest.raises(CheckpointError, match="holds no checkpoint"):
+        open_saved(tmp_path)
+    files = write(tmp_path, 1.0)
+    assert sorted(os.listdir(tmp_path)) == sorted(files)
+
+
+@pytest.mark.parametrize(
+    ("tensor", "message"),
+    [
+        (torch.empty(2**58, device="meta"), "free"),
+        (
+            torch.empty(2, dtype=torch.complex128),
+            r"cannot store the dtypes of w \(torch.complex128",
+        ),
+    ],
+)
+def test_what_cannot_be_written_is_refused_first(tmp_path, tensor, message):
+    with pytest.raises(CheckpointError, match=message):
+        write_folder(tmp_path / "new", entries({"w": tensor}))
+    assert not (tmp_path / "new").exists()
