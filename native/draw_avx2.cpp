@@ -7,9 +7,8 @@ namespace shardinit {
 namespace {
 
 constexpr int kLanes = 8, kWays = 4, kBlocks = 4, kPhiloxWays = 3;
-using Floats = float __attribute__((vector_size(4 * kLanes)));
-using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
-using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+#include "vectors.h"
+using namespace portable;
 
 // A word sits in the low half of a 64-bit lane. The multiplier ignores the high half, so that
 // may hold anything. The lanes hold blocks 0, 2, 1, 3, which unpack into order.
@@ -20,6 +19,7 @@ struct Halves {
 
 inline Halves split(__m256i x) { return {x, _mm256_shuffle_epi32(x, 0xB1)}; }
 inline Blocks spread(uint32_t word) { return _mm256_set1_epi32(word); }
+inline Blocks mix(Blocks a, Blocks b, Blocks c) { return a ^ (b ^ c); }
 inline Halves multiply(Blocks x, uint32_t by) { return split(_mm256_mul_epu32(x, spread(by))); }
 inline Halves load_counters(const uint64_t* from) {
   const __m256i counters = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from));
@@ -40,15 +40,13 @@ inline Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c
 inline Floats at_least(Floats x, Floats low) { return _mm256_max_ps(low, x); }
 inline Floats at_most(Floats x, Floats high) { return _mm256_min_ps(high, x); }
 inline bool any_less(Floats a, Floats b) { return _mm256_movemask_ps(Floats(a < b)); }
-inline Floats exponent(Floats y) { return __builtin_convertvector((Ints(y) >> 23) - 127, Floats); }
-inline Floats mantissa(Floats y) { return Floats((Words(y) & 0x007FFFFF) | 0x3F800000); }
 
 inline void store_float16(Floats x, uint16_t* out) {
   _mm_storeu_si128(reinterpret_cast<__m128i*>(out), _mm256_cvtps_ph(x, 0));
 }
 
-inline void store_high_halves(Words a, Words b, uint16_t* out) {
-  const __m256i packed = _mm256_packus_epi32(__m256i(a >> 16), __m256i(b >> 16));
+inline void store_bfloat16(Floats a, Floats b, uint16_t* out) {
+  const __m256i packed = _mm256_packus_epi32(__m256i(bfloat16(a)), __m256i(bfloat16(b)));
   _mm256_storeu_si256(reinterpret_cast<__m256i*>(out), _mm256_permute4x64_epi64(packed, 0xD8));
 }
 

@@ -7,9 +7,8 @@ namespace shardinit {
 namespace {
 
 constexpr int kLanes = 4, kWays = 4, kBlocks = 4, kPhiloxWays = 4;
-using Floats = float __attribute__((vector_size(4 * kLanes)));
-using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
-using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+#include "vectors.h"
+using namespace portable;
 
 using Blocks = uint32x4_t;
 struct Halves {
@@ -21,6 +20,7 @@ inline Halves split(uint64x2_t first, uint64x2_t second) {
   return {vuzp1q_u32(a, b), vuzp2q_u32(a, b)};
 }
 inline Blocks spread(uint32_t word) { return vdupq_n_u32(word); }
+inline Blocks mix(Blocks a, Blocks b, Blocks c) { return a ^ (b ^ c); }
 inline Halves multiply(Blocks x, uint32_t by) {
   return split(vmull_n_u32(vget_low_u32(x), by), vmull_high_n_u32(x, by));
 }
@@ -38,15 +38,13 @@ inline Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 inline Floats at_least(Floats x, Floats low) { return x < low ? low : x; }  // FMAX orders zeros
 inline Floats at_most(Floats x, Floats high) { return x > high ? high : x; }
 inline bool any_less(Floats a, Floats b) { return vmaxvq_u32(vcltq_f32(a, b)); }
-inline Floats exponent(Floats y) { return __builtin_convertvector((Ints(y) >> 23) - 127, Floats); }
-inline Floats mantissa(Floats y) { return Floats((Words(y) & 0x007FFFFF) | 0x3F800000); }
 
 inline void store_float16(Floats x, uint16_t* out) {
   vst1_u16(out, vreinterpret_u16_f16(vcvt_f16_f32(x)));
 }
 
-inline void store_high_halves(Words a, Words b, uint16_t* out) {
-  vst1q_u16(out, vshrn_high_n_u32(vshrn_n_u32(a, 16), b, 16));
+inline void store_bfloat16(Floats a, Floats b, uint16_t* out) {
+  vst1q_u16(out, vmovn_high_u32(vmovn_u32(bfloat16(a)), bfloat16(b)));
 }
 
 #include "tile.h"

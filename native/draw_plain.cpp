@@ -5,9 +5,8 @@ namespace shardinit {
 namespace {
 
 constexpr int kLanes = 4, kWays = 2, kBlocks = 1, kPhiloxWays = 2;
-using Floats = float __attribute__((vector_size(4 * kLanes)));
-using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
-using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+#include "vectors.h"
+using namespace portable;
 
 using Blocks = uint32_t;
 struct Halves {
@@ -16,6 +15,7 @@ struct Halves {
 
 inline Halves split(uint64_t x) { return {static_cast<Blocks>(x), static_cast<Blocks>(x >> 32)}; }
 inline Blocks spread(uint32_t word) { return word; }
+inline Blocks mix(Blocks a, Blocks b, Blocks c) { return a ^ (b ^ c); }
 inline Halves multiply(Blocks x, uint32_t by) { return split(uint64_t{x} * by); }
 inline Halves load_counters(const uint64_t* from) { return split(*from); }
 inline Blocks count_from(uint32_t first) { return first; }
@@ -28,8 +28,6 @@ inline Floats at_least(Floats x, Floats low) { return x < low ? low : x; }
 inline Floats at_most(Floats x, Floats high) { return x > high ? high : x; }
 inline bool any(Ints mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
 inline bool any_less(Floats a, Floats b) { return any(a < b); }
-inline Floats exponent(Floats y) { return __builtin_convertvector((Ints(y) >> 23) - 127, Floats); }
-inline Floats mantissa(Floats y) { return Floats((Words(y) & 0x007FFFFF) | 0x3F800000); }
 
 #if defined(__FP_FAST_FMAF)
 inline Floats fma(Floats a, Floats b, Floats c) {
@@ -75,8 +73,8 @@ inline void store_float16(Floats x, uint16_t* out) {
   for (int i = 0; i < kLanes; ++i) out[i] = bits[i];
 }
 
-inline void store_high_halves(Words a, Words b, uint16_t* out) {
-  for (int i = 0; i < kLanes; ++i) out[i] = a[i] >> 16, out[kLanes + i] = b[i] >> 16;
+inline void store_bfloat16(Floats a, Floats b, uint16_t* out) {
+  for (int i = 0; i < kLanes; ++i) out[i] = bfloat16(a)[i], out[kLanes + i] = bfloat16(b)[i];
 }
 
 #include "tile.h"

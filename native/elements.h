@@ -2,7 +2,7 @@
 // forms.h and after it defines:
 //
 //   at_least, at_most    `x < low ? low : x` and `x > high ? high : x`, to the sign of a zero
-//   store_float16, store_high_halves
+//   store_float16, store_bfloat16
 
 struct Float32 {
   using Element = uint32_t;
@@ -15,11 +15,8 @@ struct Float32 {
 struct BFloat16 {
   using Element = uint16_t;
   static void store(const Formula&, const Batch<Floats>& x, Element* out) {
-    const auto rounded = each([](Floats x) { return Words(x) + 0x7FFF + (Words(x) >> 16 & 1); }, x);
 #pragma GCC unroll 8
-    for (int w = 0; w < kWays; w += 2) {
-      store_high_halves(rounded.way[w], rounded.way[w + 1], out + w * kLanes);
-    }
+    for (int w = 0; w < kWays; w += 2) store_bfloat16(x.way[w], x.way[w + 1], out + w * kLanes);
   }
 };
 

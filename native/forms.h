@@ -1,7 +1,6 @@
 // Words to float32 values: stream/reference.py, operation for operation. A path includes this in
-// its own namespace, after it defines:
+// its own namespace, after vectors.h and after it defines:
 //
-//   Floats, Ints, Words  vectors of kLanes float, int32_t and uint32_t
 //   kWays                independent vectors in flight, to hide the latency of Horner's rule
 //   fma, exponent, mantissa, any_less
 

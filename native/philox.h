@@ -3,6 +3,7 @@
 //   Blocks, kBlocks      one 32-bit word from each of kBlocks blocks
 //   Halves               the `low` and `high` Blocks of 64-bit counters or products
 //   kPhiloxWays          independent vectors in flight, to hide the multiplier's latency
+//   mix                  the exclusive or of three Blocks
 //   spread, count_from, load_counters, multiply, store_blocks
 
 constexpr int kBlocksPerBatch = kBlocks * kPhiloxWays;
@@ -38,8 +39,8 @@ inline void philox(uint64_t key, int blocks, const CountersAt& counters_at, uint
       for (int w = 0; w < kPhiloxWays; ++w) {
         const auto [low0, high0] = multiply(c0[w], kMultiplier0);
         const auto [low1, high1] = multiply(c2[w], kMultiplier1);
-        c0[w] = high1 ^ (c1[w] ^ k0[round]), c1[w] = low1;
-        c2[w] = high0 ^ (c3[w] ^ k1[round]), c3[w] = low0;
+        c0[w] = mix(high1, c1[w], k0[round]), c1[w] = low1;
+        c2[w] = mix(high0, c3[w], k1[round]), c3[w] = low0;
       }
     }
 #pragma GCC unroll 8

@@ -18,15 +18,24 @@ def allocate(
     strides: Sequence[int] | None = None,
 ) -> Tensor:
     """An uninitialised tensor of any dtype, which torch's deterministic mode does not fill."""
-    if strides is None:
-        strides = _row_major(shape)
+    shape, strides = tuple(shape), tuple(_row_major(shape) if strides is None else strides)
+    if torch.are_deterministic_algorithms_enabled():
+        tensor = _on_raw_storage(shape, dtype, device, strides)
+    else:
+        tensor = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+    if tensor.nbytes >= 2 * _HUGE_PAGE and tensor.untyped_storage().device.type == "cpu":
+        _advise_huge_pages(tensor.data_ptr(), tensor.untyped_storage().nbytes())
+    return tensor
+
+
+def _on_raw_storage(
+    shape: Sequence[int], dtype: torch.dtype, device: torch.device | str, strides: Sequence[int]
+) -> Tensor:
     span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     storage = torch.UntypedStorage(0 if 0 in shape else span * dtype.itemsize, device=device)
-    if storage.nbytes() >= 2 * _HUGE_PAGE and storage.device.type == "cpu":
-        _advise_huge_pages(storage.data_ptr(), storage.nbytes())
     # In deterministic mode, `torch.empty` refuses some dtypes even with no elements.
     blank = torch.empty(0, dtype=torch.uint8, device=device).view(dtype)
-    return blank.set_(storage, 0, tuple(shape), tuple(strides)).data  # no view, and version 0
+    return blank.set_(storage, 0, shape, strides).data  # no view, and version 0
 
 
 def _row_major(shape: Sequence[int]) -> list[int]:
