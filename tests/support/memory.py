@@ -1,4 +1,4 @@
-"""Peak resident memory on Linux. Use it in a fresh process (`run_alone`), where the heap is small."""
+"""Peak resident memory on Linux. Use it in a fresh process (`run_alone`), with a small heap."""
 
 import contextlib
 import gc

@@ -36,6 +36,7 @@ def run_alone(function, *args, timeout=240):
 @contextlib.contextmanager
 def fake_rank(rank, world_size):
     """Be one rank of a process group whose collectives do nothing."""
+    from torch.distributed.tensor.debug import _clear_sharding_prop_cache
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=world_size)
@@ -43,6 +44,7 @@ def fake_rank(rank, world_size):
         yield
     finally:
         dist.destroy_process_group()
+        _clear_sharding_prop_cache()  # it would hand an equal mesh of this rank to the next test
 
 
 def _as_rank(folder, rank, world_size, function, args):

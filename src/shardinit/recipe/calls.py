@@ -1,0 +1,92 @@
+"""Run one recorded call on real tensors, so that its bits depend on nothing but its inputs."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import Tensor
+
+from shardinit.errors import RecordingError
+from shardinit.kernels import allocate
+from shardinit.recipe.operators import replace
+from shardinit.recipe.steps import Blank, Call, Label, View
+from shardinit.stream import Key
+
+CPU = torch.device("cpu")
+LANES = 128  # a multiple of every unrolled vector loop in torch's CPU kernels
+
+
+def key_of(key: Label | int, seed: int | None) -> int:
+    if isinstance(key, int):
+        return key
+    assert seed is not None
+    return Key(seed, key.name or "").value
+
+
+def run_whole(call: Call, inputs: Mapping[View, Tensor], seed: int | None) -> list[Tensor]:
+    """The results of `call` on the CPU. It may write to `inputs`."""
+    arguments = replace(call.arguments, View, inputs.__getitem__)
+    arguments = replace(arguments, Blank, lambda blank: allocate(blank.shape, blank.dtype, CPU))
+    if "device" in arguments:
+        arguments["device"] = CPU
+    operator = call.operator
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_as_recorded(call))
+        if call.label is not None:
+            if operator.with_generator is None:
+                stack.enter_context(torch.random.fork_rng(devices=()))
+                generator = torch.default_generator
+            else:
+                operator = operator.with_generator
+                generator = arguments["generator"] = torch.Generator()
+            generator.manual_seed(key_of(call.label, seed))
+        results = operator.run(arguments)[1]
+    found = tuple(Blank(tuple(result.shape), result.dtype) for result in results)
+    if call.results and found != call.results:
+        raise RecordingError(
+            f"{call.line}: {operator} gave {found}, but was recorded as giving {call.results}. "
+            "Pass rules= for the tensors that depend on it."
+        )
+    return results
+
+
+def run_elementwise(call: Call, inputs: Mapping[View, Tensor], size: int) -> Tensor:
+    """`call` on flat inputs of `size` elements, which it leaves unchanged.
+
+    Torch's vector loop and its scalar tail can round differently. The caller pads to a multiple
+    of `LANES` and runs on one thread, so that no element meets the tail.
+    """
+    arguments = replace(call.arguments, View, inputs.__getitem__)
+    device = next(iter(inputs.values())).device if inputs else CPU
+    for name in call.operator.written:
+        if name in call.operator.outs:
+            shape, dtype = call.results[0]
+            dtype = wide(dtype) if call.traits.is_random else dtype
+            arguments[name] = allocate((size,) if shape else (), dtype, device)
+        else:
+            arguments[name] = arguments[name].clone()
+    with _as_recorded(call):
+        return call.operator.run(arguments)[1][0]
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    """The dtype that steps after a draw are computed in."""
+    return torch.float32 if dtype in (torch.bfloat16, torch.float16) else dtype
+
+
+@contextlib.contextmanager
+def _as_recorded(call: Call) -> Iterator[None]:
+    """Restore the default dtype where it could matter, and name the user's line in any error."""
+    current = torch.get_default_dtype()
+    matters = current != call.default_dtype and not any(
+        view.dtype.is_floating_point for view in call.inputs
+    )
+    try:
+        if matters:
+            torch.set_default_dtype(call.default_dtype)
+        yield
+    except (RuntimeError, IndexError) as error:
+        raise RecordingError(f"{call.line}: {call.operator} failed on replay: {error}") from error
+    finally:
+        if matters:
+            torch.set_default_dtype(current)

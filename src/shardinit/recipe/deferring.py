@@ -1,0 +1,122 @@
+"""`defer` and `prefix`."""
+
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from shardinit.errors import RecordingError
+from shardinit.layout import is_distributed
+from shardinit.recipe.histories import Histories
+from shardinit.recipe.ledger import EarlierRecordings, Entry, enter, ledger_of
+from shardinit.recipe.naming import Renamer, name_draws
+from shardinit.recipe.operators import leaves
+from shardinit.recipe.recipe import Recipe
+from shardinit.recipe.recording import current, fill_strays, recording
+from shardinit.recipe.slots import Slot, slots, ties
+from shardinit.recipe.stand_ins import adopt, restore, standing_in
+from shardinit.recipe.steps import View
+from shardinit.recipe.torch_internals import is_wrapper, unrecorded
+
+P = ParamSpec("P")
+T = TypeVar("T")
+M = TypeVar("M", bound=nn.Module)
+
+
+def defer(build: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    """Return `build(*args, **kwargs)`: a module whose meta tensors remember their recipes.
+
+    Nothing is allocated. Given a deferred module, `build` may edit or extend it.
+    Raises `RecordingError`, with the line, for what cannot be replayed.
+    """
+    if isinstance(build, nn.Module) or not callable(build):
+        raise TypeError(
+            f"build must be a class or function that makes the model, not a {type(build).__name__}"
+            " object. Write defer(Model, config), not defer(Model(config))."
+        )
+    if current() is not None:  # the outer recording names these draws too
+        return build(*args, **kwargs)
+    histories = Histories(EarlierRecordings())
+    given = list(leaves([args, kwargs, getattr(build, "__self__", None)], nn.Module))
+    with torch.inference_mode(False):
+        before = [slot for module in given for slot in slots(module)]
+        adopt(histories, before)
+        sharded = [slot for slot in before if slot.tensor.is_meta and is_distributed(slot.tensor)]
+        kept: list[Slot] = []
+        try:
+            with standing_in(histories, sharded) as originals:
+                with recording(histories):
+                    result = build(*args, **kwargs)
+                roots = list(dict.fromkeys([*leaves(result, nn.Module), *given]))
+                if not roots:
+                    raise TypeError(
+                        f"build must return a torch.nn.Module, not {type(result).__name__}."
+                    )
+                kept = [slot for root in roots for slot in slots(root) if _is_recorded(slot)]
+                _keep_recipes(histories, kept, originals)
+                restore({slot.module for slot in kept}, originals)
+        finally:
+            fill_strays(histories, {slot.tensor.untyped_storage() for slot in kept})
+    return result
+
+
+def prefix(module: M, name: str) -> M:
+    """Put `name` and a dot before the names of a deferred module's draws, and return the module.
+
+    With the module's place in the final model as `name`, its values are those that it would have
+    had if the whole model had been deferred at once.
+    """
+    if not isinstance(name, str) or not name:
+        raise ValueError(f"name must be a dotted name, such as 'encoder', not {name!r}.")
+    renamer = Renamer(name)
+    if (histories := current()) is not None:
+        with unrecorded():
+            plain = [slot.tensor for slot in slots(module) if _is_recorded(slot)]
+            for tensor in {tensor.untyped_storage(): tensor for tensor in plain}.values():
+                histories.states[tensor.untyped_storage()] = renamer.state(histories.state(tensor))
+        return module
+    found = slots(module)
+    entries = {entry for slot in found if (entry := ledger_of(slot.module).get(slot.path))}
+    if found and not entries:
+        raise ValueError("module has no recipes. Call prefix after defer, before materialize.")
+    for entry in entries:
+        view = entry.recipe.view
+        entry.recipe = Recipe(View(renamer.state(view.state), view.place))
+    return module
+
+
+def _is_recorded(slot: Slot) -> bool:
+    tensor = slot.tensor
+    if is_lazy(tensor):
+        raise RecordingError(
+            f"{slot.name} is lazy, and has no shape yet. Give its layer the input size, or call "
+            "the model once inside defer."
+        )
+    if tensor.is_meta and is_wrapper(tensor) and not is_distributed(tensor):
+        raise RecordingError(
+            f"{slot.name} is a {type(tensor).__name__}, whose values defer cannot follow. "
+            "Convert the model after materialize."
+        )
+    return tensor.is_meta and not is_distributed(tensor)
+
+
+def _keep_recipes(histories: Histories, found: list[Slot], originals: dict[int, Tensor]) -> None:
+    groups = ties(found)
+    views = [(tied[0].name, histories.read(tied[0].tensor)) for tied in groups]
+    name_draws(views)
+    for tied, (name, view) in zip(groups, views, strict=True):
+        recorded = tied[0].tensor
+        tensor = originals.get(id(recorded), recorded)
+        if (tensor.shape, tensor.dtype) != (recorded.shape, recorded.dtype):
+            raise RecordingError(
+                f"{name} is sharded, so an edit cannot change its shape or dtype. Edit it first."
+            )
+        if tensor is not recorded:
+            tensor.requires_grad_(recorded.requires_grad)
+        entry = Entry(Recipe(view), tensor)
+        for slot in tied:
+            # A list of a module's own parameters, as in an RNN, is left behind by sharding.
+            if slot.kind != "attribute" or tied[0].kind != "parameter":
+                enter(slot.module, slot.path, entry)

@@ -1,0 +1,161 @@
+"""The function mode that shows recorded tensors as CPU tensors.
+
+Many initialisers skip their work on the meta device, and some conversions never reach a dispatch
+mode. Inside a handler this mode is off, so `is_meta` tells the truth there.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from shardinit.recipe.histories import RANDOM_INTO_REAL, Histories
+from shardinit.recipe.operators import replace
+from shardinit.recipe.torch_internals import unrecorded
+
+Function = Callable[..., Any]
+_CPU = torch.device("cpu")
+_FROM_DATA = {torch.tensor: 0, torch.as_tensor: 0, torch.asarray: 0, Tensor.new_tensor: 1}
+
+
+class Disguise(TorchFunctionMode):
+    def __init__(self, histories: Histories) -> None:
+        super().__init__()
+        self.histories = histories
+
+    def __torch_function__(
+        self,
+        func: Function,
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = dict(kwargs or {})
+        if func in _FROM_DATA:
+            return self._from_data(func, list(args), kwargs)
+        if args and isinstance(args[0], Tensor) and not args[0].is_meta:
+            return _ON_REAL.get(func, _plain)(self, func, *args, **kwargs)
+        if kwargs.get("device") is not None:
+            kwargs["device"] = _CPU  # materialize chooses the device
+        return _ON_RECORDED.get(func, _plain)(self, func, *args, **kwargs)
+
+    def _from_data(self, func: Function, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        """On the meta device, torch would drop the data before any mode saw it."""
+        position = _FROM_DATA[func]
+        data = args[position] if len(args) > position else None
+        if isinstance(data, list | tuple):
+            with unrecorded():
+                args[position] = replace(
+                    data, Tensor, lambda t: self.histories.values(t, "A list of tensors")
+                )
+        is_recorded = isinstance(data, Tensor) and data.is_meta
+        return func(*args, **kwargs | {"device": "meta" if is_recorded else _CPU})
+
+
+def _plain(mode: Disguise, func: Function, /, *args: Any, **kwargs: Any) -> Any:
+    return func(*args, **kwargs)
+
+
+def _unrecorded(mode: Disguise, func: Function, /, *args: Any, **kwargs: Any) -> Any:
+    with unrecorded():
+        return func(*args, **kwargs)
+
+
+def _on_values(mode: Disguise, func: Function, tensor: Tensor, /, *args: Any) -> Any:
+    with unrecorded():
+        return func(mode.histories.values(tensor, f"{func.__name__}()"), *args)
+
+
+def _on_memory(mode: Disguise, func: Function, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    with unrecorded():
+        return func(mode.histories.share(tensor, "numpy()"), *args, **kwargs)
+
+
+def _format(mode: Disguise, func: Function, tensor: Tensor, spec: str) -> Any:
+    return _on_values(mode, func, tensor, spec) if spec else repr(tensor)
+
+
+def _to(mode: Disguise, func: Function, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    """A move returns the tensor itself, as one from the CPU to the CPU does."""
+    if args and isinstance(args[0], Tensor):
+        args = (args[0].dtype, *args[1:])
+    elif args and isinstance(args[0], str | int | torch.device):
+        args = ("meta", *args[1:])
+    if "device" in kwargs:
+        kwargs["device"] = "meta"
+    return func(tensor, *args, **kwargs)
+
+
+def _type(mode: Disguise, func: Function, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    result = func(tensor, *args, **kwargs)
+    if isinstance(result, str):
+        return result.replace(".meta.", ".")
+    return tensor if result.dtype == tensor.dtype else result
+
+
+def _index(mode: Disguise, func: Function, tensor: Tensor, index: Any, /, *values: Any) -> Any:
+    """Torch would put a list of positions on the meta device, without its data."""
+
+    def as_tensor(item: Any) -> Any:
+        if isinstance(item, list | tuple | range) or hasattr(item, "__array_interface__"):
+            positions = mode._from_data(torch.as_tensor, [item], {})
+            return positions if positions.numel() else positions.long()
+        return item
+
+    def is_position(item: Any) -> bool:
+        return not isinstance(item, Tensor | Sequence | slice) and item not in (None, ...)
+
+    if isinstance(index, list) and not all(map(is_position, index)) and len(index) < 32:
+        index = tuple(index)  # torch reads such a list as one index for each dim
+    index = tuple(map(as_tensor, index)) if isinstance(index, tuple) else as_tensor(index)
+    return func(tensor, index, *values)
+
+
+def _new(mode: Disguise, func: Function, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    if len(args) == 1 and not isinstance(args[0], int | torch.Size | Tensor):
+        return mode._from_data(Tensor.new_tensor, [tensor, *args], {})
+    return func(tensor, *args)
+
+
+def _set_data(mode: Disguise, func: Function, tensor: Tensor, data: Tensor) -> Any:
+    if data.is_meta and not tensor.is_meta:
+        mode.histories.refuse(RANDOM_INTO_REAL)
+    if tensor.is_meta and not data.is_meta:
+        with unrecorded():
+            data = mode.histories.borrow(data)
+    return func(tensor, data)
+
+
+def _data_ptr(mode: Disguise, func: Function, tensor: Tensor) -> int:
+    """Equal only where eager addresses would be, for code that looks for ties. No valid address."""
+    return (id(tensor.untyped_storage()) << 48) + int(tensor.storage_offset()) * tensor.itemsize
+
+
+def _itself(mode: Disguise, func: Function, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+    return tensor
+
+
+_ON_RECORDED: dict[object, Function] = {
+    Tensor.device.__get__: lambda *_: _CPU,  # type: ignore[attr-defined]
+    Tensor.is_meta.__get__: lambda *_: False,  # type: ignore[attr-defined]
+    Tensor.is_cpu.__get__: lambda *_: True,  # type: ignore[attr-defined]
+    Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
+    Tensor.data_ptr: _data_ptr,
+    Tensor.tolist: _on_values,
+    Tensor.numpy: _on_memory,
+    Tensor.__array__: _on_memory,
+    Tensor.__format__: _format,
+    Tensor.to: _to,
+    Tensor.type: _type,
+    Tensor.new: _new,
+    Tensor.__getitem__: _index,
+    Tensor.__setitem__: _index,
+    **dict.fromkeys([Tensor.cpu, Tensor.cuda, Tensor.xpu], _itself),
+    **dict.fromkeys([Tensor.pin_memory, Tensor.share_memory_], _itself),
+}
+_ON_REAL: dict[object, Function] = {
+    Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
+    **dict.fromkeys([Tensor.__deepcopy__, Tensor.__repr__, Tensor.tolist], _unrecorded),
+}

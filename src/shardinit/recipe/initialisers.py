@@ -1,0 +1,103 @@
+"""Record code that fills tensors which already exist: one initialiser, or a model's `init`."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from shardinit.errors import RecordingError
+from shardinit.recipe.histories import Histories
+from shardinit.recipe.ledger import EarlierRecordings
+from shardinit.recipe.naming import name_draws
+from shardinit.recipe.operators import leaves
+from shardinit.recipe.recipe import Recipe, check_written
+from shardinit.recipe.recording import fill_strays, recording
+from shardinit.recipe.slots import slots, ties
+from shardinit.recipe.stand_ins import adopt, standing_in
+
+_REGISTRIES = ("_parameters", "_buffers", "_modules")
+
+
+class Recorded(NamedTuple):
+    recipes: dict[int, Recipe]  # by the id of each meta tensor
+    attributes: list[
+        tuple[nn.Module, str, Any]
+    ]  # plain values that `init` set, and that were undone
+
+
+def record_initialiser(
+    function: Callable[[Tensor], object], shape: Sequence[int], dtype: torch.dtype, name: str
+) -> Recipe:
+    """The recipe of a tensor that `function` fills in place. Its first draw is called `name`."""
+    histories = Histories(EarlierRecordings())
+    tensor = torch.empty(tuple(shape), dtype=dtype, device="meta")
+    histories.start(tensor)
+    try:
+        with torch.no_grad(), recording(histories):
+            function(tensor)
+    finally:
+        fill_strays(histories, {tensor.untyped_storage()})
+    recipe = Recipe(histories.read(tensor))
+    if (recipe.shape, recipe.dtype) != (tuple(shape), dtype):
+        raise RecordingError(f"The initialiser of {name} must not change its shape or dtype.")
+    name_draws([(name, recipe.view)])
+    check_written([(name, recipe)], "Its initialiser must fill all of its argument, in place.")
+    return recipe
+
+
+def record_init(model: nn.Module, init: Callable[[nn.Module], object]) -> Recorded:
+    """The recipes that `init(model)` gives, on global shapes. The model is left as it was."""
+    histories = Histories(EarlierRecordings())
+    before = slots(model)
+    adopt(histories, before)
+    attributes: list[tuple[nn.Module, str, Any]] = []
+    with standing_in(histories, before), _undone(model, attributes):
+        with torch.no_grad(), recording(histories):
+            init(model)
+        after = {slot.name: slot for slot in slots(model)}
+        names = {slot.name for slot in before}
+        changed = [
+            name for name, slot in after.items() if name not in names and slot.tensor.is_meta
+        ]
+        views = {}
+        for tied in ties(slot for slot in before if slot.tensor.is_meta):
+            name, old = tied[0].name, tied[0].tensor
+            new = after[name].tensor if name in after else None
+            if new is None or new.shape != old.shape:
+                changed.append(name)
+            else:
+                views[id(old)] = (name, histories.read(new), old.dtype)
+        if changed:
+            raise RecordingError(
+                f"The model's init adds, removes or reshapes {', '.join(changed)}. It may only "
+                "write values. Make such changes with shardinit.defer(edit, model)."
+            )
+    fill_strays(histories, set())
+    name_draws([(name, view) for name, view, _ in views.values()])
+    recipes = {key: Recipe(view).cast(dtype) for key, (_, view, dtype) in views.items()}
+    return Recorded(recipes, attributes)
+
+
+@contextlib.contextmanager
+def _undone(model: nn.Module, changes: list[tuple[nn.Module, str, Any]]) -> Iterator[None]:
+    """Put every attribute back afterwards, and list the plain values that were set."""
+    saved = [
+        (module, dict(vars(module)), [dict(vars(module)[name]) for name in _REGISTRIES])
+        for module in model.modules()
+    ]
+    try:
+        yield
+    finally:
+        for module, attributes, registries in saved:
+            changes += [
+                (module, name, value)
+                for name, value in vars(module).items()
+                if (name not in attributes or attributes[name] is not value)
+                and not any(True for _ in leaves(value, Tensor))
+            ]
+            pairs = zip((attributes[name] for name in _REGISTRIES), registries, strict=True)
+            for holder, contents in [(vars(module), attributes), *pairs]:
+                holder.clear()
+                holder.update(contents)

@@ -1,0 +1,130 @@
+"""What torch's schemas and tags say about an op. Reading them is this file's job alone."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+
+Op = torch._ops.OpOverload
+T = TypeVar("T")
+
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+# Ops that write arguments which their schemas call read-only.
+_UNDECLARED_WRITES = {"aten::native_batch_norm": ("running_mean", "running_var")}
+# Elementwise, though torch does not tag every overload so.
+_ALSO_ELEMENTWISE = {"masked_fill", "where", "floor_divide", "lerp", "complex", "polar", "softplus"}
+
+
+@dataclass(frozen=True, eq=False)
+class Operator:
+    """An op whose arguments all go by name."""
+
+    op: Op
+    names: tuple[str, ...]
+    defaults: Mapping[str, Any]
+    written: tuple[str, ...]
+    outs: tuple[str, ...]  # written and not read
+    is_view: bool
+    is_elementwise: bool
+    is_random: bool
+    is_composite: bool  # torch writes it in terms of other ops
+    returns_value: bool  # a Python value that depends on the elements
+    has_dynamic_shape: bool
+    returns_nothing: bool
+
+    def __str__(self) -> str:
+        return self.op.overloadpacket.__name__
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _by_name, (str(self.op),)
+
+    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        return {**self.defaults, **dict(zip(self.names, args, strict=False)), **kwargs}
+
+    def run(self, arguments: Mapping[str, Any]) -> tuple[Any, list[torch.Tensor]]:
+        """The op's return value, and the tensors that it wrote or made."""
+        schema = self.op._schema.arguments
+        args = [arguments[a.name] for a in schema if not a.kwarg_only]
+        kwargs = {a.name: arguments[a.name] for a in schema if a.kwarg_only}
+        returned = self.op(*args, **kwargs)
+        tensors = leaves([[arguments[name] for name in self.written], returned], torch.Tensor)
+        return returned, list({id(tensor): tensor for tensor in tensors}.values())
+
+    def pack(self, tensors: list[torch.Tensor]) -> Any:
+        """`tensors` in the form that the op returns them in."""
+        returns = self.op._schema.returns
+        if len(returns) != 1:
+            return tuple(tensors) if returns else None
+        return tensors if isinstance(returns[0].type, torch.ListType) else tensors[0]
+
+    def decompose(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        return self.op._op_dk(_COMPOSITE, *args, **kwargs)
+
+    @functools.cached_property
+    def with_generator(self) -> "Operator | None":
+        """This op's overload that takes `generator=`."""
+        packet, wanted = self.op.overloadpacket, {*self.names, "generator"}
+        siblings = (operator(getattr(packet, name)) for name in packet.overloads())
+        return next((other for other in [self, *siblings] if set(other.names) == wanted), None)
+
+
+@functools.cache
+def operator(op: Op) -> Operator:
+    schema = op._schema
+    written = [a for a in schema.arguments if a.alias_info is not None and a.alias_info.is_write]
+    is_random = torch.Tag.nondeterministic_seeded in op.tags or any(
+        a.name == "generator" for a in schema.arguments
+    )
+    return Operator(
+        op,
+        names=tuple(a.name for a in schema.arguments),
+        defaults={a.name: a.default_value for a in schema.arguments if a.has_default_value()},
+        written=(*(a.name for a in written), *_UNDECLARED_WRITES.get(schema.name, ())),
+        outs=tuple(a.name for a in written if a.is_out),
+        is_view=op.is_view or torch.Tag.inplace_view in op.tags,
+        is_elementwise=not is_random and len(schema.returns) == 1 and _is_elementwise(op),
+        is_random=is_random,
+        is_composite=torch._C._dispatch_has_kernel(op.name())
+        and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE),
+        returns_value=torch.Tag.data_dependent_output in op.tags,
+        has_dynamic_shape=torch.Tag.dynamic_output_shape in op.tags,
+        returns_nothing=not schema.returns and not written,
+    )
+
+
+def leaves(value: Any, kind: type[T]) -> Iterator[T]:
+    """The instances of `kind` among an op's arguments or results."""
+    if isinstance(value, kind):
+        yield value
+    elif isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from leaves(item, kind)
+
+
+def replace(value: Any, kind: type[T], function: Callable[[T], Any]) -> Any:
+    """`value` with `function` applied to each of its `leaves`."""
+    if isinstance(value, kind):
+        return function(value)
+    if isinstance(value, dict):
+        return {name: replace(item, kind, function) for name, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(replace(item, kind, function) for item in value)
+    return value
+
+
+def _is_elementwise(op: Op) -> bool:
+    name = op.overloadpacket.__name__
+    if torch.Tag.pointwise in op.tags or name.removesuffix("_") in _ALSO_ELEMENTWISE:
+        return True
+    twin = getattr(torch.ops.aten, name.removesuffix("_"), None) if op.namespace == "aten" else None
+    return twin is not None and any(
+        torch.Tag.pointwise in getattr(twin, overload).tags
+        for overload in twin.overloads()
+        if overload == op._overloadname
+    )
+
+
+def _by_name(name: str) -> Operator:
+    return operator(functools.reduce(getattr, name.split("."), torch.ops))  # type: ignore[arg-type]

@@ -1,0 +1,172 @@
+"""A recipe: the steps that give one tensor its values."""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from shardinit.errors import RecordingError, UninitializedError
+from shardinit.layout import Piece
+from shardinit.recipe.boxes import Place
+from shardinit.recipe.gather import gather_rows
+from shardinit.recipe.holes import describe_holes, holes
+from shardinit.recipe.operators import replace
+from shardinit.recipe.replay import Replay
+from shardinit.recipe.schedule import MAX_SCRATCH_BYTES, peak_scratch, schedule
+from shardinit.recipe.steps import (
+    Constant,
+    Copy,
+    Draw,
+    Elementwise,
+    Label,
+    Literal,
+    View,
+    Whole,
+    Write,
+    reachable,
+)
+from shardinit.recipe.words import describe
+
+
+@dataclass(frozen=True, eq=False)
+class Recipe:
+    view: View
+
+    @staticmethod
+    def lost(tensor: Tensor, reason: str) -> "Recipe":
+        """Stands for values that the recording did not see."""
+        return Recipe(View(Write.nothing(tensor.dtype, reason), Place.contiguous(tensor.shape)))
+
+    def __deepcopy__(self, memo: object) -> "Recipe":
+        return self
+
+    def __repr__(self) -> str:
+        return f"Recipe({self.describe()})"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.view.place.shape
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.view.dtype
+
+    @property
+    def is_random(self) -> bool:
+        """Whether its values depend on the seed."""
+        return self.view.traits.needs_seed
+
+    def describe(self) -> str:
+        return describe(self.view)
+
+    def cast(self, dtype: torch.dtype) -> "Recipe":
+        return self if dtype == self.dtype else Recipe(View.of(Copy(self.view), self.shape, dtype))
+
+    def draws(self) -> list[Label]:
+        return [write.label for write in reachable(self.view) if write.label is not None]
+
+    def digest(self) -> bytes:
+        """Equal in two processes if the values will be."""
+        writes = reachable(self.view)
+        numbers = {write: number for number, write in enumerate(writes)}
+
+        def refer(view: View) -> str:
+            return f"{view.place} of {[numbers[write] for write in view.live]}"
+
+        digest = hashlib.blake2b(refer(self.view).encode(), digest_size=16)
+        for write in writes:
+            detail: object = None
+            match step := write.step:
+                case Constant():
+                    detail = step.value
+                case Literal() if step.values.numel():
+                    digest.update(step.values.view(-1).view(torch.uint8).numpy().data)
+                case Draw():
+                    detail = step.distribution, step.stream, write.label or step.key
+                case Copy():
+                    detail = refer(step.source)
+                case Elementwise() | Whole():
+                    arguments = replace(step.call.arguments, View, refer)
+                    detail = (
+                        str(step.call.operator),
+                        arguments,
+                        write.label,
+                        getattr(step, "index", 0),
+                    )
+            digest.update(repr((write.dtype, write.region, detail)).encode())
+        return digest.digest()
+
+
+def check_written(recipes: Iterable[tuple[str, Recipe]], advice: str) -> None:
+    """Raise for all the named recipes that leave an element without a value.
+
+    In `advice`, `{name}` stands for the first of them.
+    """
+    lost, unwritten = {}, {}
+    for name, recipe in recipes:
+        found = holes(recipe.view)
+        if reasons := [hole.reason for hole in found if hole.reason]:
+            lost[name] = reasons[0]
+        elif found:
+            unwritten[name] = describe_holes(found, recipe.shape)
+    if lost:
+        raise RecordingError(
+            f"{_listed(lost, 'has', 'have')} no valid recipe: {_details(lost)}.\n"
+            "Make such changes with shardinit.defer(edit, model), where edit(model) makes them, "
+            f"or pass rules={{{next(iter(lost))!r}: ...}}."
+        )
+    if unwritten:
+        raise UninitializedError(
+            f"{_listed(unwritten, 'is', 'are')} never fully written: {_details(unwritten)}.\n"
+            + advice.format(name=next(iter(unwritten)))
+        )
+
+
+def check_scratch(name: str, recipe: Recipe, max_scratch_bytes: int) -> None:
+    """Raise if the steps that need whole tensors would pass the limit on any window."""
+    if recipe.view.traits.calls:
+        peak, call = peak_scratch(schedule(recipe.view.live))
+        if call is not None and peak > max_scratch_bytes:
+            raise RecordingError(
+                f"{name} depends on {call.operator} ({call.line}), which needs whole tensors: "
+                f"{peak:,} bytes on each rank, but max_scratch_bytes is {max_scratch_bytes:,}. "
+                "Raise max_scratch_bytes, or give the tensor a rule."
+            )
+
+
+def replay_(
+    recipe: Recipe,
+    pieces: Iterable[Piece],
+    *,
+    seed: int | None,
+    max_scratch_bytes: int = MAX_SCRATCH_BYTES,
+) -> None:
+    """Overwrite each piece with its window of `recipe`. No collectives, no host syncs."""
+    check_scratch("The tensor", recipe, max_scratch_bytes)
+    place = recipe.view.place
+    requests = [(p.tensor, place.window(p.window.offsets, p.tensor.shape)) for p in pieces]
+    with torch.no_grad():
+        Replay(seed).fill_(recipe.view.state, requests)
+
+
+def replay_rows(
+    recipe: Recipe, rows: Tensor, columns: Sequence[slice], *, seed: int | None
+) -> Tensor:
+    """`whole[rows][:, *columns]`, at a cost that follows the number of rows. No host syncs."""
+    check_scratch("The table", recipe, MAX_SCRATCH_BYTES)
+    place = recipe.view.place
+    row = Place(place.offset, place.shape[1:], place.strides[1:])
+    for dim, part in enumerate(columns):
+        row = row.narrow(dim, *part.indices(row.shape[dim])[:2])
+    with torch.no_grad():
+        return gather_rows(recipe.view, rows, row, seed)
+
+
+def _listed(tensors: dict[str, str], singular: str, plural: str) -> str:
+    return f"1 tensor {singular}" if len(tensors) == 1 else f"{len(tensors)} tensors {plural}"
+
+
+def _details(tensors: dict[str, str]) -> str:
+    return ", ".join(f"{name} ({detail})" for name, detail in tensors.items())

@@ -1,0 +1,141 @@
+"""Torch ops in terms of constants, copies, draws and elementwise steps, which replay on a window.
+
+Each entry is given the op's result, still unwritten, and its arguments by name. It writes the
+result with ordinary ops, which are recorded in turn. An op with no entry needs its inputs whole.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardinit.kernels import draw_
+from shardinit.recipe.boxes import Place
+from shardinit.stream import Distribution, Normal, Uniform
+
+aten = torch.ops.aten
+Arguments = Mapping[str, Any]
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+class Rewrite(NamedTuple):
+    write: Callable[[Tensor, Arguments], object]
+    applies: Callable[[Tensor, Arguments], bool] = lambda out, a: True
+
+
+def draw_whole_(out: Tensor, distribution: Distribution) -> Tensor:
+    """Record one draw over `out`, to be named later."""
+    draw_(out, distribution, None, 0, Place.contiguous(out.shape).strides)
+    return out
+
+
+def _is_float(out: Tensor, a: Arguments) -> bool:
+    return out.dtype in _FLOATS
+
+
+def _unit(out: Tensor) -> Tensor:
+    """Values strictly between 0 and 1, in the shape of `out`."""
+    return draw_whole_(torch.empty(out.shape, dtype=torch.float32), Uniform(0.0, 1.0))
+
+
+def _normal(out: Tensor, a: Arguments) -> None:
+    mean, std = a.get("mean", 0.0), a.get("std", 1.0)
+    if isinstance(mean, Tensor) or isinstance(std, Tensor):
+        draw_whole_(out, Normal(0.0, 1.0)).mul_(std).add_(mean)
+    else:
+        draw_whole_(out, Normal(mean, std))
+
+
+def _normal_out_of_place(out: Tensor, a: Arguments) -> None:
+    values = torch.empty_like(out)  # `out=` may be the mean or the std
+    _normal(values, a)
+    out.copy_(values)
+
+
+def _bernoulli(out: Tensor, a: Arguments) -> None:
+    p = a.get("p", a["self"])
+    if not isinstance(p, Tensor) and not 0 <= p <= 1:
+        raise ValueError(f"bernoulli_ expects p in [0, 1], but p is {p}.")
+    out.copy_(_unit(out) < p)
+
+
+def _cat(out: Tensor, a: Arguments) -> None:
+    start = 0
+    for part in a["tensors"]:
+        if part.numel():
+            out.narrow(a["dim"], start, part.shape[a["dim"]]).copy_(part)
+            start += part.shape[a["dim"]]
+
+
+def _stack(out: Tensor, a: Arguments) -> None:
+    for index, part in enumerate(a["tensors"]):
+        out.select(a["dim"], index).copy_(part)
+
+
+def _repeat(out: Tensor, a: Arguments) -> None:
+    sizes = [1] * (out.dim() - a["self"].dim()) + list(a["self"].shape)
+    source = a["self"].reshape([n for size in sizes for n in (1, size)])
+    out.view([n for pair in zip(a["repeats"], sizes, strict=True) for n in pair]).copy_(source)
+
+
+def _above_diagonal(out: Tensor) -> Tensor:
+    return torch.arange(out.shape[-1]) - torch.arange(out.shape[-2]).unsqueeze(1)
+
+
+def _triangle(drop: Callable[[Tensor, int], Tensor]) -> Rewrite:
+    return Rewrite(
+        lambda out, a: out.copy_(
+            a["self"].masked_fill(drop(_above_diagonal(out), a["diagonal"]), 0)
+        )
+    )
+
+
+def _from_unit(
+    transform: Callable[[Tensor, Arguments], Tensor], valid: Callable[[Arguments], bool]
+) -> Rewrite:
+    """Parameters that are not `valid` go to torch, which has the message for them."""
+    return Rewrite(
+        lambda out, a: out.copy_(transform(_unit(out), a)),
+        lambda out, a: _is_float(out, a) and valid(a),
+    )
+
+
+_GROUPS: dict[str, Rewrite] = {
+    "empty empty_like empty_strided empty_permuted new_empty new_empty_strided": Rewrite(
+        lambda out, a: None
+    ),
+    "zeros zeros_like new_zeros zero_ zero": Rewrite(lambda out, a: out.fill_(0)),
+    "ones ones_like new_ones": Rewrite(lambda out, a: out.fill_(1)),
+    "full full_like new_full": Rewrite(lambda out, a: out.fill_(a["fill_value"])),
+    "scalar_tensor": Rewrite(lambda out, a: out.fill_(a["s"])),
+    "fill": Rewrite(lambda out, a: out.fill_(a["value"])),
+    "clone _to_copy lift_fresh_copy": Rewrite(lambda out, a: out.copy_(a["self"])),
+    "cat": Rewrite(_cat),
+    "stack": Rewrite(_stack),
+    "repeat": Rewrite(_repeat),
+    "eye": Rewrite(lambda out, a: out.copy_(_above_diagonal(out) == 0)),
+    "tril tril_": _triangle(torch.gt),
+    "triu triu_": _triangle(torch.lt),
+    "uniform_ rand rand_like": Rewrite(
+        lambda out, a: draw_whole_(out, Uniform(a.get("from", 0.0), a.get("to", 1.0))), _is_float
+    ),
+    "normal_ randn randn_like": Rewrite(_normal, _is_float),
+    "normal": Rewrite(_normal_out_of_place, _is_float),
+    "log_normal_": Rewrite(
+        lambda out, a: draw_whole_(out, Normal(a["mean"], a["std"])).exp_(), _is_float
+    ),
+    "bernoulli bernoulli_": Rewrite(_bernoulli),
+    "exponential_": _from_unit(lambda u, a: u.log() / -a["lambd"], lambda a: a["lambd"] > 0),
+    "cauchy_": _from_unit(
+        lambda u, a: ((u - 0.5) * math.pi).tan() * a["sigma"] + a["median"],
+        lambda a: a["sigma"] > 0,
+    ),
+    "geometric_": _from_unit(
+        lambda u, a: (u.log() / math.log1p(-a["p"])).ceil(), lambda a: 0 < a["p"] < 1
+    ),
+}
+REWRITES = {
+    getattr(aten, name): entry for names, entry in _GROUPS.items() for name in names.split()
+}

@@ -1,0 +1,100 @@
+"""Give each meta tensor's local part its memory, without touching the model yet."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from shardinit.kernels import allocate
+from shardinit.recipe.boxes import Place
+from shardinit.weights.targets import Target
+from shardinit.weights.torch_internals import FsdpShard, fsdp_shards, install, local_of, placed_like
+
+
+@dataclass(frozen=True)
+class Allocation:
+    target: Target
+    values: Tensor  # laid out like the target, and not yet written
+    local_bytes: int
+    padded: tuple[FsdpShard, Tensor] | None = None
+
+    def commit(self) -> None:
+        """Hand the memory to the model's own tensor."""
+        install(self.target.tensor, self.values)
+        if self.padded is not None:
+            shard, memory = self.padded
+            shard.use(memory)
+
+
+def check_device(device: torch.device | str | int | None) -> torch.device | None:
+    if device is not None and torch.device(device).type == "meta":
+        raise ValueError("device must be one with memory, not 'meta'.")
+    return None if device is None else torch.device(device)
+
+
+def allocate_all(
+    model: nn.Module, targets: Sequence[Target], device: torch.device | None
+) -> dict[Target, Allocation]:
+    shards = fsdp_shards(model)
+    allocations = {}
+    sharing: dict[object, list[Target]] = {}
+    for target in targets:
+        tensor = target.tensor
+        if isinstance(tensor, DTensor):
+            where = device or torch.device(tensor.device_mesh.device_type)
+            allocations[target] = _sharded(target, tensor, where, shards.get(id(tensor)))
+        else:
+            owner = tensor.untyped_storage() if Place.of(tensor).is_nested else target
+            sharing.setdefault(owner, []).append(target)
+    where = device or _model_device(model)
+    for group in sharing.values():
+        for target, values in zip(group, _plain([t.tensor for t in group], where), strict=True):
+            allocations[target] = Allocation(target, values, values.nbytes)
+    return allocations
+
+
+def _model_device(model: nn.Module) -> torch.device:
+    """Where plain tensors go: the mesh's device, else that of the model's values, else torch's."""
+    parameters = list(model.parameters())
+    choices = [
+        *(torch.device(p.device_mesh.device_type) for p in parameters if isinstance(p, DTensor)),
+        *(parameter.device for parameter in parameters),
+        torch.get_default_device(),
+    ]
+    return next((device for device in choices if device.type != "meta"), torch.device("cpu"))
+
+
+def _sharded(
+    target: Target, tensor: DTensor, device: torch.device, shard: FsdpShard | None
+) -> Allocation:
+    old = local_of(tensor)
+    if shard is None:
+        local = allocate(old.shape, old.dtype, device)
+        return Allocation(target, placed_like(tensor, local), local.nbytes)
+    size = shard.padded_numel * old.itemsize
+    if shard.is_pinned:
+        memory = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+    else:
+        memory = allocate((size,), torch.uint8, "cpu" if shard.is_offloaded else device)
+    memory[old.nbytes :].zero_()
+    memory = memory.view(old.dtype).data
+    local = memory[: old.numel()].view(old.shape).data
+    return Allocation(target, placed_like(tensor, local), local.nbytes, (shard, memory))
+
+
+def _plain(tensors: list[Tensor], device: torch.device) -> list[Tensor]:
+    """Tensors that share a meta storage share the real one. One alone takes no more than it needs."""
+    first, place = tensors[0], Place.of(tensors[0])
+    if len(tensors) == 1:
+        return [
+            allocate(first.shape, first.dtype, device, place.strides if place.is_dense else None)
+        ]
+    storage = allocate((first.untyped_storage().nbytes(),), torch.uint8, device)
+    if not any(Place.of(t).is_dense and t.nbytes == storage.nbytes for t in tensors):
+        storage.zero_()  # the gaps would reach a checkpoint, which saves whole storages
+    return [
+        Place.of(t).within(storage[: len(storage) - len(storage) % t.itemsize].view(t.dtype)).data
+        for t in tensors
+    ]

@@ -1,0 +1,118 @@
+"""`materialize`: plan, agree, allocate, fill, and only then change the model."""
+
+import contextlib
+import itertools
+import os
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator
+
+import torch
+from torch import nn
+from torch.distributed import ProcessGroup
+
+from shardinit.checkpoint import KeyMap
+from shardinit.errors import RecordingError
+from shardinit.layout import Ranks, layout_of
+from shardinit.recipe import MAX_SCRATCH_BYTES
+from shardinit.recipe.ledger import forget
+from shardinit.recipe.recording import current
+from shardinit.weights.agreement import check_agreement
+from shardinit.weights.allocation import Allocation, allocate_all, check_device
+from shardinit.weights.plan import Init, Plan, Rules, plan
+from shardinit.weights.report import Report, ReportEntry
+from shardinit.weights.targets import Target
+
+_ORDER = {"constructor": 0, "init": 0, "checkpoint": 1, "rule": 2}  # where tensors share memory
+
+
+def materialize(
+    model: nn.Module,
+    *,
+    seed: int | None = None,
+    device: torch.device | str | int | None = None,
+    init: Init | None = None,
+    rules: Rules | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    key_map: KeyMap | None = None,
+    allow_missing: str | Iterable[str] = (),
+    progress: bool | None = None,
+    max_scratch_bytes: int = MAX_SCRATCH_BYTES,
+    process_group: ProcessGroup | None = None,
+) -> Report:
+    """Allocate and fill this rank's part of every meta tensor. `Parameter` objects are kept.
+
+    A tensor takes its values from the first of `rules` that matches it, else from `checkpoint`,
+    else from what `defer` or `init` recorded. `seed` is required if anything is drawn.
+
+    Every rank of the model's meshes, and of `process_group`, must call this. It makes three small
+    all-reduces on each of their groups. If any rank fails, all raise, and no model is changed.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
+    if current() is not None:
+        raise RecordingError("materialize cannot run inside defer. Call it on defer's result.")
+    start = time.perf_counter()
+    groups = Ranks.of(itertools.chain(model.parameters(), model.buffers())).groups
+    ranks = Ranks(groups if process_group is None else (*groups, process_group))
+    with torch.inference_mode(False), torch.no_grad():
+        with ranks.fail_together():
+            chosen = check_device(device)
+            planned = plan(
+                model,
+                seed=seed,
+                init=init,
+                rules=rules,
+                checkpoint=checkpoint,
+                key_map=key_map,
+                allow_missing=allow_missing,
+                max_scratch_bytes=max_scratch_bytes,
+            )
+        check_agreement(planned, ranks, same_tensors=process_group is None)
+        with ranks.fail_together():
+            allocations = allocate_all(model, [target for target, _ in planned.sources], chosen)
+            _fill(planned, allocations, progress)
+        for allocation in allocations.values():
+            allocation.commit()
+    for module, name, value in planned.attributes:
+        vars(module)[name] = value
+    entries = tuple(
+        ReportEntry(
+            target.names,
+            tuple(target.tensor.shape),
+            target.tensor.dtype,
+            source.kind,
+            source.describe(),
+            allocations[target].local_bytes,
+        )
+        for target, source in planned.sources
+    )
+    forget(model.modules())
+    return Report(entries, planned.unused, time.perf_counter() - start)
+
+
+def _fill(planned: Plan, allocations: dict[Target, Allocation], progress: bool | None) -> None:
+    with _progress(sum(a.local_bytes for a in allocations.values()), progress) as advance:
+        for target, source in sorted(planned.sources, key=lambda pair: _ORDER[pair[1].kind]):
+            try:
+                source.fill_(layout_of(allocations[target].values).pieces)
+            except Exception as error:
+                error.add_note(f"While filling {target.name}.")
+                raise
+            advance(allocations[target].local_bytes)
+
+
+@contextlib.contextmanager
+def _progress(total: int, wanted: bool | None) -> Iterator[Callable[[int], object]]:
+    """By default, a bar appears after a second, on rank 0 of a terminal."""
+    shown = sys.stderr is not None and (sys.stderr.isatty() if wanted is None else wanted)
+    if not shown or Ranks.global_rank() != 0:
+        yield lambda count: None
+        return
+    from tqdm import tqdm
+
+    delay = 0 if wanted else 1
+    with tqdm(
+        desc="materialize", total=total, unit="B", unit_scale=True, unit_divisor=1024, delay=delay
+    ) as bar:
+        yield bar.update

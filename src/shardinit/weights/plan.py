@@ -1,0 +1,165 @@
+"""Choose each tensor's source: a rule, else the checkpoint, else its recipe. Allocates nothing."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from shardinit.checkpoint import KeyMap
+from shardinit.errors import RecordingError
+from shardinit.init import create_init_fn
+from shardinit.names import match_tensors
+from shardinit.recipe import (
+    MAX_SCRATCH_BYTES,
+    Recipe,
+    check_scratch,
+    check_written,
+    record_init,
+    record_initialiser,
+)
+from shardinit.recipe.ledger import ledger_of, recipe_of
+from shardinit.stream import Key
+from shardinit.weights.loading import Loading, open_checkpoint
+from shardinit.weights.sources import RecipeSource, Source
+from shardinit.weights.targets import Target, find_targets
+
+Init = Callable[[Any], object]
+Rules = Mapping[str, str | Callable[[Tensor], object]]
+
+_ADVICE = 'Initialise them in {where}, or pass rules={{{{"{{name}}": "nn.init.zeros_"}}}}.'
+
+
+@dataclass(frozen=True)
+class Plan:
+    sources: list[tuple[Target, Source]]
+    seed: int | None  # None if nothing is drawn
+    unused: tuple[str, ...]  # keys of the checkpoint
+    attributes: Sequence[tuple[nn.Module, str, object]]  # plain values that `init` sets
+
+
+def plan(
+    model: nn.Module,
+    *,
+    seed: int | None = None,
+    init: Init | None = None,
+    rules: Rules | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    key_map: KeyMap | None = None,
+    allow_missing: str | Iterable[str] = (),
+    max_scratch_bytes: int = MAX_SCRATCH_BYTES,
+) -> Plan:
+    """Raise what `materialize` would, or say where all values will come from. No collectives."""
+    if seed is not None:
+        seed = Key(seed, "").seed
+    if not isinstance(max_scratch_bytes, int | float) or not max_scratch_bytes >= 0:
+        raise ValueError(f"max_scratch_bytes must be 0 or more, not {max_scratch_bytes!r}.")
+    if init is not None and not callable(init):
+        raise TypeError(f"init must be a function that takes the model, not {init!r}.")
+    if checkpoint is None and (key_map is not None or allow_missing):
+        raise ValueError("key_map and allow_missing are for loading. Pass checkpoint= too.")
+
+    targets = find_targets(model)
+    ruled = _apply_rules(model, targets, {} if rules is None else rules)
+    rest = [target for target in targets if target not in ruled]
+    loading = Loading({}, ())
+    if checkpoint is not None:
+        loading = open_checkpoint(
+            model, rest, checkpoint, key_map=key_map, allow_missing=allow_missing
+        )
+    rest = [target for target in rest if target.name not in loading.sources]
+    kind, recorded, attributes = _find_recipes(model, rest, init)
+    _check_names(recorded)
+
+    recipes = recorded | ruled
+    drawn = next((target.name for target, recipe in recipes.items() if recipe.is_random), None)
+    if drawn is not None and seed is None:
+        raise ValueError(f"seed is required, since {drawn} is random. Pass the same on every rank.")
+    sources: dict[Target, Source] = {}
+    for target in targets:
+        if (recipe := recipes.get(target)) is None:
+            sources[target] = loading.sources[target.name]
+        else:
+            check_scratch(target.name, recipe, max_scratch_bytes)
+            source_kind = "rule" if target in ruled else kind
+            sources[target] = RecipeSource(source_kind, recipe, seed, max_scratch_bytes)
+    return Plan(list(sources.items()), None if drawn is None else seed, loading.unused, attributes)
+
+
+def _apply_rules(model: nn.Module, targets: list[Target], rules: Rules) -> dict[Target, Recipe]:
+    if not isinstance(rules, Mapping):
+        raise TypeError(f"rules must map patterns to initialisers, not be {rules!r}.")
+    names = dict.fromkeys(name for target in targets for name in target.names) if rules else {}
+    recipes = {}
+    for pattern, rule in rules.items():
+        function = create_init_fn(rule) if isinstance(rule, str) else rule
+        if not callable(function):
+            raise TypeError(f"rules[{pattern!r}] must be a function or a string, not {rule!r}.")
+        matched = match_tensors(pattern, model, names)
+        for target in targets:
+            if target not in recipes and not matched.isdisjoint(target.names):
+                shape, dtype = target.tensor.shape, target.tensor.dtype
+                try:
+                    recipes[target] = record_initialiser(function, shape, dtype, target.name)
+                except Exception as error:
+                    error.add_note(f"In the rule {pattern!r}, for {target.name} {list(shape)}.")
+                    raise
+    return recipes
+
+
+def _find_recipes(
+    model: nn.Module, targets: list[Target], init: Init | None
+) -> tuple[str, dict[Target, Recipe], Sequence[tuple[nn.Module, str, object]]]:
+    attributes: Sequence[tuple[nn.Module, str, object]] = ()
+    if not targets or (init is None and any(map(ledger_of, model.modules()))):
+        kind, where = "constructor", "the constructor"
+        recipes = {
+            target: recipe_of(target.slots) or Recipe.lost(target.tensor, "not made by defer")
+            for target in targets
+        }
+    else:
+        kind, where = "init", "init"
+        if init is None and callable(getattr(model, "init_weights", None)):
+            init, where = _init_weights, "init_weights()"
+        elif init is None:
+            init, where = _reset_parameters, "reset_parameters()"
+        by_id, attributes = record_init(model, init)
+        recipes = {target: by_id[id(target.tensor)] for target in targets}
+        where += ", build the model with shardinit.defer"
+    named = ((target.name, recipe) for target, recipe in recipes.items())
+    check_written(named, _ADVICE.format(where=where))
+    return kind, recipes, attributes
+
+
+def _init_weights(model: Any) -> None:
+    model.init_weights()
+
+
+def _reset_parameters(model: nn.Module) -> None:
+    """Children first, as constructors run. Torch's attention and transformer keep theirs private."""
+
+    def reset(module: nn.Module) -> None:
+        names = ("reset_parameters", "_reset_parameters")
+        if method := next(filter(None, (getattr(module, name, None) for name in names)), None):
+            method()
+
+    model.apply(reset)
+
+
+def _check_names(recipes: Mapping[Target, Recipe]) -> None:
+    """Two draws of one name would be copies of each other."""
+    owners: dict[str | None, tuple[object, str]] = {}
+    clashes = []
+    for target, recipe in recipes.items():
+        for label in recipe.draws():
+            first, owner = owners.setdefault(label.name, (label, target.name))
+            if first is not label:
+                clashes.append(f"{owner} and {target.name} (both {label.name!r})")
+    if clashes:
+        more = f", and {len(clashes) - 5} more" if len(clashes) > 5 else ""
+        raise RecordingError(
+            f"Modules that were deferred apart have draws of the same name, and would be copies: "
+            f"{', '.join(clashes[:5])}{more}.\n"
+            "Rename each module's with shardinit.prefix(module, name), or defer them together."
+        )

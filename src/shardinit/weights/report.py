@@ -1,0 +1,93 @@
+"""What `materialize` did."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+
+import torch
+
+_INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
+
+
+@dataclass(frozen=True)
+class ReportEntry:
+    names: tuple[str, ...]  # several, if they are tied
+    shape: tuple[int, ...]  # global
+    dtype: torch.dtype
+    source: str  # constructor, init, rule or checkpoint
+    description: str
+    local_bytes: int
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """Where each tensor's values came from. Printing it folds repeated layers into one line."""
+
+    entries: tuple[ReportEntry, ...]
+    unused: tuple[str, ...]  # keys of the checkpoint that nothing read
+    seconds: float
+
+    @property
+    def loaded(self) -> tuple[str, ...]:
+        return tuple(entry.name for entry in self.entries if entry.source == "checkpoint")
+
+    @property
+    def initialized(self) -> tuple[str, ...]:
+        return tuple(entry.name for entry in self.entries if entry.source != "checkpoint")
+
+    @property
+    def local_bytes(self) -> int:
+        return sum(entry.local_bytes for entry in self.entries)
+
+    def __getitem__(self, name: str) -> ReportEntry:
+        for entry in self.entries:
+            if name in entry.names:
+                return entry
+        raise KeyError(f"materialize did not fill a tensor called {name!r}")
+
+    def __repr__(self) -> str:
+        return f"<Report: {self._summary()}>"
+
+    def __str__(self) -> str:
+        rows: dict[tuple[object, ...], list[ReportEntry]] = {}
+        for entry in self.entries:
+            rows.setdefault((_folded(entry.name), entry.shape, _values(entry)), []).append(entry)
+        table = [
+            (_title(entries), str(list(entries[0].shape)), _values(entries[0], len(entries) > 1))
+            for entries in rows.values()
+        ]
+        widths = [max((len(row[column]) for row in table), default=0) for column in range(2)]
+        lines = [f"  {n:{widths[0]}}  {shape:{widths[1]}}  {values}" for n, shape, values in table]
+        unused = [f"  {key} (x{n})" if n > 1 else f"  {key}" for key, n in self._unused().items()]
+        return "\n".join([self._summary(), *lines, *["unused keys:"] * bool(unused), *unused])
+
+    def _unused(self) -> dict[str, int]:
+        counts = Counter(map(_folded, self.unused))
+        return {
+            key if counts[_folded(key)] == 1 else _folded(key): counts[_folded(key)]
+            for key in self.unused
+        }
+
+    def _summary(self) -> str:
+        return (
+            f"{len(self.initialized)} tensors initialised, {len(self.loaded)} loaded, "
+            f"{self.local_bytes / 2**20:,.1f} MiB on this rank, in {self.seconds:.2f} s"
+        )
+
+
+def _folded(text: str) -> str:
+    return _INDEX.sub("{*}", text)
+
+
+def _title(entries: list[ReportEntry]) -> str:
+    names = " = ".join(entries[0].names[:2]) + " = ..." * (len(entries[0].names) > 2)
+    return f"{_folded(names)} (x{len(entries)})" if len(entries) > 1 else names
+
+
+def _values(entry: ReportEntry, fold: bool = True) -> str:
+    is_key = entry.source == "checkpoint" and fold
+    return f"{entry.source}: {_folded(entry.description) if is_key else entry.description}"
