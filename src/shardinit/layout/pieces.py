@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
 from torch.distributed.tensor import DTensor
@@ -35,8 +35,13 @@ class Layout:
 
     global_shape: tuple[int, ...]
     pieces: tuple[Piece, ...]
-    ranks: Ranks
     is_first_replica: bool
+    _tensor: Tensor = field(repr=False)
+
+    @property
+    def ranks(self) -> Ranks:
+        """Looked up on demand: most callers never need it, and `torch.compile` cannot trace it."""
+        return Ranks.of([self._tensor])
 
 
 def layout_of(tensor: Tensor, window: Window | None = None) -> Layout:
@@ -62,7 +67,7 @@ def _plain_layout(tensor: Tensor, window: Window | None) -> Layout:
     else:
         _check_fit(shape, window)
     pieces = (Piece(tensor.detach(), window),) if all(shape) else ()
-    return Layout(window.global_shape, pieces, Ranks(), is_first_replica=True)
+    return Layout(window.global_shape, pieces, True, tensor)
 
 
 def _check_fit(shape: tuple[int, ...], window: Window) -> None:
@@ -86,7 +91,7 @@ def _sharded_tensor_layout(tensor: ShardedTensor) -> Layout:
             window = Window(global_shape, tuple(shard.metadata.shard_offsets))
             _check_fit(sizes, window)
             pieces.append(Piece(shard.tensor.detach(), window))
-    return Layout(global_shape, tuple(pieces), Ranks.of([tensor]), is_first_replica=True)
+    return Layout(global_shape, tuple(pieces), True, tensor)
 
 
 def _dtensor_layout(tensor: DTensor) -> Layout:
@@ -95,7 +100,7 @@ def _dtensor_layout(tensor: DTensor) -> Layout:
     # Before the next line, so that ranks outside the mesh refuse a Partial too.
     splits = splits_by_dim(tensor, coordinate or (0,) * mesh.ndim)
     if coordinate is None:
-        return Layout(global_shape, (), Ranks(), is_first_replica=False)
+        return Layout(global_shape, (), False, tensor)
     runs = [runs_held(size, splits.get(dim, ())) for dim, size in enumerate(global_shape)]
     local = local_tensor(tensor)
     expected = tuple(sum(map(len, dim_runs)) for dim_runs in runs)
@@ -105,9 +110,7 @@ def _dtensor_layout(tensor: DTensor) -> Layout:
         for index, placement in zip(coordinate, tensor.placements, strict=True)
         if placement.is_replicate()
     )
-    return Layout(
-        global_shape, tuple(_cut(local, global_shape, runs)), Ranks.of([tensor]), is_first
-    )
+    return Layout(global_shape, tuple(_cut(local, global_shape, runs)), is_first, tensor)
 
 
 def _check_local_shape(local: Tensor, expected: tuple[int, ...], source: DTensor | str) -> None:
