@@ -1,6 +1,17 @@
 """Checks for users' own tests: fingerprints, audits, host syncs and deterministic allocation."""
 
 from shardinit.checks.allocation import deterministic, empty
+from shardinit.checks.audits import Finding, audit
+from shardinit.checks.fingerprints import fingerprint
 from shardinit.checks.syncs import Sync, detect_syncs, forbid_syncs
 
-__all__ = ["Sync", "detect_syncs", "deterministic", "empty", "forbid_syncs"]
+__all__ = [
+    "Finding",
+    "Sync",
+    "audit",
+    "detect_syncs",
+    "deterministic",
+    "empty",
+    "fingerprint",
+    "forbid_syncs",
+]

@@ -72,8 +72,8 @@ def has_own_data(tensor: Tensor) -> bool:
 
 def inner_tensors(tensor: Tensor) -> list[Tensor]:
     """The tensors that a wrapper such as `DTensor` keeps its data in."""
-    flatten = getattr(tensor, "__tensor_flatten__", None)
-    parts = [getattr(tensor, name) for name in flatten()[0]] if flatten else []
+    flatten = getattr(type(tensor), "__tensor_flatten__", None)
+    parts = [getattr(tensor, name) for name in flatten(tensor)[0]] if flatten else []
     return [part for part in parts if isinstance(part, Tensor)]
 
 

@@ -1,0 +1,99 @@
+"""Find the usual faults of initialisation in any model, however it got its values."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+
+from shardinit.checks import outliers, state
+from shardinit.checks.hashing import identify
+from shardinit.checks.meshes import sum_over_meshes
+from shardinit.checks.summaries import JUDGES, RECORD, Records, record
+from shardinit.layout import Ranks, layout_of
+
+
+@dataclass(frozen=True, order=True)
+class Finding:
+    """A fault in one tensor.
+
+    `kind` is "meta", "nan", "duplicate_shards", "replica_mismatch" or "outliers".
+    """
+
+    name: str
+    kind: str
+    detail: str
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.kind}: {self.detail}"
+
+
+def audit(model: nn.Module, *, process_group: ProcessGroup | None = None) -> list[Finding]:
+    """The faults in a model's parameters and buffers, sorted, and the same on every rank.
+
+    All ranks of the model's meshes and DDP groups must call it. `process_group` brings in more
+    ranks, such as those that hold copies of a plain model.
+    Scratch is bounded, and the collectives grow only with the number of meshes.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
+    tensors = state.first_names(
+        [*state.saved_tensors(model).items(), *state.unsaved_buffers(model)]
+    )
+    replicated = [
+        module.process_group
+        for module in model.modules()
+        if isinstance(module, nn.parallel.DistributedDataParallel)
+    ]
+    everyone = state.ranks_of(
+        map(tensors.__getitem__, sorted(tensors)), [*replicated, process_group]
+    )
+    records = np.concatenate([theirs for _, theirs in everyone.gather(_records(tensors, everyone))])
+    findings = [
+        Finding(name, "meta", "it has no values")
+        for name, tensor in state.first_names([*tensors.items(), *state.attributes(model)]).items()
+        if state.has_no_values(tensor)
+    ]
+    findings += _judge(tensors, records)
+    # Ranks may hold different tensors, and each knows only the names of its own.
+    return sorted({finding for _, theirs in everyone.gather(findings) for finding in theirs})
+
+
+def _records(tensors: Mapping[str, Tensor], everyone: Ranks) -> Records:
+    """A record of each of this rank's pieces that has values."""
+    with everyone.fail_together():
+        # Meta tensors stay in: ranks may differ in that, and must make the same collectives.
+        layouts = {
+            name: layout_of(tensor)
+            for name, tensor in tensors.items()
+            if state.is_readable(tensor) and not nn.parameter.is_lazy(tensor)
+        }
+        samples = {
+            name: outliers.local_sample(layout)
+            for name, layout in layouts.items()
+            if outliers.is_sampled(tensors[name], layout)
+        }
+    samples = sum_over_meshes(layouts, samples, everyone)
+    with everyone.fail_together():
+        bulks = {name: outliers.bulk_of(sample) for name, sample in samples.items()}
+        rank = everyone.global_rank()
+        rows = [
+            record(name, rank, piece, bulks.get(name))
+            for name, layout in layouts.items()
+            for piece in layout.pieces
+            if not piece.tensor.is_meta
+        ]
+    return np.array(rows, RECORD)
+
+
+def _judge(names: Iterable[str], records: Records) -> Iterator[Finding]:
+    order = np.argsort(records["name"], kind="stable")
+    ids = records["name"][order]
+    for name in names:
+        wanted = identify(name)
+        first, end = np.searchsorted(ids, [wanted, wanted + 1])
+        own = records[order[first:end]]
+        for kind, judge in JUDGES.items():
+            if detail := judge(own):
+                yield Finding(name, kind, detail)

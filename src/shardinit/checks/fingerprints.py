@@ -1,0 +1,117 @@
+"""A string for a model's global values. docs/fingerprint.md defines it, and it never changes."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+
+from shardinit.checks.hashing import MODULUS, signed, window_sum
+from shardinit.checks.meshes import all_agree, sum_over_meshes
+from shardinit.checks.state import first_names, has_no_values, is_readable, ranks_of, saved_tensors
+from shardinit.errors import UninitializedError
+from shardinit.layout import Layout, Ranks, layout_of
+
+_VERSION = "v1"
+
+
+@dataclass(frozen=True)
+class _Entry:
+    dtype: str
+    global_shape: tuple[int, ...]
+    total: int | None  # None on a rank outside the tensor's mesh.
+
+
+def fingerprint(
+    module_or_tensor: nn.Module | Tensor, /, *, process_group: ProcessGroup | None = None
+) -> str:
+    """A versioned string for the names, dtypes, shapes and bits of `state_dict()`, or of a tensor.
+
+    It is the same for every layout and on every rank. All ranks that hold a shard must call it.
+    `process_group` brings in more ranks, such as other pipeline stages with their tensors.
+    Scratch is bounded, and the collectives grow only with the number of meshes.
+    """
+    tensors = _tensors_of(module_or_tensor)
+    everyone = ranks_of((tensors[name] for name in sorted(tensors)), [process_group])
+    distinct = first_names(tensors.items())
+    with everyone.fail_together():
+        _check_readable(distinct)
+        layouts = {name: layout_of(tensor) for name, tensor in distinct.items()}
+        sums = {name: np.array([_local_sum(layout)], np.int64) for name, layout in layouts.items()}
+    totals = sum_over_meshes(layouts, sums, everyone)
+    by_id = {
+        id(tensor): _entry(tensor, layouts[name], int(totals[name][0]))
+        for name, tensor in distinct.items()
+    }
+    entries = {name: by_id[id(tensors[name])] for name in sorted(tensors)}
+    return _digest(entries if all_agree(everyone, entries) else _merge(everyone, entries))
+
+
+def _tensors_of(subject: nn.Module | Tensor) -> dict[str, Tensor]:
+    if isinstance(subject, Tensor):
+        return {"": subject}
+    if isinstance(subject, nn.Module):
+        return saved_tensors(subject)
+    raise TypeError(f"fingerprint takes a module or a tensor, not {type(subject).__name__}.")
+
+
+def _check_readable(tensors: Mapping[str, Tensor]) -> None:
+    if names := [name for name, tensor in tensors.items() if has_no_values(tensor)]:
+        raise UninitializedError(
+            f"No values to fingerprint in {_listed(names)}: still on the meta device, or lazy. "
+            "Call materialize first."
+        )
+    if names := [name for name, tensor in tensors.items() if not is_readable(tensor)]:
+        raise TypeError(
+            f"Cannot fingerprint {_listed(names)}: sparse, quantised and nested tensors and "
+            "wrapper subclasses have no plain bits. Convert to dense tensors first."
+        )
+
+
+def _listed(names: Sequence[str]) -> str:
+    shown = ", ".join(name or "the tensor" for name in names[:5])
+    return f"{shown} and {len(names) - 5} more" if names[5:] else shown
+
+
+def _local_sum(layout: Layout) -> int:
+    pieces = layout.pieces if layout.is_first_replica else ()
+    return signed(sum(window_sum(piece.tensor, piece.window) for piece in pieces))
+
+
+def _entry(tensor: Tensor, layout: Layout, total: int) -> _Entry:
+    is_outside = not (layout.is_first_replica or layout.ranks.groups)
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    return _Entry(dtype, layout.global_shape, None if is_outside else total % MODULUS)
+
+
+def _merge(everyone: Ranks, entries: dict[str, _Entry]) -> dict[str, _Entry]:
+    """Every rank's names, each with the entry of the lowest rank that knows its values."""
+    merged: dict[str, _Entry] = {}
+    for rank, theirs in everyone.gather(entries):
+        for name, entry in theirs.items():
+            first = merged.setdefault(name, entry)
+            if (first.dtype, first.global_shape) != (entry.dtype, entry.global_shape):
+                raise ValueError(
+                    f"{_listed([name])} is {entry.dtype} {entry.global_shape} on rank {rank}, but "
+                    f"{first.dtype} {first.global_shape} on an earlier one. "
+                    "Give different tensors different names."
+                )
+            if first.total is None:
+                merged[name] = entry
+    return merged
+
+
+def _digest(entries: Mapping[str, _Entry]) -> str:
+    if names := [name for name, entry in entries.items() if entry.total is None]:
+        raise ValueError(
+            f"This rank is outside the mesh of {_listed(names)}. Call fingerprint only on the "
+            "mesh's ranks, or on every rank with process_group=torch.distributed.group.WORLD."
+        )
+    digest = hashlib.blake2b(digest_size=16)
+    for name, entry in sorted(entries.items()):  # Code points sort as their UTF-8 bytes do.
+        shape = ",".join(map(str, entry.global_shape))
+        line = f"{len(name.encode())}:{name} {entry.dtype} [{shape}] {entry.total:016x}\n"
+        digest.update(line.encode())
+    return f"{_VERSION}:{digest.hexdigest()}"

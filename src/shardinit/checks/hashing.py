@@ -1,0 +1,104 @@
+"""The sum that fingerprints are made of. docs/fingerprint.md defines it, and it never changes."""
+
+import ctypes
+import functools
+import hashlib
+import struct
+import warnings
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from shardinit.checks.blocks import blocks
+from shardinit.kernels.backends import forced_backend
+from shardinit.kernels.library import PATHS, load_library, supported_paths
+from shardinit.stream import Window
+
+MODULUS = 2**64
+GAMMA = 0x9E3779B97F4A7C15
+_ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
+_LAST_SHIFT = 31
+_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def window_sum(tensor: Tensor, window: Window | None = None) -> int:
+    """The sum of the hashes of a plain tensor's elements, as an int64. Needs bounded scratch."""
+    if not tensor.numel():
+        return 0
+    window = window or Window(tensor.shape, (0,) * tensor.dim())
+    if tensor.is_conj() or tensor.is_neg():
+        parts = blocks(tensor, window.steps, window.start)
+        sums = (_sum(part.resolve_conj().resolve_neg(), at, window.steps) for part, at in parts)
+        return signed(sum(sums))
+    return signed(_sum(tensor, window.start, window.steps))
+
+
+def signed(value: int) -> int:
+    """The int64 that equals `value` modulo 2**64."""
+    return (value + MODULUS // 2) % MODULUS - MODULUS // 2
+
+
+def identify(*parts: object) -> int:
+    """A non-negative int64 that stands for `parts` on every rank. It is never stored."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest())
+
+
+def _sum(tensor: Tensor, start: int, steps: Sequence[int]) -> int:
+    if tensor.dtype == torch.complex128:  # The one dtype with two words in an element.
+        tensor, start, steps = torch.view_as_real(tensor), 2 * start, [*(2 * s for s in steps), 1]
+    words = tensor.view(_WORDS[tensor.dtype.itemsize])
+    is_native = words.is_cpu and forced_backend() != "reference" and _entry_point() is not None
+    return (native_sum if is_native else torch_sum)(words, start, steps)
+
+
+def native_sum(words: Tensor, start: int, steps: Sequence[int], path: str | None = None) -> int:
+    """The sum in C++, on torch's number of threads. `path` is by default the fastest supported."""
+    call = struct.pack(  # `HashCall` in native/hash.cpp
+        f"{6 + 3 * words.dim()}Q",
+        words.data_ptr(),
+        start,
+        words.dtype.itemsize,
+        PATHS.index(path or supported_paths()[-1]),
+        torch.get_num_threads(),
+        words.dim(),
+        *words.shape,
+        *words.stride(),
+        *steps,
+    )
+    function = _entry_point()
+    assert function is not None
+    return signed(function(call))
+
+
+@functools.cache
+def _entry_point() -> Callable[[bytes], int] | None:
+    try:
+        function = load_library().shardinit_hash_sum
+    except OSError as error:
+        warnings.warn(f"{error} Until then, fingerprints are the same but slower.", stacklevel=2)
+        return None
+    function.restype = ctypes.c_uint64
+    return function
+
+
+def torch_sum(words: Tensor, start: int, steps: Sequence[int]) -> int:
+    """The sum in torch ops, for any device. They wrap around, as the definition does."""
+    total = torch.zeros((), dtype=torch.int64, device=words.device)
+    for block, first in blocks(words, steps, start):
+        state = block.to(torch.int64, copy=True)
+        if words.dtype.itemsize < 8:
+            state &= 2 ** (8 * words.dtype.itemsize) - 1
+        state += signed((first + 1) * GAMMA)
+        for dim, (size, step) in enumerate(zip(block.shape, steps, strict=True)):
+            along = torch.arange(size, device=words.device).mul_(signed(step * GAMMA))
+            state += along.view(size, *[1] * (block.dim() - dim - 1))
+        for shift, multiplier in _ROUNDS:
+            _xorshift_(state, shift).mul_(signed(multiplier))
+        total += _xorshift_(state, _LAST_SHIFT).sum()
+    return int(total)
+
+
+def _xorshift_(state: Tensor, shift: int) -> Tensor:
+    # Torch's shift copies the sign bit in, which the mask takes out.
+    return state.bitwise_xor_((state >> shift).bitwise_and_(2 ** (64 - shift) - 1))

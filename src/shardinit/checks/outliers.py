@@ -1,0 +1,97 @@
+"""NaNs, and values far outside the rest of a random-looking tensor.
+
+The rest is judged from elements at fixed global indices, so the layout does not change the verdict.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardinit.checks.blocks import blocks
+from shardinit.checks.hashing import GAMMA
+from shardinit.checks.meshes import Numbers
+from shardinit.layout import Layout
+
+_SAMPLE = 256
+_TRIM = 8  # Left out at each end of the sample: the bulk of a normal is 3.7 sigma wide.
+_FRACTIONS = (np.arange(1, _SAMPLE + 1, dtype=np.uint64) * np.uint64(GAMMA) >> 11) * 2.0**-53
+_MIN_DISTINCT = 10  # bfloat16 has only about 15 values within 2 sigma of N(1, 0.02).
+_MAX_WIDTH_IN_IQRS = 4  # Uniform 1.9, normal 2.8, log-normal 4.4, Cauchy 10.
+_NEAR_WIDTHS, _FAR_WIDTHS = 2, 4  # 7.4 and 15 sigma.
+
+
+@dataclass(frozen=True)
+class Bulk:
+    """The median of a tensor's values, and the width of the range that holds 94% of them."""
+
+    centre: float
+    width: float
+
+
+@dataclass(frozen=True)
+class Counts:
+    nan: int = 0
+    near: int = 0  # Past the bulk's tails, but not far.
+    far: int = 0
+    farthest: float = 0.0  # In widths from the centre.
+
+
+def is_sampled(tensor: Tensor, layout: Layout) -> bool:
+    return _is_real(tensor.dtype) and math.prod(layout.global_shape) >= _SAMPLE
+
+
+def local_sample(layout: Layout) -> Numbers:
+    """The bits of the sampled elements that this rank holds, and zeros: ranks add theirs up."""
+    sample = np.zeros(_SAMPLE, np.float32)
+    indices = (_FRACTIONS * math.prod(layout.global_shape)).astype(np.int64)
+    positions = np.stack(np.unravel_index(indices, layout.global_shape), axis=1)
+    for piece in layout.pieces if layout.is_first_replica else ():
+        local = positions - piece.window.offsets
+        here = ((local >= 0) & (local < piece.tensor.shape)).all(axis=1)
+        if here.any() and not piece.tensor.is_meta:
+            index = torch.from_numpy(local[here]).to(piece.tensor.device).unbind(1)
+            sample[here] = piece.tensor[index].float().cpu().numpy()
+    return sample.view(np.int64)
+
+
+def bulk_of(sample: Numbers) -> Bulk | None:
+    """None unless the sample looks like a draw with light tails."""
+    values = np.sort(sample.view(np.float32))[_TRIM:-_TRIM].astype(np.float64)
+    if not np.isfinite(values).all() or len(np.unique(values)) < _MIN_DISTINCT:
+        return None
+    middle, width = len(values) // 2, float(values[-1] - values[0])
+    interquartile = values[middle + _SAMPLE // 4] - values[middle - _SAMPLE // 4]
+    return (
+        Bulk(float(values[middle]), width) if width <= _MAX_WIDTH_IN_IQRS * interquartile else None
+    )
+
+
+def count(tensor: Tensor, bulk: Bulk | None) -> Counts:
+    """Count a plain tensor's odd values. A block with none costs one pass."""
+    if tensor.is_complex():
+        return count(torch.view_as_real(tensor.conj() if tensor.is_conj() else tensor), None)
+    nan = near = far = 0
+    farthest = 0.0
+    for block, _ in blocks(tensor, [0] * tensor.dim()) if _is_real(tensor.dtype) else ():
+        values = block if block.dtype == torch.float64 else block.float()
+        ends = torch.stack(torch.aminmax(values)).tolist()
+        if any(map(math.isnan, ends)):
+            nan += int(values.isnan().sum())
+        if bulk and not all(abs(end - bulk.centre) <= _NEAR_WIDTHS * bulk.width for end in ends):
+            widths = (values - bulk.centre).abs_().div_(bulk.width).nan_to_num_(0, math.inf)
+            beyond = int((widths > _FAR_WIDTHS).sum())
+            near, far = near + int((widths > _NEAR_WIDTHS).sum()) - beyond, far + beyond
+            farthest = max(farthest, float(widths.max()))
+    return Counts(nan, near, far, farthest)
+
+
+def stand_apart(near: int, far: int) -> bool:
+    """Whether the far values lie beyond a gap. A heavy tail thins out, so it has more near ones."""
+    return far > 4 * near
+
+
+def _is_real(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point and dtype != torch.float4_e2m1fn_x2
