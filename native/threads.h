@@ -33,7 +33,7 @@ void parallel_for(int64_t count, int64_t threads, const Work& work) {
 
   std::vector<std::thread> helpers;
   try {
-    while (--threads && next < count) helpers.emplace_back(drain);
+    for (int64_t t = 1; t < threads && next < count; ++t) helpers.emplace_back(drain);
   } catch (const std::exception&) {
     // The system has no thread to spare. Those that started take all the work.
   }
