@@ -5,7 +5,7 @@
 
 namespace shardinit {
 
-// In the order of FORMS in stream/forms.py, and of DTYPES in kernels/native.py.
+// In the order of FORMS and DTYPES in stream/forms.py.
 enum class Form : int32_t { words, linear, gaussian, slice, narrow, tail };
 enum class Dtype : int32_t { int32, float32, bfloat16, float16, float64 };
 

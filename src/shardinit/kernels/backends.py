@@ -1,15 +1,18 @@
 """Choose the kernel for a device."""
 
+import contextlib
 import functools
 import os
 import warnings
+from collections.abc import Iterator
 
 import torch
 
-from shardinit.errors import ConfigError
-from shardinit.kernels import native, reference
+from shardinit.errors import ConfigError, Error
+from shardinit.kernels import gpu, native, reference
 from shardinit.kernels.job import Kernel
 from shardinit.kernels.library import load_library
+from shardinit.kernels.probing import fault_of
 from shardinit.kernels.staging import fill_staged_
 
 BACKENDS = ("reference", "native", "triton")
@@ -25,16 +28,32 @@ def forced_backend() -> str | None:
 
 
 def kernel_for(device: torch.device) -> Kernel:
+    """The first call for a GPU compiles and checks the kernel, which waits for that GPU."""
     return _choose(forced_backend(), device)
+
+
+def warmup(device: torch.device | str | int) -> None:
+    """Do now what the first draw on `device` would do: load its kernel and, on a GPU, check it.
+
+    That check is the only time that a keyed draw on a GPU makes the host wait. Call this before
+    a region that must not wait, such as a CUDA graph capture.
+    """
+    kernel_for(torch.empty(0, device=device).device)  # so that "cuda" gains its index
 
 
 @functools.cache
 def _choose(forced: str | None, device: torch.device) -> Kernel:
-    on_cpu = _cpu_kernel(forced)
-    return on_cpu if device.type == "cpu" else functools.partial(fill_staged_, on_cpu)
+    if forced == "triton":
+        return _forced_triton(device)
+    if device.type == "cpu":
+        return cpu_kernel(forced)
+    staged = functools.partial(fill_staged_, cpu_kernel(forced))
+    if device.type == "cuda" and forced is None:  # torch calls ROCm "cuda" too
+        return checked_or(staged, gpu.fill_, device)
+    return staged
 
 
-def _cpu_kernel(forced: str | None) -> Kernel:
+def cpu_kernel(forced: str | None) -> Kernel:
     if forced == "reference":
         return reference.fill_
     try:
@@ -47,9 +66,50 @@ def _cpu_kernel(forced: str | None) -> Kernel:
     return native.fill_
 
 
-def warmup(device):
-    """Check the device's kernel ahead of its first draw."""
+def checked_or(fallback: Kernel, kernel: Kernel, device: torch.device) -> Kernel:
+    """`kernel` if it gives the pinned values on `device`; otherwise warn, and give `fallback`."""
+    with _may_wait(device):
+        fault = fault_of(kernel, device)
+    if fault is None:
+        return kernel
+    warnings.warn(
+        f"shardinit cannot use its Triton kernel on {device}: {fault}. It fills through a buffer "
+        "on the CPU instead, which gives the right values but is slower and waits for the device.",
+        stacklevel=2,
+    )
+    return fallback
 
 
-def check_backends():
-    return [("reference", True, "NumPy")]
+def _forced_triton(device: torch.device) -> Kernel:
+    if device.type == "cpu" and not gpu.is_interpreted() and torch.cuda.is_available():
+        return cpu_kernel(None)  # a model for the GPU still has some steps drawn on the CPU
+    if device.type != ("cpu" if gpu.is_interpreted() else "cuda"):
+        raise ConfigError(
+            f"SHARDINIT_BACKEND=triton cannot fill a tensor on {device}. It needs a CUDA or ROCm "
+            "tensor, or a CPU tensor and TRITON_INTERPRET=1."
+        )
+    with _may_wait(device):
+        fault = fault_of(gpu.fill_, device)
+    if fault is not None:
+        raise Error(f"SHARDINIT_BACKEND=triton cannot be used on {device}: {fault}. Unset it.")
+    return gpu.fill_
+
+
+@contextlib.contextmanager
+def _may_wait(device: torch.device) -> Iterator[None]:
+    if device.type != "cuda":
+        yield
+        return
+    if torch.cuda.is_current_stream_capturing():
+        raise Error(
+            f"The first draw on {device} checks the kernel, which a CUDA graph cannot capture. "
+            "Call shardinit.warmup(device) before the capture."
+        )
+    mode = torch.cuda.get_sync_debug_mode()
+    if mode:
+        torch.cuda.set_sync_debug_mode(0)
+    try:
+        yield
+    finally:
+        if mode:
+            torch.cuda.set_sync_debug_mode(mode)

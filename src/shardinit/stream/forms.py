@@ -68,9 +68,10 @@ class Tail:
 Form = Words | Linear | Gaussian | Slice | Narrow | Tail
 
 FORMS: tuple[type[Form], ...] = (Words, Linear, Gaussian, Slice, Narrow, Tail)
-"""The kernels know a form by its place here."""
+DTYPES = ("int32", "float32", "bfloat16", "float16", "float64")
 
 CURVE_DEGREE = 12
+_MOST_SCALARS = 6 + CURVE_DEGREE + 1
 
 
 @dataclass(frozen=True)
@@ -83,8 +84,14 @@ class Formula:
     high: float
     """Values are clamped to these two, which the dtype holds exactly."""
 
+    @property
+    def codes(self) -> tuple[int, int]:
+        """The kernels know the form and the dtype by their places in `FORMS` and `DTYPES`."""
+        return FORMS.index(type(self.form)), DTYPES.index(self.dtype)
+
 
 def scalars_of(form: Form) -> tuple[float, ...]:
-    """The form's fields in order, with the curve's coefficients spread out."""
+    """The form's fields in order, with the curve's coefficients spread out, padded with zeros."""
     fields = [getattr(form, name) for name in form.__match_args__]
-    return tuple(x for field in fields for x in (field if isinstance(field, tuple) else (field,)))
+    scalars = [x for field in fields for x in (field if isinstance(field, tuple) else (field,))]
+    return (*scalars, *[0.0] * (_MOST_SCALARS - len(scalars)))
