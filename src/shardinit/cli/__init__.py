@@ -1,1 +1,5 @@
-"""The `shardinit` command."""
+"""The command line: `verify`, `plan`, `export` and `selftest`."""
+
+from shardinit.cli.app import main
+
+__all__ = ["main"]

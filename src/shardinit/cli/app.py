@@ -1,0 +1,91 @@
+"""The commands and their options. Each one's work is in a module of its own."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from shardinit.checkpoint.writer import MAX_FILE_BYTES
+from shardinit.cli import export, plan, selftest, verify
+from shardinit.cli.models import Dtype, ModelChoice
+from shardinit.cli.output import run
+
+app = typer.Typer(
+    help="Initialise sharded PyTorch models in place, with the same bits at any world size.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+_MODEL_HELP = "A transformers config (file, folder or hub name), or package.module:function."
+_Model = Annotated[str, typer.Argument(metavar="MODEL", help=_MODEL_HELP, show_default=False)]
+_Config = Annotated[Path | None, typer.Option("--config", help="A sharding config, in YAML.")]
+_Dtype = Annotated[Dtype | None, typer.Option("--dtype", help="Instead of the model's own.")]
+_Seed = Annotated[int, typer.Option("--seed", help="The seed of the draws.")]
+_Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+
+
+@app.command("verify")
+def _verify(
+    model: Annotated[
+        str | None,
+        typer.Argument(metavar="[MODEL]", help=f"{_MODEL_HELP} By default, a small transformer."),
+    ] = None,
+    world_sizes: Annotated[str, typer.Option(help="The numbers of ranks to compare.")] = "1,2,3",
+    config: _Config = None,
+    seed: _Seed = 0,
+    dtype: _Dtype = None,
+    as_json: _Json = False,
+) -> None:
+    """Materialise MODEL on real CPU ranks, and check that every world size gives the same bits."""
+    sizes = [size.strip() for size in world_sizes.split(",")]
+    if not all(size.isdecimal() and int(size) > 0 for size in sizes):
+        message = f"{world_sizes!r} is not a list of positive numbers, such as 1,2,3."
+        raise typer.BadParameter(message, param_hint="--world-sizes")
+    job = verify.Job(ModelChoice(verify.BUILT_IN if model is None else model, dtype), config, seed)
+    run(lambda: verify.verify(job, [int(size) for size in sizes]), verify.show, as_json)
+
+
+@app.command("plan")
+def _plan(
+    model: _Model,
+    world_size: Annotated[int, typer.Option(min=1, help="The number of ranks of the job.")],
+    rank: Annotated[int, typer.Option(min=0, help="The rank whose shards are shown.")] = 0,
+    config: _Config = None,
+    dtype: _Dtype = None,
+    as_json: _Json = False,
+) -> None:
+    """Show what each rank of a job would hold, and how it is filled. Allocates nothing."""
+    if rank >= world_size:
+        message = f"{world_size} ranks are numbered 0 to {world_size - 1}."
+        raise typer.BadParameter(message, param_hint="--rank")
+    run(lambda: plan.plan(ModelChoice(model, dtype), config, world_size, rank), plan.show, as_json)
+
+
+@app.command("export")
+def _export(
+    model: _Model,
+    folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="Where the files go.")],
+    seed: _Seed = 0,
+    dtype: _Dtype = None,
+    max_file_mb: Annotated[
+        int, typer.Option(min=1, help="A file is larger only if it holds a single tensor.")
+    ] = MAX_FILE_BYTES // 10**6,
+    force: Annotated[bool, typer.Option("--force", help="Replace the weights in FOLDER.")] = False,
+    as_json: _Json = False,
+) -> None:
+    """Stream MODEL's initial weights to safetensors files, in bounded memory."""
+    choice, limit = ModelChoice(model, dtype), max_file_mb * 10**6
+    run(lambda: export.export(choice, folder, seed, limit, force=force), export.show, as_json)
+
+
+@app.command("selftest")
+def _selftest(as_json: _Json = False) -> None:
+    """Check each available backend against the pinned vectors."""
+    run(selftest.selftest, selftest.show, as_json)
+
+
+def main() -> None:
+    """Run the command that `sys.argv` gives, and exit."""
+    app(prog_name="shardinit")

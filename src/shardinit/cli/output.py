@@ -1,0 +1,72 @@
+"""How every command prints and exits."""
+
+import contextlib
+import dataclasses
+import json
+import sys
+from collections.abc import Callable
+from typing import Any, ClassVar, Protocol, TypeVar
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+
+from shardinit.errors import Error
+
+# The library raises ValueError for a bad argument, and here the arguments are the user's.
+MISTAKES = (Error, ValueError, OSError)
+
+
+class Result(Protocol):
+    """A dataclass whose fields are the command's JSON."""
+
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+
+    @property
+    def ok(self) -> bool: ...
+
+
+_R = TypeVar("_R", bound=Result)
+
+
+def run(work: Callable[[], _R], show: Callable[[_R, Console], None], as_json: bool) -> None:
+    """Print the result of `work`, and exit with 0 only if it is ok."""
+    try:
+        with contextlib.redirect_stdout(sys.stderr):  # a model's code may print
+            result = work()
+    except MISTAKES as error:
+        if as_json:
+            print(json.dumps({"ok": False, "error": str(error)}))
+        print(f"Error: {error}", file=sys.stderr)
+        raise typer.Exit(1) from error
+    if as_json:
+        print(json.dumps(dataclasses.asdict(result), indent=2))
+    else:
+        show(result, console())
+    raise typer.Exit(0 if result.ok else 1)
+
+
+def console(*, stderr: bool = False) -> Console:
+    """A console that takes all strings as text, and wraps no line of a file or a pipe."""
+    result = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    if not result.is_terminal:
+        result.width = 10_000
+    return result
+
+
+def table(*headers: str, numbers: tuple[str, ...] = ()) -> Table:
+    """A table that folds long cells rather than cut them. `numbers` are aligned right."""
+    columns = [
+        Column(header, overflow="fold", justify="right" if header in numbers else "left")
+        for header in headers
+    ]
+    return Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+
+
+def size(nbytes: int) -> str:
+    """A number of bytes, for people."""
+    for power, unit in ((40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")):
+        if nbytes >= 2**power:
+            return f"{nbytes / 2**power:.1f} {unit}"
+    return f"{nbytes} B"

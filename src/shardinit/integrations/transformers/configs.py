@@ -1,0 +1,81 @@
+"""Build a transformers model from its config, and prepare one for `from_pretrained`."""
+
+import copy
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardinit.checkpoint import Entry
+from shardinit.checkpoint.locate import is_hub_name
+from shardinit.errors import ConfigError
+from shardinit.integrations.transformers.conversion import for_publishing
+from shardinit.names import did_you_mean
+
+
+def builder(source: str, dtype: torch.dtype | None) -> Callable[[], nn.Module]:
+    """A function that builds `architectures[0]` of a config file, folder or hub name.
+
+    The model has `dtype`, else the config's. No code from the hub runs.
+    """
+    config = _load(source)
+    if not config.architectures:
+        raise ConfigError(
+            f'{source} names no model class. Add one, as in "architectures": ["LlamaForCausalLM"].'
+        )
+    import transformers
+
+    name = config.architectures[0]
+    model_class = getattr(transformers, name, None)
+    if not hasattr(model_class, "_from_config"):
+        raise ConfigError(
+            f"{source}: transformers {transformers.__version__} has no model class {name!r}."
+            f"{did_you_mean(name, dir(transformers))} For your own code, pass module:function."
+        )
+    return partial(model_class._from_config, config, dtype=dtype or config.dtype or torch.float32)  # type: ignore[union-attr]
+
+
+def _load(source: str) -> Any:
+    path = Path(source).expanduser()
+    if not is_hub_name(source):
+        path = path / "config.json" if path.is_dir() else path
+        if not path.is_file():
+            raise ConfigError(
+                f"{path} does not exist. MODEL is a transformers config (a file, a folder or a "
+                "hub name), or package.module:function."
+            )
+    try:
+        from transformers import AutoConfig
+    except ImportError as error:
+        raise ConfigError(
+            f"To read the config {source}, run: pip install 'shardinit[transformers]'"
+        ) from error
+    try:
+        where = source if is_hub_name(source) else path
+        return AutoConfig.from_pretrained(where, trust_remote_code=False)
+    except Exception as error:  # from the hub, the JSON parser or the config's own checks
+        raise ConfigError(f"Cannot read the transformers config {source}: {error}") from error
+
+
+def config_text(model: Any) -> str:
+    """The config.json for this model's own weights."""
+    config = copy.deepcopy(model.config)
+    config.architectures, config.dtype = [type(model).__name__], model.dtype
+    for each in (config, *(getattr(config, name, None) for name in config.sub_configs)):
+        if each is not None:  # it describes the publisher's weights, not fresh ones
+            vars(each).pop("quantization_config", None)
+    return str(config.to_json_string())
+
+
+def published(model: Any, tied_entries: Sequence[Sequence[Entry]]) -> list[Entry]:
+    """What to save, given each tensor under all its names: not what `from_pretrained` ties."""
+    declared = model.get_expanded_tied_weights_keys(all_submodels=True)
+    entries = [
+        entry
+        for names in tied_entries
+        for entry in [each for each in names if each.key not in declared] or names[:1]
+    ]
+    return for_publishing(model, entries)
