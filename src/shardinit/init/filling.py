@@ -58,7 +58,5 @@ def check_no_overlap(layout: Layout) -> None:
 
 def draw_piece_(piece: Piece, distribution: Distribution, key: Key | None) -> None:
     """Overwrite `piece` with its window of the draw. No collectives, no host syncs."""
-    shape, offsets = piece.window.global_shape, piece.window.offsets
-    steps = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
-    start = sum(offset * step for offset, step in zip(offsets, steps, strict=True))
-    kernels.draw_(piece.tensor, distribution, None if key is None else key.value, start, steps)
+    value = None if key is None else key.value
+    kernels.draw_(piece.tensor, distribution, value, piece.window.start, piece.window.steps)

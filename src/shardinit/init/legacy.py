@@ -17,6 +17,8 @@ LAYOUT_DEPENDENT = (
 )
 USE_TRUNC_NORMAL = "Use trunc_normal_; for a config string, unset USE_INPLACE_TRUNC_NORMAL."
 
+_DIGITS = {torch.bfloat16: 8, torch.float16: 11, torch.float32: 24, torch.float64: 53}
+
 
 def legacy_trunc_normal_(
     tensor: Tensor,
@@ -41,8 +43,8 @@ def legacy_trunc_normal_(
             f"{LAYOUT_DEPENDENT}: it takes no key, no window and no distributed tensor. "
             + USE_TRUNC_NORMAL
         )
-    if not tensor.is_floating_point():
-        raise TypeError(f"tensor must have a floating-point dtype, not {tensor.dtype}.")
+    if tensor.dtype not in _DIGITS:
+        raise TypeError(f"tensor must have a dtype in {list(_DIGITS)}, not {tensor.dtype}.")
     cut = TruncNormal(mean, std, a, b)
     if cut.std == 0:
         raise ValueError("std must be positive for legacy_trunc_normal_, but is 0.")
@@ -50,8 +52,25 @@ def legacy_trunc_normal_(
     # Each step rounds in the tensor's dtype, so none may be merged or reordered.
     low, high = (2 * _normal_cdf((bound - cut.mean) / cut.std) - 1 for bound in (cut.a, cut.b))
     with torch.no_grad():
-        tensor.uniform_(low, high, generator=generator).erfinv_()
+        _old_uniform_(tensor, low, high, generator).erfinv_()
         return tensor.mul_(cut.std * math.sqrt(2.0)).add_(cut.mean).clamp_(cut.a, cut.b)
+
+
+def _old_uniform_(tensor: Tensor, low: float, high: float, generator: Generator | None) -> Tensor:
+    """Torch 2.11's `uniform_`, which later versions have changed on the CPU.
+
+    It took only as many random bits as the dtype has digits, rounded the bounds and the width to
+    the dtype, and could round up to `high`.
+    """
+    if not tensor.is_cpu:
+        return tensor.uniform_(low, high, generator=generator)
+    start, end, one = torch.tensor([low, high, 1.0], dtype=tensor.dtype, device="cpu")
+    levels = 2 ** _DIGITS[tensor.dtype]
+    step = float(end - start) / levels
+    tensor.random_(0, levels, generator=generator)
+    if tensor.dtype.itemsize == 2:  # addcmul computes in float32 and rounds once
+        return torch.addcmul(start, tensor, one, value=step, out=tensor)
+    return torch.add(start, tensor, alpha=step, out=tensor)  # fused wherever uniform_ was
 
 
 def _normal_cdf(z: float) -> float:

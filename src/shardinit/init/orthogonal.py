@@ -6,7 +6,7 @@ import torch
 from torch import Generator, Tensor
 
 from shardinit.init.filling import check_pieces, draw_piece_, number, overwriting
-from shardinit.init.keys import choose_key, keys_are_deferred
+from shardinit.init.keys import choose_key, has_no_data, keys_are_deferred
 from shardinit.init.threads import one_thread
 from shardinit.layout import Piece
 from shardinit.stream import Key, Normal, Window
@@ -36,10 +36,11 @@ def orthogonal_(
         dtype = torch.float64 if tensor.dtype == torch.float64 else torch.float32
         rows, columns = shape[0], math.prod(shape[1:])
         # A recording is replayed later, under the limit of whoever replays it.
-        if not keys_are_deferred() and not tensor.is_meta:
+        on_meta = any(has_no_data(piece.tensor) for piece in layout.pieces)
+        if not on_meta:
             _check_scratch(rows, columns, dtype, max_scratch_bytes)
         key = choose_key(key, generator, layout)
-        if layout.pieces and (keys_are_deferred() or not tensor.is_meta):
+        if layout.pieces and (keys_are_deferred() or not on_meta):
             whole = _orthogonal_matrix(rows, columns, dtype, key).mul_(gain).view(shape)
             for piece in layout.pieces:
                 _copy_window_(piece, whole)

@@ -16,10 +16,9 @@ from shardinit.init.keys import choose_key, has_no_data
 from shardinit.layout import Piece
 from shardinit.stream import Bits, Key, Normal, Window
 
-_ROUNDS = 8
-_WORDS_PER_COLUMN = 2 * _ROUNDS + 2
+_WORDS_PER_ROUND = 6
 _TILE_ELEMENTS = 2**17  # a few int64 temporaries of 1 MiB each
-_TILE_COLUMNS = 2**12
+_TILE_COLUMNS = 2**10
 
 
 def sparse_(
@@ -71,23 +70,33 @@ def _places(tile: Piece, key: Key | None) -> Tensor:
     """For each element, its row's place in its column's permutation of all the rows."""
     (global_rows, global_columns), (top, left) = tile.window.global_shape, tile.window.offsets
     (rows, columns), device = tile.tensor.shape, tile.tensor.device
-    words = torch.empty(_WORDS_PER_COLUMN, columns, dtype=torch.int32, device=device)
-    draw_piece_(Piece(words, Window((_WORDS_PER_COLUMN, global_columns), (0, left))), Bits(), key)
-    row_numbers = torch.arange(top, top + rows, device=device).unsqueeze(1)
-    return _permute(row_numbers, global_rows, words.long() & 0x7FFFFFFF)
+    count = _rounds(global_rows) * _WORDS_PER_ROUND
+    words = torch.empty(count, columns, dtype=torch.int32, device=device)
+    draw_piece_(Piece(words, Window((count, global_columns), (0, left))), Bits(), key)
+    words = words.long() & 0x7FFFFFFF
+    places = torch.arange(top, top + rows, device=device).unsqueeze(1)
+    for first in range(0, count, _WORDS_PER_ROUND):
+        places = _shuffle(places, global_rows, words[first : first + _WORDS_PER_ROUND])
+    return places
 
 
-def _permute(x: Tensor, size: int, words: Tensor) -> Tensor:
+def _rounds(size: int) -> int:
+    """Short ranges have few bits to scramble, and take more rounds to mix."""
+    return max(3, 64 // max(size.bit_length(), 3))
+
+
+def _shuffle(x: Tensor, size: int, words: Tensor) -> Tensor:
     """Apply a bijection of `range(size)` that the 31-bit `words` choose.
 
-    A round scrambles the numbers below the largest power of two that fits, which are more than
-    half, and then reverses the range so that the next round reaches the others. The closing
+    It scrambles a block at each end, whose length is a power of two and which together cover the
+    range. Dealing even and odd numbers to the two halves then mixes the blocks, and the closing
     rotation makes every place equally likely for every row.
     """
-    bits = size.bit_length() - 1
+    bits = max((size - 1).bit_length() - 1, 0)
     mask = 2**bits - 1
-    for index in range(_ROUNDS):
-        mixed = (x * (words[2 * index] | 1) + words[2 * index + 1]) & mask
-        mixed = mixed ^ (mixed >> (bits // 2 + 1))
+    for factor, shift in ((words[0] | 1, words[1]), (words[2] | 1, words[3])):
+        mixed = (x * factor + shift) & mask
+        mixed = mixed ^ (mixed >> max(bits // 2, 1))
         x = (size - 1) - torch.where(x <= mask, mixed, x)
-    return (x + ((words[-2] << 31) | words[-1])) % size
+    x = (x >> 1) + (x & 1) * ((size + 1) // 2)
+    return (x + ((words[4] << 31) | words[5])) % size

@@ -62,6 +62,8 @@ def is_legacy(init_fn: object) -> bool:
 
 
 def _as_call(text: str) -> ast.Call:
+    if "#" in text:
+        raise ValueError("a comment is not allowed, as it could hide arguments")
     name, _, rest = text.partition(",")
     call = expressions.parse(text if "(" in name else f"{name.strip()}({rest})")
     if not isinstance(call, ast.Call):
@@ -89,14 +91,14 @@ def _bind(
         raise ValueError(f"{error}. {function.__name__} takes {takes}") from None
     bound.apply_defaults()
     return {
-        name: float(value) if allowed[name].annotation is float and _is_exact(value) else value
+        name: _as_float(value) if allowed[name].annotation is float else value
         for name, value in bound.arguments.items()
     }
 
 
-def _is_exact(value: Constant) -> bool:
-    """Whether `value` is an integer that a float holds exactly."""
-    return isinstance(value, int) and abs(value) <= 2**53
+def _as_float(value: Constant) -> Constant:
+    """A number as a float, unless that would round it. Adding 0.0 turns -0.0 into 0.0."""
+    return value + 0.0 if isinstance(value, int | float) and float(value) == value else value
 
 
 def _try_out(function: Callable[..., Tensor], arguments: dict[str, Constant]) -> None:
