@@ -1,7 +1,6 @@
 """Turn a config's patterns into modules, and refuse what cannot work. Changes nothing."""
 
-import warnings
-from collections.abc import Container
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 
 from torch import nn
@@ -27,10 +26,13 @@ class Selection:
     recomputed: Modules
 
 
-def select(model: nn.Module, config: ShardConfig, *, strict: bool) -> Selection:
+def select(
+    model: nn.Module, config: ShardConfig, on_miss: Callable[[str], None] | None = None
+) -> Selection:
+    """A pattern that matches nothing raises `ConfigError`, unless `on_miss` takes the message."""
     problems: list[str] = []
     listed, ignored, recomputed, experts = (
-        _match(model, config, key, problems, strict) for key in _KEYS
+        _match(model, config, key, problems, on_miss or problems.append) for key in _KEYS
     )
     refuse(problems)
     outermost: Modules = {}
@@ -58,17 +60,18 @@ def is_under(name: str, names: Container[str]) -> bool:
 
 
 def _match(
-    model: nn.Module, config: ShardConfig, key: str, problems: list[str], strict: bool
+    model: nn.Module,
+    config: ShardConfig,
+    key: str,
+    problems: list[str],
+    on_miss: Callable[[str], None],
 ) -> Modules:
     found: dict[nn.Module, str] = {}
     for pattern in getattr(config, key) or ():
         misses: list[str] = []
         matched = match_modules(pattern, model, on_miss=misses.append)
-        for message in (located(config, key, miss, pattern) for miss in misses):
-            if strict:
-                problems.append(message)
-            else:
-                warnings.warn(message, stacklevel=5)
+        for miss in misses:
+            on_miss(located(config, key, miss, pattern))
         if key in ("sub_modules_to_wrap", "recompute_modules"):
             problems += [located(config, key, m, pattern) for m in _never_called(matched)[:1]]
         found = {module: name for name, module in matched.items()} | found

@@ -1,5 +1,6 @@
 """`shard`: check everything, and only then change the model."""
 
+import warnings
 from typing import Any, TypeVar
 
 import torch
@@ -61,7 +62,7 @@ def prepare(
     Returns the selected modules, and the keyword arguments of `fully_shard` for the units.
     """
     _check_model(model)
-    selection, slots = select(model, config, strict=strict), slots_of(model)
+    selection, slots = select(model, config, None if strict else warnings.warn), slots_of(model)
     experts = selection.experts if config.expert_parallel_size > 1 else {}
     ranks = DataRanks.of(model, process_group, mesh)
     ranks.check(config)

@@ -2,12 +2,10 @@
 
 import contextlib
 import dataclasses
-import functools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard
@@ -110,17 +108,19 @@ def _cast_between_units(model: nn.Module, blocks: Modules, policy: MixedPrecisio
         return
     around = {parent for name in blocks for parent in parents(name)}
     leaves = {name for name in blocks if name not in around}
-    hook = functools.partial(_cast_inputs, policy.param_dtype)
     for name, module in named_modules(model):
         is_between = module._parameters and not is_under(name, leaves)
         if policy.cast_forward_inputs and is_between and not isinstance(module, FSDPModule):
-            module.register_forward_pre_hook(hook)
+            module.register_forward_pre_hook(_cast_inputs)
 
 
-def _cast_inputs(dtype: torch.dtype, _: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    return tuple(
-        a.to(dtype) if isinstance(a, Tensor) and a.is_floating_point() else a for a in args
-    )
+def _cast_inputs(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    weight = next((p for p in module.parameters(recurse=False) if _is_float(p)), None)
+    return tuple(a.to(weight.dtype) if weight is not None and _is_float(a) else a for a in args)
+
+
+def _is_float(value: object) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point()
 
 
 def _set_prefetch(model: nn.Module, blocks: Modules, config: ShardConfig) -> None:

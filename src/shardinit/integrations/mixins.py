@@ -1,0 +1,197 @@
+"""`shard` and `materialize` as methods of a model, under the names that MindSpeed-MM uses."""
+
+import contextlib
+import inspect
+import re
+from collections.abc import Callable, Iterator
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.overrides import TorchFunctionMode
+
+from shardinit import init, weights
+from shardinit.init.keys import keys_are_deferred
+from shardinit.layout import is_distributed, layout_of
+from shardinit.parallel.blocks import is_norm
+from shardinit.parallel.config import ConfigLike, ShardConfig, as_config
+from shardinit.parallel.holders import slots_of
+from shardinit.parallel.selection import select
+from shardinit.parallel.sharding import prepare
+from shardinit.parallel.units import wrap_units
+
+_Scheme = Callable[[nn.Module], object]
+
+_BIAS = re.compile("(^|_)bias(_|$)", re.IGNORECASE)
+_TORCH_NORMS = (nn.LayerNorm, nn.RMSNorm)
+
+
+class FSDP2Mixin:
+    """Gives an `nn.Module` a `fully_shard` method, with steps that the model can override."""
+
+    fsdp2_config: ShardConfig
+    fsdp2_kwargs: dict[str, Any]
+
+    def fully_shard(
+        self,
+        process_group: dist.ProcessGroup | None = None,
+        fsdp2_config_path: ConfigLike = None,
+        *,
+        mesh: DeviceMesh | None = None,
+        strict: bool = True,
+        **materialize_options: Any,
+    ) -> bool:
+        """Shard, materialise if the model is on meta, call `post_meta_init`, and return True.
+
+        `materialize_options` go to `shardinit.materialize`, which needs `seed=` for any draw.
+        """
+        model = _as_module(self)
+        is_meta = any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers()))
+        _check_options(model, materialize_options, is_meta)
+        config = as_config(fsdp2_config_path, strict=strict)
+        _, options = prepare(model, config, process_group, mesh, strict=strict)
+        self.fsdp2_config, self.fsdp2_kwargs = config, options
+        self._fully_shard(options, config)
+        if is_meta:
+            weights.materialize(model, process_group=process_group, **materialize_options)
+        self.post_meta_init()
+        return True
+
+    def _fully_shard(self, fsdp2_kwargs: dict[str, Any], fsdp2_config: ShardConfig) -> None:
+        """Recompute, wrap the units and the root, and prefetch.
+
+        Experts and ignored modules are done by now. An override passes `fsdp2_kwargs` to each
+        of its calls of torch's `fully_shard`, and ends with the model itself.
+        """
+        model = _as_module(self)
+        is_checked = fsdp2_config is getattr(self, "fsdp2_config", None)
+        selection = select(model, fsdp2_config, (lambda _: None) if is_checked else None)
+        wrap_units(model, selection, fsdp2_config, fsdp2_kwargs)
+
+    def post_meta_init(self) -> None:
+        """Called last by `fully_shard`, when every tensor has its values."""
+
+    def freeze(self, config: Any) -> None:
+        """For the trainer to call before `fully_shard`, with the model's own config."""
+
+
+class WeightInitMixin:
+    """Gives an `nn.Module` a generic `init_weights`, whose values do not depend on the layout."""
+
+    def init_weights(self) -> None:
+        """Apply `_init_weights` to every module, children first.
+
+        A nested module with its own `_init_weights` governs its subtree, and a module with
+        `_is_initialized` set is skipped. On a sharded model, every rank makes this call.
+        """
+        model = _as_module(self)
+        slots = slots_of(model)
+        tied = []
+        with torch.no_grad(), _layout_free_draws():
+            for module, scheme in _schemes(model, self._init_weights, set()):
+                if not getattr(module, "_is_initialized", False):
+                    scheme(module)
+                    if isinstance(module, nn.Embedding) and len(slots.get(module.weight, ())) > 1:
+                        tied.append(module)
+            for embedding in tied:  # a head has drawn its padding row again
+                _zero_padding(embedding)
+
+    def _init_weights(self, module: nn.Module, std: float = 0.02) -> None:
+        """Initialise the tensors that `module` holds itself."""
+        if getattr(module, "_is_initialized", False):
+            return
+        with torch.no_grad(), _layout_free_draws():
+            if isinstance(module, nn.MultiheadAttention):
+                module._reset_parameters()
+                return
+            for name, parameter in module._parameters.items():
+                if parameter is not None and parameter.is_floating_point():
+                    _init_parameter(module, name, parameter, std)
+            if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+                _zero_padding(module)
+            if getattr(module, "track_running_stats", False):
+                cast(nn.BatchNorm1d, module).reset_running_stats()
+
+
+def _as_module(model: object) -> nn.Module:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"{type(model).__name__} must also inherit from torch.nn.Module.")
+    return model
+
+
+def _check_options(model: nn.Module, options: dict[str, Any], is_meta: bool) -> None:
+    inspect.signature(weights.materialize).bind(model, **options)
+    sources = [name for name in ("checkpoint", "init", "rules") if options.get(name)]
+    if sources and not is_meta:
+        raise ValueError(
+            f"The model already has its values, so {sources[0]}= would do nothing. "
+            "Build it with shardinit.defer."
+        )
+
+
+def _schemes(
+    module: nn.Module, scheme: _Scheme, seen: set[nn.Module]
+) -> Iterator[tuple[nn.Module, _Scheme]]:
+    """Each module once, children first, with the nearest `_init_weights` at or above it."""
+    seen.add(module)
+    own = module._init_weights if hasattr(type(module), "_init_weights") else None
+    takes_module = callable(own) and bool(inspect.signature(own).parameters)
+    scheme = cast(_Scheme, own) if takes_module else scheme
+    for child in module.children():
+        if child not in seen:
+            yield from _schemes(child, scheme, seen)
+    yield module, scheme
+    if callable(own) and not takes_module:  # `_init_weights(self)` sets its whole subtree at once
+        yield module, lambda _: own()
+
+
+def _init_parameter(module: nn.Module, name: str, parameter: Tensor, std: float) -> None:
+    is_vector = sum(size > 1 for size in parameter.shape) <= 1
+    in_norm = isinstance(module, _TORCH_NORMS) or (is_vector and is_norm(module))
+    is_bias = _BIAS.search(name) and "weight" not in name
+    if is_bias or (in_norm and name in ("beta", "b", "shift")):
+        init.zeros_(parameter)
+    elif in_norm:
+        init.ones_(parameter)
+    else:
+        init.normal_(parameter, std=std)
+
+
+def _zero_padding(embedding: nn.Embedding | nn.EmbeddingBag) -> None:
+    if (row := embedding.padding_idx) is None:
+        return
+    if not is_distributed(embedding.weight):
+        embedding.weight[row].zero_()
+        return
+    for piece in layout_of(embedding.weight).pieces:
+        if 0 <= (local_row := row - piece.window.offsets[0]) < len(piece.tensor):
+            piece.tensor[local_row].zero_()
+
+
+def _layout_free_draws() -> contextlib.AbstractContextManager[Any]:
+    """The recorder makes draws independent of the layout by itself."""
+    return contextlib.nullcontext() if keys_are_deferred() else _OurDraws()
+
+
+def _uniform_(tensor: Tensor, /, *bounds: float, generator: Any = None, **named: float) -> Tensor:
+    a, b = (*bounds, *(named.get("from", 0.0), named.get("to", 1.0))[len(bounds) :])
+    return init.uniform_(tensor, a, b, generator=generator)
+
+
+class _OurDraws(TorchFunctionMode):
+    """Send in-place draws to `shardinit.init`. On the CPU, torch gives every rank equal shards."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _DRAWS.get(func, func)(*args, **(kwargs or {}))
+
+
+# The other initialisers of torch are hidden from a mode, but draw through the two methods.
+_DRAWS: dict[object, Callable[..., Tensor]] = {
+    Tensor.normal_: init.normal_,
+    Tensor.uniform_: _uniform_,
+    nn.init.normal_: init.normal_,
+    nn.init.uniform_: init.uniform_,
+    nn.init.kaiming_uniform_: init.kaiming_uniform_,
+}
