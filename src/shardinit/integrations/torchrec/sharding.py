@@ -1,0 +1,159 @@
+"""`distribute`: materialise the dense parts, let TorchRec shard the tables, and fill the shards."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torchrec.distributed.model_parallel import DistributedModelParallel
+from torchrec.modules.mc_modules import ManagedCollisionCollection
+
+from shardinit.errors import ConfigError, RecordingError, UninitializedError
+from shardinit.integrations.torchrec.tables import COLLECTIONS, Table, record_tables
+from shardinit.integrations.torchrec.torchrec_internals import (
+    all_modules,
+    sharded_tables,
+    skipping_fills,
+)
+from shardinit.kernels import allocate
+from shardinit.layout import Piece, Ranks, layout_of
+from shardinit.recipe import MAX_SCRATCH_BYTES, replay_
+from shardinit.recipe.ledger import forget
+from shardinit.stream import Key
+from shardinit.weights import materialize
+from shardinit.weights.plan import Init, Rules
+
+# TorchRec builds these again for each shard, and must never hold them whole.
+_SPARSE = (*COLLECTIONS, ManagedCollisionCollection)
+
+
+def distribute(
+    module: nn.Module,
+    *,
+    seed: int,
+    init: Init | None = None,
+    rules: Rules | None = None,
+    max_scratch_bytes: int = MAX_SCRATCH_BYTES,
+    **dmp_arguments: Any,
+) -> DistributedModelParallel:
+    """Return `DistributedModelParallel(module, **dmp_arguments)`, with every tensor filled.
+
+    Each meta table gets the values of its `init_fn` under `Key(seed, table name)`, whatever the
+    plan. Dense meta tensors go through `materialize`, which takes `init` and `rules`. Every rank
+    must call this, and all raise if a table is refused on any.
+    """
+    group = _process_group(dmp_arguments.get("env"))
+    ranks = Ranks(() if group is None else (group,))
+    with ranks.fail_together():
+        device = _check_arguments(module, dmp_arguments)
+        seed = Key(seed, "").seed
+        tables = record_tables(module, max_scratch_bytes)
+    _check_agreement(tables, seed, ranks)
+
+    with _dense_part(module, tables) as dense:
+        materialize(
+            dense,
+            seed=seed,
+            device=device,
+            init=init,
+            rules=rules,
+            max_scratch_bytes=max_scratch_bytes,
+            process_group=group,
+        )
+
+    postponed = {"device": device, "init_parameters": False, "init_data_parallel": False}
+    with skipping_fills({table.collection for table in tables}) as skipped:
+        model = DistributedModelParallel(module, **dmp_arguments | postponed)
+    with ranks.fail_together():
+        for table, pieces in _pieces_of(tables, model.module, skipped, device):
+            replay_(table.recipe, pieces, seed=seed, max_scratch_bytes=max_scratch_bytes)
+        _check_nothing_left(model.module)
+    if dmp_arguments.get("init_data_parallel", True):
+        model.init_data_parallel()
+    return model
+
+
+def _process_group(env: Any) -> dist.ProcessGroup | None:
+    if env is None and not dist.is_initialized():
+        raise RuntimeError("distribute needs a process group. Call init_process_group first.")
+    group: dist.ProcessGroup | None = dist.group.WORLD if env is None else env.process_group
+    return group
+
+
+def _check_arguments(module: nn.Module, dmp_arguments: dict[str, Any]) -> torch.device:
+    """Return the device that the model will be on."""
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"module must be a torch.nn.Module, not {type(module).__name__}.")
+    inspect.signature(DistributedModelParallel).bind(module, **dmp_arguments)
+    device = dmp_arguments.get("device")
+    if device is not None and torch.device(device).type == "meta":
+        raise ValueError("device must be one that can hold values, not meta.")
+    return torch.device("cpu" if device is None else device)
+
+
+def _check_agreement(tables: list[Table], seed: int, ranks: Ranks) -> None:
+    mine = {"the seed": seed} | {f"table {t.name!r}": t.recipe.digest() for t in tables}
+    (first_rank, first), *others = ranks.gather(mine)
+    for rank, theirs in others:
+        if disputed := [what for what in first | theirs if first.get(what) != theirs.get(what)]:
+            raise RecordingError(
+                f"Ranks {first_rank} and {rank} disagree on {', '.join(disputed)}. Pass the same "
+                "seed and the same tables on every rank: shards differ without help."
+            )
+
+
+@contextmanager
+def _dense_part(module: nn.Module, tables: list[Table]) -> Iterator[nn.Module]:
+    """`module`, with an empty module in the place of each sparse one until the block ends."""
+    with ExitStack() as undo:
+        for parent in list(module.modules()):
+            for name, child in list(parent._modules.items()):
+                if isinstance(child, _SPARSE):
+                    undo.callback(parent.add_module, name, child)
+                    parent.add_module(name, nn.Module())
+        dense = nn.Module() if isinstance(module, _SPARSE) else module
+        names = {id(parameter): name for name, parameter in dense.named_parameters()}
+        for table in tables:
+            if tied := names.get(id(table.holder.weight)):
+                raise ConfigError(
+                    f"{tied} is tied to table {table.name!r}, and TorchRec's sharding would untie "
+                    "them. Give it a parameter of its own."
+                )
+        yield dense
+
+
+def _pieces_of(
+    tables: list[Table], sharded_module: nn.Module, skipped: set[str], device: torch.device
+) -> Iterator[tuple[Table, tuple[Piece, ...]]]:
+    """Each table with this rank's pieces. One that the plan left unsharded is allocated whole."""
+    sharded, present = sharded_tables(sharded_module), set(all_modules(sharded_module))
+    if unknown := skipped - {table.name for table in tables}:
+        raise ConfigError(
+            f"The plan shards {', '.join(sorted(unknown))}, which has no init_fn. Put it in an "
+            "EmbeddingBagCollection or an EmbeddingCollection."
+        )
+    for table in tables:
+        if table.name in sharded:
+            yield table, sharded[table.name]
+        elif table.holder in present and isinstance(table.holder, nn.Embedding | nn.EmbeddingBag):
+            values = allocate(table.recipe.shape, table.recipe.dtype, device)
+            table.holder.weight = nn.Parameter(values, table.holder.weight.requires_grad)
+            forget(table.collection.modules())
+            yield table, layout_of(values).pieces
+        else:
+            raise UninitializedError(
+                f"Table {table.name!r} is not in the state_dict of a sharded collection, so it "
+                "cannot be filled. Shard it with one of TorchRec's own sharders, on real ranks."
+            )
+
+
+def _check_nothing_left(sharded_module: nn.Module) -> None:
+    tensors = (*sharded_module.named_parameters(), *sharded_module.named_buffers())
+    if left := [name for name, tensor in tensors if tensor.is_meta]:
+        raise UninitializedError(
+            f"The plan leaves {', '.join(left)} on the meta device. Pass a sharder for their "
+            "module, or build it on a real device."
+        )

@@ -1,0 +1,84 @@
+"""A model's embedding tables before sharding: find them, check them, and record their `init_fn`."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+from torchrec.modules.embedding_configs import DataType, data_type_to_dtype
+from torchrec.modules.embedding_modules import (
+    EmbeddingBagCollectionInterface,
+    EmbeddingCollectionInterface,
+)
+
+from shardinit.errors import ConfigError
+from shardinit.init.legacy import LAYOUT_DEPENDENT, USE_TRUNC_NORMAL
+from shardinit.init.strings import is_legacy
+from shardinit.recipe import Recipe, check_scratch, record_initialiser
+
+COLLECTIONS = (EmbeddingBagCollectionInterface, EmbeddingCollectionInterface)
+
+_DATA_TYPES = (DataType.FP32, DataType.FP16, DataType.BF16)
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    name: str
+    collection: nn.Module
+    holder: nn.Module  # the collection's child that has the table as its `weight`
+    recipe: Recipe
+
+
+def record_tables(model: nn.Module, max_scratch_bytes: int) -> list[Table]:
+    """Every table of `model`, with the recipe that its `init_fn` gives the global shape."""
+    tables = [
+        Table(config.name, collection, holder, _record(config, holder.weight, max_scratch_bytes))
+        for collection in model.modules()
+        if isinstance(collection, COLLECTIONS)
+        for config, holder in _tables_in(collection)
+    ]
+    counts = Counter(table.name for table in tables)
+    if repeated := [name for name, count in counts.items() if count > 1]:
+        raise ConfigError(
+            f"Several collections have a table called {', '.join(map(repr, repeated))}. A table's "
+            "name decides its values, so they would be copies. Give each table its own name."
+        )
+    return tables
+
+
+def _tables_in(collection: Any) -> Iterator[tuple[Any, Any]]:
+    if isinstance(collection, EmbeddingBagCollectionInterface):
+        configs, holders = collection.embedding_bag_configs(), collection.embedding_bags
+    else:
+        configs, holders = collection.embedding_configs(), collection.embeddings
+    return ((config, holders[config.name]) for config in configs)
+
+
+def _record(config: Any, weight: Tensor, max_scratch_bytes: int) -> Recipe:
+    table = f"Table {config.name!r}"
+    if not weight.is_meta:
+        raise ConfigError(
+            f"{table} already has values, which sharding would lose. Build its collection with "
+            "device=torch.device('meta'), or the model with shardinit.defer."
+        )
+    if config.data_type not in _DATA_TYPES:
+        raise ConfigError(f"{table} has data_type {config.data_type}. Use FP32, FP16 or BF16.")
+    if is_legacy(config.init_fn):
+        raise ConfigError(f"{table} cannot be distributed: {LAYOUT_DEPENDENT}. {USE_TRUNC_NORMAL}")
+    shape = (config.num_embeddings, config.embedding_dim)
+    dtype = data_type_to_dtype(config.data_type)
+    try:
+        recipe = record_initialiser(config.init_fn or _default(config), shape, dtype, config.name)
+    except Exception as error:
+        error.add_note(f"In the init_fn of table {config.name!r}.")
+        raise
+    check_scratch(table, recipe, max_scratch_bytes)
+    return recipe
+
+
+def _default(config: Any) -> Any:
+    """TorchRec sets this in the config's constructor; it is missing only if cleared later."""
+    return lambda weight: weight.uniform_(
+        config.get_weight_init_min(), config.get_weight_init_max()
+    )

@@ -1,0 +1,141 @@
+"""Write global rows of a plain or sharded table, without making the host wait for the device.
+
+Dropping the rows held elsewhere would take `nonzero`, whose size the host must read. So each of
+them becomes a write that changes nothing instead, and every shape is known in advance.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from shardinit.layout import Piece, is_distributed, layout_of
+from shardinit.stream import Window
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """A flat list of global rows, wrapped into the table, and whether all were in range."""
+
+    numbers: Tensor
+    in_range: Tensor
+
+    def to(self, device: torch.device) -> "Rows":
+        return Rows(_moved(self.numbers, device), _moved(self.in_range, device))
+
+
+def index_put_(
+    table: Tensor,
+    rows: Tensor,
+    values: Tensor,
+    *,
+    accumulate: bool = False,
+    window: Window | None = None,
+) -> Tensor:
+    """Do this rank's part of `table[rows] = values`, or of `+=`. No collectives, no host syncs.
+
+    `rows` are global and may be negative. `values` broadcast to whole global rows. A repeated row
+    gets its last value, or with `accumulate` the sum of all. A row out of range fails an assertion
+    on the device, and nothing is written. Autograd does not record the write.
+    """
+    layout = layout_of(table, window)
+    checked = check_rows(rows, layout.global_shape)
+    flat = _flat_values(values, table.dtype, rows.shape, layout.global_shape[1:])
+    for piece in layout.pieces:
+        device = piece.tensor.device
+        local_values = _moved(flat[(slice(None), *columns_of(piece))], device)
+        write_ = _add_rows_ if accumulate else _put_last_rows_
+        if len(flat):
+            write_(piece, checked.to(device), local_values)
+    mark_changed(table)
+    return table
+
+
+def check_rows(rows: Tensor, global_shape: tuple[int, ...]) -> Rows:
+    """Wrap negative rows, and assert on their device that all are in range."""
+    if not global_shape:
+        raise ValueError("table must have at least 1 dim, but is a scalar.")
+    _check_plain("rows", rows)
+    if rows.dtype not in (torch.int64, torch.int32):
+        raise TypeError(f"rows must be int64 or int32 row numbers, not {rows.dtype}.")
+    size, numbers = global_shape[0], rows.reshape(-1).long()
+    in_range = ((numbers >= -size) & (numbers < size)).all()
+    torch._assert_async(in_range, "rows holds a number that is out of range for the global table.")
+    return Rows(numbers.remainder(max(size, 1)), in_range)
+
+
+def columns_of(piece: Piece) -> tuple[slice, ...]:
+    """The part of a global row that `piece` holds."""
+    spans = zip(piece.window.offsets[1:], piece.tensor.shape[1:], strict=True)
+    return tuple([slice(offset, offset + size) for offset, size in spans])
+
+
+def put_rows_(piece: Piece, rows: Rows, values_at: Callable[[Tensor], Tensor]) -> None:
+    """Write the rows that `piece` holds, with `values_at(places in rows)`.
+
+    `rows` must not be empty, and the values of equal rows must be equal.
+    """
+    local, held = _locate(piece, rows)
+    # A row held elsewhere repeats a write that is held here, or else writes a row's own value back.
+    places = torch.arange(len(held), device=held.device)
+    places = torch.where(held, places, held.to(torch.uint8).argmax())
+    targets = local.index_select(0, places)
+    values = torch.where(held.any(), values_at(places), piece.tensor.index_select(0, targets[:1]))
+    piece.tensor.index_put_((targets,), values)
+
+
+def mark_changed(table: Tensor) -> None:
+    """Move the version of a distributed table, which does not share it with its pieces."""
+    if is_distributed(table) and not torch.compiler.is_compiling():
+        torch.autograd.graph.increment_version(table)
+
+
+def _put_last_rows_(piece: Piece, rows: Rows, values: Tensor) -> None:
+    # Torch lets any of a repeated row's values win, so replicas could drift apart.
+    ordered, order = rows.numbers.sort(stable=True)
+    last = order[torch.searchsorted(ordered, rows.numbers, right=True) - 1]
+    put_rows_(piece, rows, lambda places: values.index_select(0, last[places]))
+
+
+def _add_rows_(piece: Piece, rows: Rows, values: Tensor) -> None:
+    local, held = _locate(piece, rows)
+    elsewhere = ~held.view(-1, *[1] * (values.dim() - 1))
+    values = values.masked_fill(elsewhere, -0.0)  # x + -0.0 is x, also where x is a signed zero
+    if values.is_cpu and values.dtype == torch.float32:
+        piece.tensor.index_add_(0, local, values)  # index_put_ would add in the threads' order
+    else:
+        piece.tensor.index_put_((local,), values, accumulate=True)
+
+
+def _locate(piece: Piece, rows: Rows) -> tuple[Tensor, Tensor]:
+    """A valid local row for each of `rows`, and whether it is really that row."""
+    local, size = rows.numbers - piece.window.offsets[0], piece.tensor.shape[0]
+    return local.remainder(size), (local >= 0) & (local < size) & rows.in_range
+
+
+def _flat_values(
+    values: Tensor, dtype: torch.dtype, rows_shape: tuple[int, ...], row_shape: tuple[int, ...]
+) -> Tensor:
+    _check_plain("values", values)
+    if values.dtype != dtype:
+        raise TypeError(f"values has dtype {values.dtype}, but the table has {dtype}. Cast it.")
+    shape = (*rows_shape, *row_shape)
+    pairs = zip(reversed(values.shape), reversed(shape), strict=False)
+    if values.dim() > len(shape) or not all([have == 1 or have == want for have, want in pairs]):
+        raise ValueError(
+            f"values has shape {tuple(values.shape)}, which does not broadcast to {shape}: one "
+            "whole global row for each of rows."
+        )
+    return values.detach().expand(shape).reshape(math.prod(rows_shape), *row_shape)
+
+
+def _check_plain(name: str, tensor: Tensor) -> None:
+    if not isinstance(tensor, Tensor) or is_distributed(tensor):
+        raise TypeError(f"{name} must be a plain torch.Tensor, not {type(tensor).__name__}.")
+
+
+def _moved(tensor: Tensor, device: torch.device) -> Tensor:
+    # Only a copy to CUDA is safe to leave running; one to the CPU could be read too early.
+    return tensor.to(device, non_blocking=device.type == "cuda")

@@ -1,0 +1,46 @@
+"""Draw some rows of a table again, at a cost that follows their number."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from shardinit.init.keys import check_key
+from shardinit.layout import Piece, layout_of
+from shardinit.recipe import Recipe, record_initialiser, replay_rows
+from shardinit.stream import Key, Window
+from shardinit.weights.index_put import Rows, check_rows, columns_of, mark_changed, put_rows_
+
+
+def init_rows_(
+    table: Tensor,
+    rows: Tensor,
+    init_fn: Callable[[Tensor], object],
+    *,
+    key: Key,
+    window: Window | None = None,
+) -> Tensor:
+    """Give the global `rows` what a fill of the whole table by `init_fn` under `key` gives them.
+
+    `init_fn` is any callable that fills a tensor in place. It is recorded on the global shape, and
+    never sees the table. `rows` are as for `index_put_`. No collectives, no host syncs.
+    """
+    check_key(key)
+    if not callable(init_fn):
+        raise TypeError(
+            f"init_fn must be callable, not {init_fn!r}. Pass a config string to create_init_fn."
+        )
+    layout = layout_of(table, window)
+    checked = check_rows(rows, layout.global_shape)
+    recipe = record_initialiser(init_fn, layout.global_shape, table.dtype, key.name)
+    if rows.numel():
+        for piece in layout.pieces:
+            _replay_rows_(piece, checked.to(piece.tensor.device), recipe, key.seed)
+    mark_changed(table)
+    return table
+
+
+def _replay_rows_(piece: Piece, rows: Rows, recipe: Recipe, seed: int) -> None:
+    columns = columns_of(piece)
+    put_rows_(
+        piece, rows, lambda places: replay_rows(recipe, rows.numbers[places], columns, seed=seed)
+    )
