@@ -1,0 +1,38 @@
+"""The code in the README and the guides runs, and does what the page says."""
+
+import re
+
+import pytest
+import transformers
+
+import shardinit
+from tests.checkpoint.hub import need_from_hub
+from tests.docs.blocks import ROOT, run_page
+
+GUIDES = sorted(path.name for path in (ROOT / "docs/guides").glob("*.md"))
+
+
+@pytest.fixture(scope="module")
+def unsharded_fingerprint():
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4}
+    config = transformers.LlamaConfig(vocab_size=1000, num_hidden_layers=2, **sizes)
+    model = shardinit.defer(transformers.LlamaForCausalLM, config)
+    shardinit.materialize(model, seed=0)
+    return shardinit.fingerprint(model)
+
+
+@pytest.mark.parametrize("name", GUIDES)
+def test_a_guides_model_trains(name, tmp_path, unsharded_fingerprint):
+    if name == "transformers.md":
+        need_from_hub("HuggingFaceTB/SmolLM2-135M-Instruct")
+    training, *others = run_page(f"docs/guides/{name}", tmp_path)
+    first, second, third = map(float, re.findall(r"loss (\d+\.\d+)\n", training)[-3:])
+    assert first > second > third
+    if name != "training-loop.md":
+        assert training.count(unsharded_fingerprint) == 2
+    assert all("score.weight" in printed for printed in others)
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/checkpoints.md"])
+def test_a_pages_code_runs(page, tmp_path):
+    assert any(run_page(page, tmp_path))
