@@ -6,6 +6,7 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck
 )
 settings.load_profile("seeded")
+torch.set_num_threads(1)  # tests of threads set their own; spinning ones slow the others down
 
 
 @pytest.fixture(autouse=True)

@@ -59,7 +59,7 @@ def run_elementwise(call: Call, inputs: Mapping[View, Tensor], size: int) -> Ten
     arguments = replace(call.arguments, View, inputs.__getitem__)
     device = next(iter(inputs.values())).device if inputs else CPU
     for name in call.operator.written:
-        if name in call.operator.outs:
+        if name in call.operator.unread:
             shape, dtype = call.results[0]
             dtype = wide(dtype) if call.traits.is_random else dtype
             arguments[name] = allocate((size,) if shape else (), dtype, device)

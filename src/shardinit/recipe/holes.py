@@ -2,8 +2,16 @@
 
 from typing import NamedTuple
 
+import torch
+
 from shardinit.recipe.boxes import Box, Place, translate
-from shardinit.recipe.steps import Unwritten, View, Whole, Write, trace
+from shardinit.recipe.operators import leaves
+from shardinit.recipe.replay import evaluate
+from shardinit.recipe.steps import Call, Elementwise, Unwritten, View, Whole, Write, reachable, trace
+
+_SCATTERS = {"index_put", "index_copy", "index_fill", "scatter", "put", "where", "masked_fill", "masked_scatter"}
+_CONTROLS = ("indices", "index", "mask", "condition")
+_MAX_TRIAL = 2**26  # elements
 
 
 class Hole(NamedTuple):
@@ -12,9 +20,32 @@ class Hole(NamedTuple):
 
 
 def holes(view: View) -> list[Hole]:
+    found = _possible_holes(view) if view.traits.has_holes else []
+    return [] if found and _are_overwritten(view) else found
+
+
+def _are_overwritten(view: View) -> bool:
+    """Whether scattered writes fill every hole. If values only move, two trials tell exactly."""
+    steps = [write.step for write in reachable(view) if write.traits.has_holes]
+    calls = [step.call for step in steps if isinstance(step, Elementwise | Whole)]
+    if not calls or not all(map(_only_moves, calls)) or view.place.numel > _MAX_TRIAL:
+        return False
+    trials = [evaluate(view, 0, unwritten).contiguous().view(-1) for unwritten in (0, 1)]
+    return torch.equal(*(trial.view(torch.uint8) for trial in trials))
+
+
+def _only_moves(call: Call) -> bool:
+    arguments = call.arguments
+    controls = leaves([arguments.get(name) for name in _CONTROLS], View)
+    return (
+        str(call.operator).strip("_") in _SCATTERS
+        and not (arguments.get("accumulate") or arguments.get("reduce"))
+        and not any(view.traits.needs_seed or view.traits.has_holes for view in controls)
+    )
+
+
+def _possible_holes(view: View) -> list[Hole]:
     """Exact through copies and elementwise steps. Other steps spread a hole over their result."""
-    if not view.traits.has_holes:
-        return []
     found: list[Hole] = []
     # The third item is the part of the tensor that a hole spoils, once that is past following.
     work: list[tuple[Write, Box, Place | None]] = [(view.state, Box.of(view.place), None)]

@@ -13,6 +13,7 @@ T = TypeVar("T")
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 # Ops that write arguments which their schemas call read-only.
 _UNDECLARED_WRITES = {"aten::native_batch_norm": ("running_mean", "running_var")}
+_DRAWS_IN_PLACE = {"random_", "uniform_", "normal_", "log_normal_", "exponential_", "geometric_"}
 # Elementwise, though torch does not tag every overload so.
 _ALSO_ELEMENTWISE = {"masked_fill", "where", "floor_divide", "lerp", "complex", "polar", "softplus"}
 
@@ -25,7 +26,7 @@ class Operator:
     names: tuple[str, ...]
     defaults: Mapping[str, Any]
     written: tuple[str, ...]
-    outs: tuple[str, ...]  # written and not read
+    unread: tuple[str, ...]  # tensors that only give a shape, or take a result
     is_view: bool
     is_elementwise: bool
     is_random: bool
@@ -82,7 +83,7 @@ def operator(op: Op) -> Operator:
         names=tuple(a.name for a in schema.arguments),
         defaults={a.name: a.default_value for a in schema.arguments if a.has_default_value()},
         written=(*(a.name for a in written), *_UNDECLARED_WRITES.get(schema.name, ())),
-        outs=tuple(a.name for a in written if a.is_out),
+        unread=(*(a.name for a in written if a.is_out), *["self"] * _ignores_self(op)),
         is_view=op.is_view or torch.Tag.inplace_view in op.tags,
         is_elementwise=not is_random and len(schema.returns) == 1 and _is_elementwise(op),
         is_random=is_random,
@@ -112,6 +113,11 @@ def replace(value: Any, kind: type[T], function: Callable[[T], Any]) -> Any:
     if type(value) in (list, tuple):
         return type(value)(replace(item, kind, function) for item in value)
     return value
+
+
+def _ignores_self(op: Op) -> bool:
+    name = op.overloadpacket.__name__
+    return name.endswith("_like") or name.startswith("new_") or name in _DRAWS_IN_PLACE
 
 
 def _is_elementwise(op: Op) -> bool:

@@ -93,7 +93,7 @@ class Recorder(DispatchMode):
 
     def _call(self, op: Operator, arguments: Arguments, results: Sequence[Tensor]) -> Call:
         recorded = {
-            name: replace(value, Tensor, _blank if name in op.outs else self.histories.read)
+            name: replace(value, Tensor, _blank if name in op.unread else self.histories.read)
             for name, value in arguments.items()
         }
         recorded |= {
@@ -125,7 +125,7 @@ class Recorder(DispatchMode):
             for tensor, values in pairs:
                 originals[id(values)] = tensor
                 if tensor.is_meta:
-                    if name in op.outs and tensor.shape != values.shape:
+                    if name in op.unread and tensor.shape != values.shape:
                         tensor.resize_(values.shape)
                     self.histories.write(tensor, Copy(self.histories.read(values)))
 
@@ -138,7 +138,7 @@ class Recorder(DispatchMode):
         return replace(returned, Tensor, recorded)
 
     def _now(self, op: Operator, name: str, tensor: Tensor) -> Tensor:
-        if tensor.is_meta and name in op.outs:
+        if tensor.is_meta and name in op.unread:
             return torch.empty_like(tensor, device="cpu")
         return self.histories.values(tensor, "item()" if "scalar_dense" in str(op) else str(op))
 

@@ -36,8 +36,9 @@ _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: to
 class Replay:
     """One pass over a recipe. An output may be wider than its state's dtype, to skip a rounding."""
 
-    def __init__(self, seed: int | None) -> None:
+    def __init__(self, seed: int | None, unwritten: int = 0) -> None:
         self.seed = seed
+        self._unwritten = Constant(unwritten)
         self.results: dict[Call, list[Tensor]] = {}
         self._tiles: dict[object, Tensor] | None = None  # what the current outermost tile has read
 
@@ -97,7 +98,7 @@ class Replay:
         if isinstance(step, Unwritten | Constant):
             _fill_constant(
                 box.out.within(out),
-                step if isinstance(step, Constant) else Constant(0),
+                step if isinstance(step, Constant) else self._unwritten,
                 write.dtype,
             )
         elif isinstance(step, Draw):
@@ -229,8 +230,8 @@ def _flat(values: Tensor) -> Tensor:
     return values.detach().resolve_conj().resolve_neg().cpu().contiguous().view(-1)
 
 
-def evaluate(view: View, seed: int | None = None) -> Tensor:
-    """All of `view`, on the CPU."""
+def evaluate(view: View, seed: int | None = None, unwritten: int = 0) -> Tensor:
+    """All of `view`, on the CPU, with `unwritten` for the elements that nothing wrote."""
     out = _allocate_like(view)
-    Replay(seed).fill_(view.state, [(out, view.place)])
+    Replay(seed, unwritten).fill_(view.state, [(out, view.place)])
     return out

@@ -48,12 +48,6 @@ def _normal(out: Tensor, a: Arguments) -> None:
         draw_whole_(out, Normal(mean, std))
 
 
-def _normal_out_of_place(out: Tensor, a: Arguments) -> None:
-    values = torch.empty_like(out)  # `out=` may be the mean or the std
-    _normal(values, a)
-    out.copy_(values)
-
-
 def _bernoulli(out: Tensor, a: Arguments) -> None:
     p = a.get("p", a["self"])
     if not isinstance(p, Tensor) and not 0 <= p <= 1:
@@ -121,8 +115,7 @@ _GROUPS: dict[str, Rewrite] = {
     "uniform_ rand rand_like": Rewrite(
         lambda out, a: draw_whole_(out, Uniform(a.get("from", 0.0), a.get("to", 1.0))), _is_float
     ),
-    "normal_ randn randn_like": Rewrite(_normal, _is_float),
-    "normal": Rewrite(_normal_out_of_place, _is_float),
+    "normal normal_ randn randn_like": Rewrite(_normal, _is_float),
     "log_normal_": Rewrite(
         lambda out, a: draw_whole_(out, Normal(a["mean"], a["std"])).exp_(), _is_float
     ),
