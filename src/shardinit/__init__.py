@@ -1,26 +1,64 @@
 """Initialise sharded PyTorch models in place, with the same bits at any world size."""
 
-import importlib
+from shardinit import init, integrations
+from shardinit.checks import (
+    Finding,
+    Sync,
+    audit,
+    detect_syncs,
+    deterministic,
+    empty,
+    fingerprint,
+    forbid_syncs,
+)
+from shardinit.errors import (
+    CheckpointError,
+    ConfigError,
+    Error,
+    RecordingError,
+    SyncError,
+    UninitializedError,
+)
+from shardinit.init import create_init_fn, patched_init
+from shardinit.integrations.mixins import FSDP2Mixin, WeightInitMixin
+from shardinit.kernels import warmup
+from shardinit.parallel import ShardConfig, clip_grad_norm_, shard
+from shardinit.recipe import defer, prefix
+from shardinit.stream import Key, Window
+from shardinit.weights import Report, ReportEntry, index_put_, init_rows_, materialize
 
-_HOMES = {
-    "errors": "Error ConfigError RecordingError UninitializedError CheckpointError SyncError",
-    "stream": "Key Window",
-    "kernels": "warmup",
-    "init": "patched_init create_init_fn",
-    "recipe": "defer prefix",
-    "checks": "fingerprint audit Finding detect_syncs forbid_syncs Sync empty deterministic",
-    "parallel": "shard ShardConfig clip_grad_norm_",
-    "weights": "materialize Report",
-    "weights.rows": "init_rows_",
-    "weights.index_put": "index_put_",
-    "integrations.mixins": "FSDP2Mixin WeightInitMixin",
-}
-
-
-def __getattr__(name: str) -> object:
-    if name in ("init", "integrations"):
-        return importlib.import_module(f"shardinit.{name}")
-    for home, names in _HOMES.items():
-        if name in names.split():
-            return getattr(importlib.import_module(f"shardinit.{home}"), name)
-    raise AttributeError(name)
+__all__ = [
+    "CheckpointError",
+    "ConfigError",
+    "Error",
+    "FSDP2Mixin",
+    "Finding",
+    "Key",
+    "RecordingError",
+    "Report",
+    "ReportEntry",
+    "ShardConfig",
+    "Sync",
+    "SyncError",
+    "UninitializedError",
+    "WeightInitMixin",
+    "Window",
+    "audit",
+    "clip_grad_norm_",
+    "create_init_fn",
+    "defer",
+    "detect_syncs",
+    "deterministic",
+    "empty",
+    "fingerprint",
+    "forbid_syncs",
+    "index_put_",
+    "init",
+    "init_rows_",
+    "integrations",
+    "materialize",
+    "patched_init",
+    "prefix",
+    "shard",
+    "warmup",
+]

@@ -102,7 +102,13 @@ CASES = {
 
 
 # Every case starts from a deferred model. These also start from one that has values.
-EAGER = ["everything", "not contiguous", "tied between units", "ep 2 of 2, reshard True", "one rank"]
+EAGER = [
+    "everything",
+    "not contiguous",
+    "tied between units",
+    "ep 2 of 2, reshard True",
+    "one rank",
+]
 RUNS = [(name, "deferred") for name in CASES] + [(name, "eager") for name in EAGER]
 
 

@@ -65,12 +65,16 @@ _add(
     complex_normal=lambda: torch.randn(N, dtype=torch.complex64),
     with_generator=lambda: torch.randn(N, generator=torch.Generator().manual_seed(torch.seed())),
     uniform_distribution=lambda: dists.Uniform(-2.0, 3.0).sample(N),
-    normal_distribution=lambda: dists.Normal(torch.rand(40) / 99, torch.rand(40) / 99 + 1).sample([48]),
+    normal_distribution=lambda: dists.Normal(torch.rand(40) / 99, torch.rand(40) / 99 + 1).sample(
+        [48]
+    ),
     beta_distribution=lambda: dists.Beta(2.0, 5.0).sample(N),
     gamma_distribution=lambda: dists.Gamma(2.0, 3.0).sample(N),
     laplace_distribution=lambda: dists.Laplace(0.0, 2.0).sample(N),
     categorical_distribution=lambda: dists.Categorical(torch.arange(1.0, 200)).sample(N),
-    multivariate_distribution=lambda: dists.MultivariateNormal(torch.zeros(9), torch.eye(9)).sample([99]),
+    multivariate_distribution=lambda: dists.MultivariateNormal(torch.zeros(9), torch.eye(9)).sample(
+        [99]
+    ),
     trunc_normal=lambda: init.trunc_normal_(empty(), 0.5, 1.0, -0.2, 2.0),
     orthogonal=lambda: init.orthogonal_(empty(), gain=2),
     sparse=lambda: init.sparse_(empty(), 0.25),
@@ -85,7 +89,9 @@ _add(
     reduction=lambda: (w := torch.randn(N)) / w.norm(dim=1, keepdim=True),
     product=lambda: torch.randn(48, 300) @ torch.randn(300, 40),
     several_results=lambda: dict(zip("ab", torch.rand(N).sort(), strict=True)),
-    cat=lambda: torch.cat([torch.zeros(48, 3), torch.empty(0), torch.randn(N), torch.arange(48)[:, None]], -1),
+    cat=lambda: torch.cat(
+        [torch.zeros(48, 3), torch.empty(0), torch.randn(N), torch.arange(48)[:, None]], -1
+    ),
     stack=lambda: torch.stack([torch.ones(N), torch.rand(N)], -1),
     repeat=lambda: torch.arange(12.0).view(3, 4).repeat(2, 3, 2),
     triangles=lambda: {"a": torch.rand(2, *N).tril(-3), "b": torch.ones(N, dtype=bool).triu_(2)},
@@ -115,10 +121,14 @@ _add(
     },
     python_generator=lambda: torch.full((3,), random.random()),
     numpy_generator=lambda: torch.from_numpy(np.random.randn(*N)).float(),
-    numpy_of_tensor=lambda: torch.tensor(np.cumsum(torch.arange(5).numpy()) + np.asarray(torch.ones(5))),
+    numpy_of_tensor=lambda: torch.tensor(
+        np.cumsum(torch.arange(5).numpy()) + np.asarray(torch.ones(5))
+    ),
     drawn_over_numpy=lambda: torch.from_numpy(np.zeros(N)).normal_(),
     reinterpreted=lambda: torch.arange(16, dtype=torch.uint8).view(torch.int32) + 1,
-    complex_views=lambda: torch.view_as_real(torch.polar(torch.ones(9), torch.arange(9.0)).conj() * 2),
+    complex_views=lambda: torch.view_as_real(
+        torch.polar(torch.ones(9), torch.arange(9.0)).conj() * 2
+    ),
     negative_zero=lambda: torch.full((3,), -0.0),
     scalars=lambda: {"a": torch.tensor(2.0).log(), "b": torch.rand(()) * 3, "c": torch.ones(())},
     no_elements=lambda: torch.randn(0, 4) * 2,
@@ -129,7 +139,9 @@ _add(
     parametrized_weight_norm=lambda: parametrizations.weight_norm(nn.Conv1d(9, 48, 3), dim=2),
     parametrized_spectral_norm=lambda: parametrizations.spectral_norm(nn.Linear(40, 48)),
     parametrized_orthogonal=lambda: parametrizations.orthogonal(nn.Linear(40, 48)),
-    cast_module=lambda: nn.Sequential(nn.Linear(40, 48), nn.BatchNorm1d(48)).to("cpu", torch.float16),
+    cast_module=lambda: nn.Sequential(nn.Linear(40, 48), nn.BatchNorm1d(48)).to(
+        "cpu", torch.float16
+    ),
     skipped_init=lambda: nn.utils.skip_init(nn.Linear, 40, 48).apply(nn.Linear.reset_parameters),
     transformer=lambda: nn.Transformer(16, 2, 2, 2, 32, batch_first=True),
 )

@@ -51,7 +51,9 @@ def assert_like_eager(build, **options):
     assert _ties(ours) == _ties(eager[0])
     for name, theirs in eager[0].items():
         mine = ours[name]
-        assert (mine.shape, mine.dtype, type(mine)) == (theirs.shape, theirs.dtype, type(theirs)), name
+        assert (mine.shape, mine.dtype, type(mine)) == (theirs.shape, theirs.dtype, type(theirs)), (
+            name
+        )
         assert not mine.is_meta, name
         assert not theirs.is_leaf or mine.requires_grad == theirs.requires_grad, name
     for (target, source), *others in zip(*sources, strict=True):

@@ -9,7 +9,9 @@ from pathlib import Path
 import transformers
 from transformers.models.auto import modeling_auto
 
-TYPES = dict(line.split() for line in Path(__file__).with_name("types.txt").read_text().splitlines())
+TYPES = dict(
+    line.split() for line in Path(__file__).with_name("types.txt").read_text().splitlines()
+)
 
 _LIMITS = {
     "depth": {
@@ -35,7 +37,9 @@ _LIMITS = {
         "hidden_dim intermediate_size intermediate_size_mlp mlp_dim n_inner",
     },
 }
-_TASKS = "IMAGE_TEXT_TO_TEXT SPEECH_SEQ_2_SEQ SEQ_TO_SEQ_CAUSAL_LM MASKED_LM CAUSAL_LM OBJECT_DETECTION"
+_TASKS = (
+    "IMAGE_TEXT_TO_TEXT SPEECH_SEQ_2_SEQ SEQ_TO_SEQ_CAUSAL_LM MASKED_LM CAUSAL_LM OBJECT_DETECTION"
+)
 
 
 def constructor(model_type):

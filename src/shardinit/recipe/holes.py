@@ -7,9 +7,27 @@ import torch
 from shardinit.recipe.boxes import Box, Place, translate
 from shardinit.recipe.operators import leaves
 from shardinit.recipe.replay import evaluate
-from shardinit.recipe.steps import Call, Elementwise, Unwritten, View, Whole, Write, reachable, trace
+from shardinit.recipe.steps import (
+    Call,
+    Elementwise,
+    Unwritten,
+    View,
+    Whole,
+    Write,
+    reachable,
+    trace,
+)
 
-_SCATTERS = {"index_put", "index_copy", "index_fill", "scatter", "put", "where", "masked_fill", "masked_scatter"}
+_SCATTERS = {
+    "index_put",
+    "index_copy",
+    "index_fill",
+    "scatter",
+    "put",
+    "where",
+    "masked_fill",
+    "masked_scatter",
+}
 _CONTROLS = ("indices", "index", "mask", "condition")
 _MAX_TRIAL = 2**26  # elements
 

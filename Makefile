@@ -1,0 +1,52 @@
+# Each target builds what it needs in a venv of its own. `make help` lists them.
+PYTHON ?= python3
+TORCH ?= 2.13.0
+VENV ?= .venv
+
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet
+NO_DEPS := $(wildcard requirements/*.no-deps.txt)
+WITH_DEPS := $(filter-out $(NO_DEPS),$(wildcard requirements/*.txt))
+
+.PHONY: help demo test lint sweep zoo bench oldest newest versions clean
+
+help:
+	@grep -E '^[a-z]+:.*## ' Makefile | sed -E 's/:.*## /\t/' | expand -t 12
+
+demo: $(VENV)/.package ## Check that 1, 2 and 3 ranks give one model the same bits
+	$(BIN)/shardinit verify
+
+test: $(VENV)/.tests ## Run the test suite
+	$(BIN)/pytest
+
+lint: $(VENV)/.tests ## Check style, types and import layers
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+sweep: $(VENV)/.tests ## Run the long tests, except the zoo
+	$(BIN)/pytest -m sweep --ignore tests/zoo
+
+zoo: $(VENV)/.tests ## Compare every transformers model type with eager construction
+	$(BIN)/pytest -m sweep tests/zoo
+
+bench: $(VENV)/.tests ## Measure shardinit and its peers, and update docs/performance.md
+	$(BIN)/python -m benchmarks
+
+clean: ## Remove the venvs and everything built
+	rm -rf .venv* build dist
+
+$(VENV)/.runtime: requirements/runtime.txt
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) torch==$(TORCH) -r requirements/runtime.txt
+	touch $@
+
+$(VENV)/.package: $(VENV)/.runtime pyproject.toml CMakeLists.txt $(wildcard native/*)
+	$(PIP) --no-build-isolation --no-deps --editable .
+	touch $@
+
+$(VENV)/.tests: $(WITH_DEPS) $(NO_DEPS) | $(VENV)/.package
+	$(PIP) torch==$(TORCH) $(addprefix -r ,$(WITH_DEPS))
+	$(PIP) --no-deps $(addprefix -r ,$(NO_DEPS))
+	touch $@
