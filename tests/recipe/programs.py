@@ -1,4 +1,4 @@
-"""Random constructors. Draws have keys of their own, so torch can also run them on whole tensors."""
+"""Random constructors. Draws have keys of their own, so torch can run them on whole tensors."""
 
 import random
 
@@ -8,7 +8,7 @@ from shardinit import Key, init
 
 
 def run_program(seed, *, start=None):
-    """Three tensors after a random series of writes. `start(shape)` makes each; else it is drawn."""
+    """Three tensors after random writes. `start(shape)` makes each; else it is drawn."""
     rng = random.Random(seed)
     keys = (Key(seed, str(number)) for number in range(1000))
     tensors = []

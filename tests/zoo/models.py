@@ -79,10 +79,14 @@ def _limit(config, limits):
         elif type(value) is int:
             is_token = field.endswith(("_token_id", "_token_index"))
             values[field] = 1 if is_token and value >= 512 else min(value, limits.get(field, value))
-        elif isinstance(value, list | tuple) and len(value) > 2 and len(value) in depths:
-            if "layer" in field or "block" in field:  # keep two kinds of layer, if there are two
-                second = next((kind for kind in value if kind != value[0]), value[0])
-                values[field] = type(value)([value[0], second])
+        elif _is_per_layer(field, value, depths):  # keep two kinds of layer, if there are two
+            second = next((kind for kind in value if kind != value[0]), value[0])
+            values[field] = type(value)([value[0], second])
     has_mamba = "mamba" in config.model_type or "mamba_n_heads" in values
     if has_mamba and "hidden_size" in limits and "expand" in values and "num_heads" in values:
         values["head_dim"] = config.hidden_size * config.expand // config.num_heads
+
+
+def _is_per_layer(field, value, depths):
+    is_long = isinstance(value, list | tuple) and len(value) > 2 and len(value) in depths
+    return is_long and ("layer" in field or "block" in field)

@@ -77,7 +77,7 @@ class Box(NamedTuple):
     """A request: put the elements at `index` into the output at `out`. The shapes are equal."""
 
     out: Place
-    index: Place
+    index: Place  # type: ignore[assignment]
 
     @staticmethod
     def of(index: Place) -> "Box":

@@ -138,7 +138,7 @@ def _itself(mode: Disguise, func: Function, tensor: Tensor, /, *args: Any, **kwa
 
 
 _ON_RECORDED: dict[object, Function] = {
-    Tensor.device.__get__: lambda *_: _CPU,  # type: ignore[attr-defined]
+    Tensor.device.__get__: lambda *_: _CPU,
     Tensor.is_meta.__get__: lambda *_: False,  # type: ignore[attr-defined]
     Tensor.is_cpu.__get__: lambda *_: True,  # type: ignore[attr-defined]
     Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
@@ -157,5 +157,7 @@ _ON_RECORDED: dict[object, Function] = {
 }
 _ON_REAL: dict[object, Function] = {
     Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
-    **dict.fromkeys([Tensor.__deepcopy__, Tensor.__repr__, Tensor.tolist], _unrecorded),
+    Tensor.__deepcopy__: _unrecorded,
+    Tensor.__repr__: _unrecorded,
+    Tensor.tolist: _unrecorded,
 }

@@ -65,14 +65,13 @@ class _Gather:
             starts = _readdress(index, region, step.stream)
             draw_(out, step.distribution, key_of(step.key, self.replay.seed), 0, (0,), starts)
             return out
-        values: Tensor
         if isinstance(step, Copy) and step.source.dtype == write.dtype:
-            values = yield self._read(step.source, dtype, region, index)
-            return values[: len(index)]
+            source: Tensor = yield self._read(step.source, dtype, region, index)
+            return source[: len(index)]
         if (table := (yield self.replay.table(write))) is not None:
             flat = _readdress(index, region, Place.contiguous(region.shape))
             return to_device(table, index.device)[flat]
-        values = yield compute(
+        values: Tensor = yield compute(
             write, len(index), lambda view, dtype: self._read(view, dtype, region, index)
         )
         return values
@@ -80,7 +79,7 @@ class _Gather:
     def _read(self, view: View, dtype: torch.dtype, region: Place, index: Tensor) -> Task[Tensor]:
         key = (view.state, view.place, region, index, dtype)
         if key not in self.known:
-            if view.place != region:
+            if view.place != region or not region.shape:  # of a scalar, only the first is read
                 index = _readdress(index, region, view.place.expand(region.shape))
             # Ones stand in for padding and for indices outside the region: no op fails on them.
             values = torch.ones(padded(len(index)), dtype=dtype, device=index.device)

@@ -22,9 +22,7 @@ _REGISTRIES = ("_parameters", "_buffers", "_modules")
 
 class Recorded(NamedTuple):
     recipes: dict[int, Recipe]  # by the id of each meta tensor
-    attributes: list[
-        tuple[nn.Module, str, Any]
-    ]  # plain values that `init` set, and that were undone
+    attributes: list[tuple[nn.Module, str, Any]]  # plain values that `init` set, now undone
 
 
 def record_initialiser(

@@ -36,7 +36,7 @@ class Operator:
     returns_nothing: bool
 
     def __str__(self) -> str:
-        return self.op.overloadpacket.__name__
+        return str(self.op.overloadpacket.__name__)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _by_name, (str(self.op),)
@@ -133,4 +133,4 @@ def _is_elementwise(op: Op) -> bool:
 
 
 def _by_name(name: str) -> Operator:
-    return operator(functools.reduce(getattr, name.split("."), torch.ops))  # type: ignore[arg-type]
+    return operator(functools.reduce(getattr, name.split("."), torch.ops))

@@ -27,10 +27,10 @@ _META = torch.device("meta")
 
 class Recorder(DispatchMode):
     def __init__(self, histories: Histories) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.histories = histories
 
-    def __torch_dispatch__(  # type: ignore[override]
+    def __torch_dispatch__(
         self, func: Op, types: Any, args: Sequence[Any] = (), kwargs: Arguments | None = None
     ) -> Any:
         with undisguised():

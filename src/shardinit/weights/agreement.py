@@ -47,7 +47,7 @@ def check_agreement(plan: Plan, ranks: Ranks, *, same_tensors: bool) -> None:
             for name, values in list(disputed.items())[:10]
         )
         raise RecordingError(
-            f"The ranks disagree on the values of {len(disputed)} of the model's tensors: {listed}.\n"
+            f"The ranks disagree on {len(disputed)} of the model's tensors: {listed}.\n"
             "Build the same model on every rank. If its constructor uses Python's or NumPy's "
             "generator, give that one seed on all ranks before defer."
         )

@@ -85,7 +85,7 @@ def _sharded(
 
 
 def _plain(tensors: list[Tensor], device: torch.device) -> list[Tensor]:
-    """Tensors that share a meta storage share the real one. One alone takes no more than it needs."""
+    """Tensors that share a meta storage share the real one. One alone takes only its size."""
     first, place = tensors[0], Place.of(tensors[0])
     if len(tensors) == 1:
         return [

@@ -137,7 +137,7 @@ def _init_weights(model: Any) -> None:
 
 
 def _reset_parameters(model: nn.Module) -> None:
-    """Children first, as constructors run. Torch's attention and transformer keep theirs private."""
+    """Children first, as constructors run. Torch's attention keeps its reset private."""
 
     def reset(module: nn.Module) -> None:
         names = ("reset_parameters", "_reset_parameters")

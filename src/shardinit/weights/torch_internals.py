@@ -30,7 +30,7 @@ class FsdpShard:
         return bool(self._record.pin_memory)
 
     def use(self, padded: Tensor) -> None:
-        """Say that the parameter lies in `padded`, or FSDP2 would copy an uneven shard to pad it."""
+        """Say that the parameter lies in `padded`, or FSDP2 copies an uneven shard to pad it."""
         self._record._sharded_param_data = padded
         self._record.reset_sharded_param()
 
