@@ -23,6 +23,8 @@ def checked_formula(out: Tensor, distribution: Distribution) -> Formula:
     formula = formula_of(distribution, str(out.dtype).removeprefix("torch."))
     if out.layout != torch.strided:
         raise TypeError(f"tensor must be dense, but its layout is {out.layout}.")
+    if out.is_neg():
+        raise ValueError("tensor is a negated view, as after conj().imag. Fill a clone() of it.")
     if not out.is_contiguous() and _may_overlap(out):
         raise ValueError(
             f"tensor has elements that overlap in memory (shape {tuple(out.shape)}, strides "

@@ -21,11 +21,13 @@ class Format:
 
     def above(self, value: float) -> float:
         """The least value of the format that is greater than `value`."""
+        if value == 0:  # the next double is subnormal, which torch.set_flush_denormal makes 0
+            return math.ldexp(1, self.least_exponent)
         return self._round(math.nextafter(value, math.inf), math.ceil)
 
     def below(self, value: float) -> float:
         """The greatest value of the format that is less than `value`."""
-        return self._round(math.nextafter(value, -math.inf), math.floor)
+        return 0.0 - self.above(-value)  # negating would give -0.0
 
     def _round(self, value: float, to_integer: Callable[[float], int]) -> float:
         if math.isinf(value):
