@@ -187,6 +187,28 @@ class Starving(Block):
         return index * 0  # only the first rank receives tokens
 
 
+class Fixed(Block):
+    def route(self, index):  # rounding cannot change these choices
+        return index * 0 + torch.tensor([1, 2])
+
+
+class Choosy(Block):
+    """Few tokens go to the experts, and on some ranks none."""
+
+    def forward(self, x, *, extra=()):
+        h = (self.norm(x) + sum(extra)).flatten(0, 1)
+        chosen = (h[:, 0] > 1.5).nonzero()[:, 0]
+        self.sent = [*getattr(self, "sent", []), len(chosen)]
+        weights, index = self.gate(h[chosen]).softmax(-1).topk(2)
+        h = h.index_add(0, chosen, self.experts(h[chosen], index, weights))
+        return x + self.down(self.up(h.view_as(x)).tanh())
+
+
+class Precise(Toy):
+    def encode(self, x, tokens):
+        return (self.side(x.float()),)
+
+
 class Causal(nn.Module):
     """An unedited transformers model, with its key-value cache left on."""
 
@@ -214,6 +236,13 @@ def llama():
 
 def mixtral(**overrides):
     return Causal("mixtral", num_local_experts=8, **overrides)
+
+
+def starving_mixtral():
+    model = mixtral()
+    for layer in model.lm.model.layers:  # only the first of 4 ranks holds experts 0 and 1
+        layer.mlp.gate.register_forward_hook(lambda _, __, out: (*out[:2], out[2] % 2))
+    return model
 
 
 def qwen3_moe():

@@ -1,8 +1,6 @@
 import copy
 import pickle
 import re
-import warnings
-from pathlib import Path
 
 import pydantic
 import pytest
@@ -10,8 +8,6 @@ import torch
 import yaml
 
 from shardinit import ConfigError, ShardConfig
-
-REAL_FILES = Path(__file__).parents[3] / "shared" / "configs"
 
 TEXT = """\
 sharding_size: 8  # один узел
@@ -140,6 +136,7 @@ MISTAKES = [
     ("ignored_modules: [a.{*}]", "Quote a pattern"),
     ("ignored_modules: &a [*a]", "not a list"),
     ("ignored_modules:\n\t- a", "Replace tabs with spaces"),
+    ("sharding_size:\xa08\npin_memory: no", "Line 1 has a no-break space"),
     ("param_dtype: !!python/name:torch.half", "not the tag"),
     ("sharding_size:8", ":1: expected lines of 'key: value'"),
     ("pin_memory: no\n---\npin_memory: no", ":3: a second document"),
@@ -182,21 +179,29 @@ def test_if_not_strict_an_unknown_key_warns_but_a_wrong_value_raises(load):
         load("pin_memory: maybe", strict=False)
 
 
-@pytest.mark.skipif(not REAL_FILES.is_dir(), reason="MindSpeed-MM's files are not here")
-def test_real_files_mean_what_plain_yaml_says():
+MINDSPEED_STYLE = """\
+sharding_size: auto
+sub_modules_to_wrap:
+  - backbone.blocks.{*}
+  - transformers_modules.Some-Model_2-7B.modeling_some.SomeLayer
+recompute_modules:
+
+reshard_after_forward: False
+param_dtype: "bf16"
+reduce_dtype: fp32
+
+# Experts
+expert_parallel_size: 4
+moe_modules:
+  - backbone.blocks.{0-20,25}.experts
+num_to_forward_prefetch: 1"""
+
+
+def test_a_file_means_what_plain_yaml_says(load):
     dtypes = {"bf16": torch.bfloat16, "fp32": torch.float32}
-    paths = sorted(REAL_FILES.glob("*.yaml"))
-    assert len(paths) >= 15
-    for path in paths:
-        plain = yaml.safe_load(path.read_text())
-        expected = {
-            key: tuple(value) if isinstance(value, list) else dtypes.get(value, value)
-            for key, value in plain.items()
-            if value is not None
-        }
-        if is_null := plain.get("sharding_size", 0) is None:
-            expected["sharding_size"] = 1
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            assert dict(ShardConfig.load(path)) == DEFAULTS | expected, path
-        assert len(caught) == is_null
+    expected = {
+        key: tuple(value) if isinstance(value, list) else dtypes.get(value, value)
+        for key, value in yaml.safe_load(MINDSPEED_STYLE).items()
+        if value is not None
+    }
+    assert dict(load(MINDSPEED_STYLE)) == DEFAULTS | expected

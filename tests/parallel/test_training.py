@@ -1,6 +1,6 @@
 """On real ranks, each with its own batch, every config starts and trains as one process."""
 
-import functools
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -22,7 +22,7 @@ class Case:
     build: Callable
     config: dict
     ranks: int = 4
-    micro: int = 1
+    accumulation: dict = field(default_factory=dict)
     optimiser: dict = field(default_factory=dict)
     tolerance: float = 2e-5
 
@@ -84,19 +84,30 @@ CASES = {
     "ep undivided": Case(partial(Toy, models.Undivided), experts(2)),
     "ep with shared parameters": Case(partial(Toy, models.Normed), experts(2) | RECOMPUTE),
     "ep with no token": Case(partial(Toy, models.Stacked, models.Starving), experts(2) | RECOMPUTE),
+    "ep with no token to send": Case(partial(Toy, models.Stacked, models.Choosy), experts(4)),
     "ep_forward static": Case(partial(Toy, models.OwnStatic), experts(2)),
     "ep_forward method": Case(partial(Toy, models.OwnMethod), experts(2, False)),
     "ep_forward group first": Case(partial(Toy, models.OwnGroupFirst), experts(4)),
-    "everything": Case(moe, EVERYTHING | RECOMPUTE, micro=2),
+    "everything": Case(moe, EVERYTHING | RECOMPUTE, accumulation={"micro": 2}),
+    "no sync": Case(moe, experts(2) | IGNORED, accumulation={"micro": 2, "sync": False}),
     "everything reentrant": Case(moe, EVERYTHING | REENTRANT, optimiser={"fused": True}),
     "bf16": Case(partial(models.frozen, "side"), IGNORED | MIXED | RECOMPUTE, tolerance=0.02),
     "bf16 with fp32 outputs": Case(Toy, MIXED | ALIGN | {"output_dtype": "fp32"}, tolerance=0.02),
+    "bf16 experts": Case(
+        partial(Toy, models.Stacked, models.Fixed), experts(2) | IGNORED | MIXED, tolerance=0.02
+    ),
+    "bf16 beside a float32 module": Case(
+        models.Precise,
+        MIXED | {"ignored_modules": "side", "recompute_modules": "side"},
+        tolerance=0.02,
+    ),
     "llama": Case(models.llama, {"recompute_modules": "LlamaDecoderLayer"}),
     "mixtral": Case(models.mixtral, experts(4, path=HF_EXPERTS) | ALIGN),
     "mixtral eager reentrant": Case(
         partial(models.mixtral, experts_implementation="eager"),
         experts(2, path="MixtralExperts", recompute_modules="MixtralDecoderLayer", use_reentrant=1),
     ),
+    "mixtral with no token": Case(models.starving_mixtral, experts(4, path=HF_EXPERTS)),
     "qwen3_moe": Case(models.qwen3_moe, experts(2, False, HF_EXPERTS) | PREFETCH),
 }
 
@@ -131,22 +142,30 @@ def _train(runs):
         model = built(name, start, case.config)
         initial = model_bytes(model)
         optimiser = optimiser_for(model, **case.optimiser)
-        seen = train(model, optimiser, range(3), dist.get_rank(), case.ranks, micro=case.micro)
+        seen = train(model, optimiser, range(3), dist.get_rank(), case.ranks, **case.accumulation)
         calls = [module.calls for module in model.modules() if hasattr(module, "ep_forward")]
-        results[name, start] = seen | {"initial": initial, "calls": calls}
+        sent = [count for module in model.modules() for count in getattr(module, "sent", ())]
+        results[name, start] = seen | {"initial": initial, "calls": calls, "sent": sent}
     return results
 
 
-@functools.cache
-def trained(ranks):
-    runs = [run for run in RUNS if CASES[run[0]].ranks == ranks]
-    return run_ranks(ranks, _train, runs, timeout=550)
+@pytest.fixture(scope="module")
+def trained(request):
+    """Every selected run, by the number of ranks. They share processes, which saves warming up."""
+    specs = (item.callspec for item in request.session.items if item.module is request.module)
+    runs = defaultdict(list)
+    for spec in specs:
+        runs[CASES[spec.params["name"]].ranks].append((spec.params["name"], spec.params["start"]))
+    return {ranks: run_ranks(ranks, _train, some, timeout=550) for ranks, some in runs.items()}
 
 
 @pytest.mark.parametrize(("name", "start"), RUNS)
-def test_ranks_start_and_train_as_one_process(name, start):
+def test_ranks_start_and_train_as_one_process(trained, name, start):
     case, alone = CASES[name], built(name, start)
-    by_rank = [results[name, start] for results in trained(case.ranks)]
+    by_rank = [results[name, start] for results in trained[case.ranks]]
     assert all(seen["initial"] == model_bytes(alone) for seen in by_rank)
     assert_same_training(by_rank, train_alone(alone), case.tolerance)
     assert by_rank[0]["calls"] == ([3, 3, 3] if name.startswith("ep_forward") else [])
+    if name == "ep with no token to send":
+        sent = [count for seen in by_rank for count in seen["sent"]]
+        assert min(sent) == 0 < max(sent)

@@ -22,12 +22,16 @@ def optimiser_for(model, **options):
     return torch.optim.AdamW(model.parameters(), lr=0.01, eps=1e-4, weight_decay=0.1, **options)
 
 
-def train(model, optimiser, steps, rank=0, ranks=1, *, clip=shardinit.clip_grad_norm_, micro=1):
+def train(
+    model, optimiser, steps, rank=0, ranks=1, *, clip=shardinit.clip_grad_norm_, micro=1, sync=True
+):
     """What a test compares: losses, norms, the first gradients and the last parameters."""
     seen = {"losses": [], "norms": []}
     for step in steps:
         total = 0
-        for tokens in batch(step, rank, ranks).chunk(micro):
+        for index, tokens in enumerate(batch(step, rank, ranks).chunk(micro)):
+            if not sync:
+                model.set_requires_gradient_sync(index == micro - 1)
             loss = model(tokens) / micro
             loss.backward()
             total += loss.item()

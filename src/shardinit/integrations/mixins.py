@@ -1,6 +1,5 @@
 """`shard` and `materialize` as methods of a model, under the names that MindSpeed-MM uses."""
 
-import contextlib
 import inspect
 import re
 from collections.abc import Callable, Iterator
@@ -10,10 +9,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.overrides import TorchFunctionMode
 
 from shardinit import init, weights
-from shardinit.init.keys import keys_are_deferred
+from shardinit.integrations.global_writes import global_writes
 from shardinit.layout import is_distributed, layout_of
 from shardinit.parallel.blocks import is_norm
 from shardinit.parallel.config import ConfigLike, ShardConfig, as_config
@@ -33,6 +31,7 @@ class FSDP2Mixin:
 
     fsdp2_config: ShardConfig
     fsdp2_kwargs: dict[str, Any]
+    _fsdp2_strict = True  # if not, `fully_shard` has given the warnings before `_fully_shard` runs
 
     def fully_shard(
         self,
@@ -52,10 +51,17 @@ class FSDP2Mixin:
         _check_options(model, materialize_options, is_meta)
         config = as_config(fsdp2_config_path, strict=strict)
         _, options = prepare(model, config, process_group, mesh, strict=strict)
-        self.fsdp2_config, self.fsdp2_kwargs = config, options
+        self.fsdp2_config, self.fsdp2_kwargs, self._fsdp2_strict = config, options, strict
         self._fully_shard(options, config)
         if is_meta:
-            weights.materialize(model, process_group=process_group, **materialize_options)
+            try:
+                weights.materialize(model, **materialize_options)
+            except Exception as error:
+                error.add_note(
+                    "The model is sharded, and still on meta. To go on, call "
+                    "shardinit.materialize(model, ...) and then model.post_meta_init()."
+                )
+                raise
         self.post_meta_init()
         return True
 
@@ -66,8 +72,7 @@ class FSDP2Mixin:
         of its calls of torch's `fully_shard`, and ends with the model itself.
         """
         model = _as_module(self)
-        is_checked = fsdp2_config is getattr(self, "fsdp2_config", None)
-        selection = select(model, fsdp2_config, (lambda _: None) if is_checked else None)
+        selection = select(model, fsdp2_config, None if self._fsdp2_strict else lambda _: None)
         wrap_units(model, selection, fsdp2_config, fsdp2_kwargs)
 
     def post_meta_init(self) -> None:
@@ -87,13 +92,14 @@ class WeightInitMixin:
         `_is_initialized` set is skipped. On a sharded model, every rank makes this call.
         """
         model = _as_module(self)
-        slots = slots_of(model)
+        shared = {id(parameter) for parameter, held in slots_of(model).items() if len(held) > 1}
         tied = []
-        with torch.no_grad(), _layout_free_draws():
+        with torch.no_grad():
             for module, scheme in _schemes(model, self._init_weights, set()):
                 if not getattr(module, "_is_initialized", False):
-                    scheme(module)
-                    if isinstance(module, nn.Embedding) and len(slots.get(module.weight, ())) > 1:
+                    with global_writes():
+                        scheme(module)
+                    if isinstance(module, nn.Embedding) and id(module.weight) in shared:
                         tied.append(module)
             for embedding in tied:  # a head has drawn its padding row again
                 _zero_padding(embedding)
@@ -102,7 +108,7 @@ class WeightInitMixin:
         """Initialise the tensors that `module` holds itself."""
         if getattr(module, "_is_initialized", False):
             return
-        with torch.no_grad(), _layout_free_draws():
+        with torch.no_grad(), global_writes():
             if isinstance(module, nn.MultiheadAttention):
                 module._reset_parameters()
                 return
@@ -168,30 +174,3 @@ def _zero_padding(embedding: nn.Embedding | nn.EmbeddingBag) -> None:
     for piece in layout_of(embedding.weight).pieces:
         if 0 <= (local_row := row - piece.window.offsets[0]) < len(piece.tensor):
             piece.tensor[local_row].zero_()
-
-
-def _layout_free_draws() -> contextlib.AbstractContextManager[Any]:
-    """The recorder makes draws independent of the layout by itself."""
-    return contextlib.nullcontext() if keys_are_deferred() else _OurDraws()
-
-
-def _uniform_(tensor: Tensor, /, *bounds: float, generator: Any = None, **named: float) -> Tensor:
-    a, b = (*bounds, *(named.get("from", 0.0), named.get("to", 1.0))[len(bounds) :])
-    return init.uniform_(tensor, a, b, generator=generator)
-
-
-class _OurDraws(TorchFunctionMode):
-    """Send in-place draws to `shardinit.init`. On the CPU, torch gives every rank equal shards."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return _DRAWS.get(func, func)(*args, **(kwargs or {}))
-
-
-# The other initialisers of torch are hidden from a mode, but draw through the two methods.
-_DRAWS: dict[object, Callable[..., Tensor]] = {
-    Tensor.normal_: init.normal_,
-    Tensor.uniform_: _uniform_,
-    nn.init.normal_: init.normal_,
-    nn.init.uniform_: init.uniform_,
-    nn.init.kaiming_uniform_: init.kaiming_uniform_,
-}

@@ -43,10 +43,10 @@ def dispatch(
     counts = torch.stack([sent, received]).view(2, group.size(), -1)
     sent_to, received_from = counts.sum(-1).tolist()
 
-    rows = _Exchange.apply(tokens[order // top_k], sent_to, received_from, group)
+    rows = _exchange(tokens[order // top_k], sent_to, received_from, group)
     local_ids = torch.arange(counts.shape[-1], device=rows.device).repeat(group.size())
     ids = local_ids.repeat_interleave(received, output_size=len(rows))
-    rows = _Exchange.apply(_run_local(forward, rows, ids), received_from, sent_to, group)
+    rows = _exchange(_run_local(forward, rows, ids), received_from, sent_to, group)
 
     chosen = rows[order.argsort()].view(len(tokens), top_k, rows.shape[-1])
     output: Tensor = (chosen * top_k_weights.reshape(len(tokens), top_k, 1)).sum(1)
@@ -85,4 +85,7 @@ class _Exchange(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        return _Exchange.apply(grad, *ctx.opposite), None, None, None
+        return _exchange(grad, *ctx.opposite), None, None, None
+
+
+_exchange: Forward = _Exchange.apply

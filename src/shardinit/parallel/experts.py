@@ -113,9 +113,9 @@ def _call_problem(module: nn.Module) -> str | None:
             "has no ep_forward, and its forward is not (hidden_states, top_k_index, top_k_weights)."
             + (f" Did you mean its child {inner[0]!r}?" if inner else " Add an ep_forward.")
         )
-    if _count(module) is None:
+    if (count := _count(module)) is None:
         return "has flattened experts, so it needs a num_experts attribute."
-    if _count(module) in (len(buffer) for buffer in module.buffers() if buffer.ndim):
+    if count in (len(buffer) for buffer in module.buffers() if buffer.ndim):
         return "has a buffer for each expert, which is not split. Add an ep_forward that slices it."
     return None
 
@@ -149,7 +149,7 @@ def _split(parameter: nn.Parameter, mesh: DeviceMesh) -> nn.Parameter:
 def _forward(experts: _Experts, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
     module, group = experts.module, experts.mesh.get_group()
     weights = [getattr(slot.module, slot.name).to_local() for slot in experts.slots]
-    link, *views = _Scale.apply(1 / group.size(), *weights)
+    link, *views = _scale(1 / group.size(), *weights)
     with reading(dict(zip(experts.slots, views, strict=True))):
         if callable(ep_forward := getattr(module, "ep_forward", None)):
             with _attributes(module, {"forward": forward}):  # so that it may call `self.forward`
@@ -209,3 +209,6 @@ class _Scale(torch.autograd.Function):
     def backward(ctx: Any, _: Tensor, *grads: Tensor) -> tuple[Tensor | None, ...]:
         pairs = zip(grads, ctx.needs_input_grad[1:], strict=True)
         return None, *(grad * ctx.factor if needed else None for grad, needed in pairs)
+
+
+_scale: Forward = _Scale.apply

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from shardinit.parallel.holders import Slot
+from shardinit.parallel.torch_internals import flatten
 
 Forward = Callable[..., Any]
 
@@ -37,14 +37,6 @@ def reading(views: Mapping[Slot, Tensor]) -> Iterator[None]:
             slot.module._parameters[slot.name] = parameter
 
 
-def flatten(
-    tree: object, is_leaf: Callable[[Any], bool] | None = None
-) -> tuple[list[Any], Callable[[Any], Any]]:
-    """The leaves of nested containers, and a function that puts new ones in their places."""
-    leaves, spec = pytree.tree_flatten(tree, is_leaf)
-    return leaves, functools.partial(pytree.tree_unflatten, treespec=spec)
-
-
 def needs_grad(value: object) -> bool:
     return isinstance(value, Tensor) and value.requires_grad
 
@@ -57,7 +49,7 @@ def depending_on(link: Tensor, output: Any) -> Any:
     leaves, rebuild = flatten(output)
     if not link.requires_grad or not any(map(needs_grad, leaves)):
         return output
-    return rebuild([_Link.apply(leaf, link) if needs_grad(leaf) else leaf for leaf in leaves])
+    return rebuild([_link(leaf, link) if needs_grad(leaf) else leaf for leaf in leaves])
 
 
 class _Link(torch.autograd.Function):
@@ -68,3 +60,6 @@ class _Link(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return grad, None
+
+
+_link: Forward = _Link.apply

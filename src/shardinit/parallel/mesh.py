@@ -8,7 +8,9 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from shardinit.layout import Ranks
 from shardinit.parallel.config import ShardConfig, located, refuse
+from shardinit.parallel.torch_internals import groups_joined
 
 
 @dataclass(frozen=True)
@@ -93,12 +95,26 @@ class DataRanks:
         # DeviceMesh(...) needs every rank of the world, each with the same arguments.
         here = (grid == dist.get_rank()).nonzero()[0].tolist()
         lines = [grid[(*here[:i], slice(None), *here[i + 1 :])] for i in range(grid.ndim)]
+        self._level_group_counts()
         groups = [self._group(line.tolist()) for line in lines]
         return DeviceMesh.from_group(groups, self.device_type, grid, mesh_dim_names=tuple(axes))
+
+    def _level_group_counts(self) -> None:
+        """Ranks that are in different numbers of groups would name a new one differently, and hang.
+
+        Those that are behind catch up with groups of their own.
+        """
+        groups = [self.group] if self.user_mesh is None else self.user_mesh.get_all_groups()
+        most = int(Ranks(tuple(groups)).max(torch.tensor([groups_joined()], device="cpu")))
+        for _ in range(most - groups_joined()):
+            self._new_group([dist.get_rank()])
 
     def _group(self, ranks: list[int]) -> dist.ProcessGroup:
         if ranks == dist.get_process_group_ranks(self.group):
             return self.group
+        return self._new_group(ranks)
+
+    def _new_group(self, ranks: list[int]) -> dist.ProcessGroup:
         backend = None if _backends(self.group) == _backends(None) else dist.get_backend(self.group)
         group: dist.ProcessGroup = dist.new_group(
             ranks, backend=backend, use_local_synchronization=True

@@ -91,6 +91,8 @@ def _syntax_message(error: yaml.MarkedYAMLError, name: str) -> str:
     text = (mark.buffer or "").splitlines()
     shown = text[mark.line].strip("\0") if mark.line < len(text) else ""
     hint = "Replace tabs with spaces." if "\t" in shown else _QUOTE_HINT if "{" in shown else ""
+    if pasted := [number for number, line in enumerate(text, 1) if "\xa0" in line.split("#")[0]]:
+        hint = f"Line {pasted[0]} has a no-break space. Replace it with a plain one."
     context = f" {error.context}" if error.context else ""
     return f"{name}:{mark.line + 1}: not valid YAML{context}: {error.problem}. {hint}".strip()
 

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from shardinit.parallel.forwards import Forward, flatten, needs_grad, wrap_forward
+from shardinit.parallel.forwards import Forward, needs_grad, wrap_forward
+from shardinit.parallel.torch_internals import flatten
 
 
 def recompute(module: nn.Module, *, use_reentrant: bool) -> None:

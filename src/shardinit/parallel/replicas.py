@@ -17,6 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor, Replicate
 from torch.utils.module_tracker import ModuleTracker
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from shardinit.names import named_modules, parents
 from shardinit.parallel.blocks import has_forward
@@ -24,6 +25,9 @@ from shardinit.parallel.forwards import Forward, depending_on, reading, wrap_for
 from shardinit.parallel.holders import Slot, Slots, replace
 from shardinit.parallel.mesh import device_of
 from shardinit.parallel.selection import is_under
+from shardinit.parallel.torch_internals import flatten
+
+_UNCAST = WeakTensorKeyDictionary()  # for each view in `param_dtype`, the one it was cast from
 
 
 @dataclass(frozen=True)
@@ -86,27 +90,43 @@ def _replica(parameter: nn.Parameter, mesh: DeviceMesh) -> nn.Parameter:
 
 
 def _forward(scope: _Scope, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-    current = {slot: slot.module._parameters[slot.name] for slot in scope.slots}
+    current: dict[Slot, Any] = {slot: slot.module._parameters[slot.name] for slot in scope.slots}
     # Where a module above has put in a view already, the slot holds no Parameter.
-    held = {slot: tensor for slot, tensor in current.items() if isinstance(tensor, nn.Parameter)}
-    # An ignored module that is called on its own gets inputs that no unit has cast.
-    is_alone = scope.is_ignored and not ModuleTracker().is_bw
-    dtype = None if is_alone else scope.policy.param_dtype
-    parameters = dict.fromkeys(held.values())
-    views = {p: _view(p, scope.mesh, dtype) for p in parameters if not p.requires_grad}
+    parameters = dict.fromkeys(t for t in current.values() if isinstance(t, nn.Parameter))
+    views = {p: _view(p, scope.mesh) for p in parameters if not p.requires_grad}
     trainable, link = [p for p in parameters if p.requires_grad], None
     if trainable:
-        link, *tracked = _Read.apply(scope, dtype, *trainable)
+        link, *tracked = _read(scope, *trainable)
         views.update(zip(trainable, tracked, strict=True))
-    with reading({slot: views[parameter] for slot, parameter in held.items()}):
+    if (dtype := scope.policy.param_dtype) is not None:
+        if scope.is_ignored and _keeps_its_dtype(dtype, bool(parameters), [args, kwargs]):
+            views |= {tensor: _UNCAST[tensor] for tensor in current.values() if tensor in _UNCAST}
+        else:
+            views = {parameter: _cast(view, dtype) for parameter, view in views.items()}
+    with reading({slot: views[tensor] for slot, tensor in current.items() if tensor in views}):
         output = forward(*args, **kwargs)
     return output if link is None else depending_on(link, output)
 
 
-def _view(parameter: Tensor, mesh: DeviceMesh, dtype: torch.dtype | None) -> Tensor:
+def _keeps_its_dtype(dtype: torch.dtype, is_outermost: bool, inputs: object) -> bool:
+    """An ignored module follows its inputs: a model may call its autoencoder with `x.float()`."""
+    tensors = (leaf for leaf in flatten(inputs)[0] if isinstance(leaf, Tensor))
+    if given := {tensor.dtype for tensor in tensors if tensor.is_floating_point()}:
+        return dtype not in given
+    return is_outermost and not ModuleTracker().is_bw  # called on its own, and not to recompute
+
+
+def _cast(view: Tensor, dtype: torch.dtype) -> Tensor:
+    if not view.is_floating_point() or view.dtype == dtype:
+        return view
+    cast = view.to(dtype)
+    _UNCAST[cast] = view
+    return cast
+
+
+def _view(parameter: Tensor, mesh: DeviceMesh) -> Tensor:
     is_replica = isinstance(parameter, DTensor) and parameter.device_mesh == mesh
-    tensor = (_local(parameter) if is_replica else parameter).detach()
-    return tensor.to(dtype) if dtype is not None and tensor.is_floating_point() else tensor
+    return (_local(parameter) if is_replica else parameter).detach()
 
 
 def _local(tensor: Tensor) -> Tensor:
@@ -117,18 +137,19 @@ class _Read(torch.autograd.Function):
     """A link and the parameters' views. Backward makes one all-reduce for each mesh axis."""
 
     @staticmethod
-    def forward(
-        ctx: Any, scope: _Scope, dtype: torch.dtype | None, *parameters: Tensor
-    ) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, scope: _Scope, *parameters: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
         ctx.scope, ctx.parameters = scope, parameters
         link = torch.empty(0, device=parameters[0].device)
-        return link, *(_view(parameter, scope.mesh, dtype) for parameter in parameters)
+        return link, *(_view(parameter, scope.mesh) for parameter in parameters)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, _: None, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, None, *_average(ctx.parameters, grads, ctx.scope)
+        return None, *_average(ctx.parameters, grads, ctx.scope)
+
+
+_read: Forward = _Read.apply
 
 
 def _average(

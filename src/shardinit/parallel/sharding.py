@@ -16,6 +16,7 @@ from shardinit.parallel.holders import Slots, owner, slots_of, units_above
 from shardinit.parallel.mesh import DataRanks
 from shardinit.parallel.replicas import replicate, unshardable
 from shardinit.parallel.selection import Modules, Selection, is_under, select
+from shardinit.parallel.torch_internals import make_contiguous
 from shardinit.parallel.units import inner_options, wrap_units
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -29,7 +30,7 @@ def shard(
     mesh: DeviceMesh | None = None,
     strict: bool = True,
 ) -> _Model:
-    """Apply FSDP2 to `model` in place, and return it. No value changes, and no tensor is sent.
+    """Apply FSDP2 to `model` in place, and return it. No value changes, and no weight is sent.
 
     Args:
         model: A deferred model, or one that has the same values on every rank.
@@ -71,9 +72,9 @@ def prepare(
     whole = _kept_whole(model, slots, selection, experts)
 
     options = _options(config, ranks.dense_mesh(config))
-    for parameter in slots:
+    for parameter, (slot, *_) in slots.items():
         if not parameter.is_contiguous():  # FSDP2 refuses those
-            parameter.data = parameter.data.contiguous()
+            make_contiguous(slot.module, parameter)
     if whole:
         options["ignored_params"] = replicate(
             model, whole, selection.ignored, options["mesh"], options["mp_policy"]

@@ -1,0 +1,27 @@
+"""The private parts of torch that sharding relies on."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+from torch.distributed import distributed_c10d
+from torch.utils import _pytree as pytree
+
+
+def flatten(
+    tree: object, is_leaf: Callable[[Any], bool] | None = None
+) -> tuple[list[Any], Callable[[Any], Any]]:
+    """The leaves of nested containers, and a function that puts new ones in their places."""
+    leaves, spec = pytree.tree_flatten(tree, is_leaf)
+    return leaves, functools.partial(pytree.tree_unflatten, treespec=spec)
+
+
+def make_contiguous(module: nn.Module, parameter: nn.Parameter) -> None:
+    """By the way that `Module.to` goes, which a deferred module's recipes follow."""
+    module._apply(lambda t: t.contiguous() if t is parameter else t, recurse=False)
+
+
+def groups_joined() -> int:
+    """How many groups this rank is in. Torch puts that in the name of a group made locally."""
+    return len(distributed_c10d._world.pg_names)
