@@ -14,8 +14,8 @@ from shardinit.recipe.naming import name_draws
 from shardinit.recipe.operators import leaves
 from shardinit.recipe.recipe import Recipe, check_written
 from shardinit.recipe.recording import fill_strays, recording
-from shardinit.recipe.slots import slots, ties
-from shardinit.recipe.stand_ins import adopt, standing_in
+from shardinit.recipe.slots import Slot, slots, ties
+from shardinit.recipe.stand_ins import adopt, standing_in, untie
 
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
 
@@ -45,37 +45,53 @@ def record_initialiser(
     return recipe
 
 
-def record_init(model: nn.Module, init: Callable[[nn.Module], object]) -> Recorded:
-    """The recipes that `init(model)` gives, on global shapes. The model is left as it was."""
+def record_init(
+    model: nn.Module, init: Callable[[nn.Module], object], *, makes_ties: bool = False
+) -> Recorded:
+    """The recipes that `init(model)` gives, on global shapes. The model is left as it was.
+
+    An `init` that `makes_ties` starts with none, as it does in a constructor. Otherwise a head
+    would be drawn over the embedding that it is tied to, and over its padding row.
+    """
     histories = Histories(EarlierRecordings())
     before = slots(model)
     adopt(histories, before)
+    groups = ties(slot for slot in before if slot.tensor.is_meta)
     attributes: list[tuple[nn.Module, str, Any]] = []
     with standing_in(histories, before), _undone(model, attributes):
+        if makes_ties:
+            untie(histories, groups)
         with torch.no_grad(), recording(histories):
             init(model)
-        after = {slot.name: slot for slot in slots(model)}
-        names = {slot.name for slot in before}
-        changed = [
-            name for name, slot in after.items() if name not in names and slot.tensor.is_meta
-        ]
-        views = {}
-        for tied in ties(slot for slot in before if slot.tensor.is_meta):
-            name, old = tied[0].name, tied[0].tensor
-            new = after[name].tensor if name in after else None
-            if new is None or new.shape != old.shape:
-                changed.append(name)
-            else:
-                views[id(old)] = (name, histories.read(new), old.dtype)
-        if changed:
-            raise RecordingError(
-                f"The model's init adds, removes or reshapes {', '.join(changed)}. It may only "
-                "write values. Make such changes with shardinit.defer(edit, model)."
-            )
+        after = {slot.name: slot.tensor for slot in slots(model)}
+        _check_same_tensors(before, after)
+        views = [(tied[0].name, histories.read(after[tied[0].name])) for tied in groups]
     fill_strays(histories, set())
-    name_draws([(name, view) for name, view, _ in views.values()])
-    recipes = {key: Recipe(view).cast(dtype) for key, (_, view, dtype) in views.items()}
+    if makes_ties and any(
+        after[s.name] is not after[tied[0].name] for tied in groups for s in tied
+    ):
+        return record_init(model, init)  # some tie is the user's own
+    name_draws(views)
+    recipes = {
+        id(tied[0].tensor): Recipe(view).cast(tied[0].tensor.dtype)
+        for tied, (_, view) in zip(groups, views, strict=True)
+    }
     return Recorded(recipes, attributes)
+
+
+def _check_same_tensors(before: list[Slot], after: dict[str, Tensor]) -> None:
+    old = {slot.name: slot.tensor for slot in before}
+    changed = [name for name, tensor in after.items() if tensor.is_meta and name not in old]
+    changed += [
+        name
+        for name, tensor in old.items()
+        if tensor.is_meta and (name not in after or after[name].shape != tensor.shape)
+    ]
+    if changed:
+        raise RecordingError(
+            f"The model's init adds, removes or reshapes {', '.join(changed)}. It may only "
+            "write values. Make such changes with shardinit.defer(edit, model)."
+        )
 
 
 @contextlib.contextmanager

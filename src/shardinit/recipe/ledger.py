@@ -5,13 +5,13 @@ and pickling. It follows casts and new ties, and marks a recipe as lost after an
 """
 
 import functools
+import threading
 import weakref
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
 from typing import Any
 
 from torch import Tensor, UntypedStorage, nn
-from torch.nn.modules import module as hooks
-from torch.utils.hooks import RemovableHandle
 
 from shardinit.init.keys import keys_are_deferred
 from shardinit.layout import is_distributed
@@ -20,6 +20,7 @@ from shardinit.recipe.recipe import Recipe
 from shardinit.recipe.slots import LEDGER, Slot, registered_slots
 from shardinit.recipe.steps import View
 from shardinit.recipe.torch_internals import version
+from shardinit.recipe.watch import watch
 
 
 class Entry:
@@ -33,9 +34,9 @@ class Entry:
         self.tensor, self.is_guess = tensor, is_guess
         self.renew(recipe)
         _ENTRIES[id(tensor)] = self
-        if not _HOOKS:
-            _HOOKS.append(hooks.register_module_parameter_registration_hook(_on_assignment))
-            _HOOKS.append(hooks.register_module_buffer_registration_hook(_on_assignment))
+        with _LOCK:
+            if not _WATCH:
+                _WATCH.append(watch(_on_assignment, _is_watched))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Entry, (self.recipe_of(self.tensor), self.tensor, self.is_guess)
@@ -63,7 +64,8 @@ class Entry:
 Ledger = dict[str, Entry | None]  # None: `to_empty` gave the tensor memory, and no values
 
 _ENTRIES: weakref.WeakValueDictionary[int, Entry] = weakref.WeakValueDictionary()
-_HOOKS: list[RemovableHandle] = []
+_WATCH: list[ExitStack] = []  # one item while there are entries
+_LOCK = threading.Lock()
 
 
 def ledger_of(module: nn.Module) -> Ledger:
@@ -97,8 +99,9 @@ def forget(modules: Iterable[nn.Module]) -> None:
     for module in modules:
         if vars(module).pop(LEDGER, None) is not None:
             del vars(module)["_apply"]
-    while _HOOKS and not _ENTRIES:
-        _HOOKS.pop().remove()
+    with _LOCK:
+        if _WATCH and not _ENTRIES:
+            _WATCH.pop().close()
 
 
 class EarlierRecordings:
@@ -118,6 +121,12 @@ class EarlierRecordings:
 
 def _storage(tensor: Tensor) -> UntypedStorage | None:
     return None if is_distributed(tensor) else tensor.untyped_storage()
+
+
+def _is_watched(tensor: Tensor) -> bool:
+    """FSDP2 puts its DTensors in place unseen, so any meta one may stand for a deferred tensor."""
+    could_be = id(tensor) in _ENTRIES or is_distributed(tensor)
+    return could_be and tensor.is_meta and not keys_are_deferred()
 
 
 def _on_assignment(module: nn.Module, path: str, tensor: Tensor | None) -> None:

@@ -14,7 +14,7 @@ from shardinit.recipe.gather import gather_rows
 from shardinit.recipe.holes import describe_holes, holes
 from shardinit.recipe.operators import replace
 from shardinit.recipe.replay import Replay
-from shardinit.recipe.schedule import MAX_SCRATCH_BYTES, peak_scratch, schedule
+from shardinit.recipe.schedule import MAX_SCRATCH_BYTES, schedule, scratch_bytes
 from shardinit.recipe.steps import (
     Constant,
     Copy,
@@ -126,13 +126,13 @@ def check_written(recipes: Iterable[tuple[str, Recipe]], advice: str) -> None:
 
 def check_scratch(name: str, recipe: Recipe, max_scratch_bytes: int) -> None:
     """Raise if the steps that need whole tensors would pass the limit on any window."""
-    if recipe.view.traits.calls:
-        peak, call = peak_scratch(schedule(recipe.view.live))
-        if call is not None and peak > max_scratch_bytes:
+    needs = scratch_bytes(schedule(recipe.view.live)) if recipe.view.traits.calls else {}
+    for call, count in needs.items():
+        if count > max_scratch_bytes:
             raise RecordingError(
                 f"{name} depends on {call.operator} ({call.line}), which needs whole tensors: "
-                f"{peak:,} bytes on each rank, but max_scratch_bytes is {max_scratch_bytes:,}. "
-                "Raise max_scratch_bytes, or give the tensor a rule."
+                f"{max(needs.values()):,} bytes on each rank, but max_scratch_bytes is "
+                f"{max_scratch_bytes:,}. Raise max_scratch_bytes, or give the tensor a rule."
             )
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor, UntypedStorage
+from torch.nn.parameter import is_lazy
 
 from shardinit.init import trunc_normal_
 from shardinit.init.keys import deferred_keys
@@ -14,7 +15,7 @@ from shardinit.init.patching import patched
 from shardinit.recipe.disguise import Disguise
 from shardinit.recipe.histories import Histories
 from shardinit.recipe.recorder import Recorder
-from shardinit.recipe.torch_internals import is_wrapper, swap_contents
+from shardinit.recipe.torch_internals import is_wrapper, swap_contents, undisguised
 
 _MAX_STRAY_BYTES = 64 * 2**20
 
@@ -55,13 +56,14 @@ def fill_strays(histories: Histories, kept: set[UntypedStorage]) -> None:
     """
     strays = {*histories.states, *histories.borrowed} - kept - histories.adopted
     strays = {storage for storage in strays if storage.nbytes() <= _MAX_STRAY_BYTES}
-    for found in gc.get_objects() if strays else ():
-        if (
-            issubclass(type(found), Tensor)
-            and found.is_meta
-            and found.layout == torch.strided
-            and not is_wrapper(found)
-            and found.untyped_storage() in strays
-            and histories.is_known(found)
-        ):
-            swap_contents(found, histories.values(found, "defer"))
+    with undisguised():  # these are anyone's tensors, and some subclasses raise when asked
+        for found in gc.get_objects() if strays else ():
+            if (
+                issubclass(type(found), Tensor)
+                and found.is_meta
+                and found.layout == torch.strided
+                and not (is_wrapper(found) or is_lazy(found))
+                and found.untyped_storage() in strays
+                and histories.is_known(found)
+            ):
+                swap_contents(found, histories.values(found, "defer"))

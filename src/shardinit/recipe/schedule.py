@@ -35,17 +35,16 @@ def schedule(writes: Iterable[Write]) -> list[Job]:
     return list(jobs.values())
 
 
-def peak_scratch(jobs: Iterable[Job]) -> tuple[int, Call | None]:
-    """The most bytes that whole tensors take at once, and the call that is running then."""
-    held, peak, culprit = 0, 0, None
+def scratch_bytes(jobs: Iterable[Job]) -> dict[Call, int]:
+    """What whole tensors take while each call runs."""
+    held, needs = 0, {}
     for work, frees in jobs:
         if isinstance(work, Call):
             held += _result_bytes(work)
             inputs = sum(view.place.numel * view.dtype.itemsize for view in work.inputs)
-            if held + inputs > peak:
-                peak, culprit = held + inputs, work
+            needs[work] = held + inputs
         held -= sum(map(_result_bytes, frees))
-    return peak, culprit
+    return needs
 
 
 def _result_bytes(call: Call) -> int:

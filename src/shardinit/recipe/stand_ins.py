@@ -12,6 +12,7 @@ from shardinit.recipe.recipe import Recipe
 from shardinit.recipe.slots import Slot, registered_slots, ties
 from shardinit.recipe.steps import Literal, View
 from shardinit.recipe.torch_internals import alike, is_wrapper
+from shardinit.recipe.watch import own_data
 
 
 def adopt(histories: Histories, found: Iterable[Slot]) -> None:
@@ -42,6 +43,14 @@ def standing_in(histories: Histories, found: Iterable[Slot]) -> Iterator[dict[in
         restore(modules.values(), originals)
 
 
+def untie(histories: Histories, groups: Iterable[list[Slot]]) -> None:
+    """Leave each tensor in its first slot, and put an unwritten one in the others."""
+    for first, *others in groups:
+        for slot in others:
+            if slot.kind != "attribute" and (slot.module, slot.path) != (first.module, first.path):
+                _put(slot, _unwritten(histories, slot.tensor))
+
+
 def restore(modules: Iterable[nn.Module], originals: dict[int, Tensor]) -> None:
     for module in modules:
         for slot in list(registered_slots(module)):
@@ -53,9 +62,8 @@ def _stand_in(histories: Histories, tied: list[Slot]) -> Tensor:
     if tensor.layout != torch.strided or tensor.is_quantized:
         return tensor
     if tensor.is_meta and not is_wrapper(tensor):
-        return alike(tensor, tensor.data)  # the same storage, with a version of its own
-    twin = alike(tensor, torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
-    histories.start(twin)
+        return alike(tensor, own_data(tensor))
+    twin = _unwritten(histories, tensor)
     if tensor.is_meta:
         recipe = recipe_of(tied)
     elif is_wrapper(tensor):
@@ -64,6 +72,12 @@ def _stand_in(histories: Histories, tied: list[Slot]) -> Tensor:
         recipe = Recipe(View.of(Literal(tensor.detach()), tuple(tensor.shape), tensor.dtype))
     if recipe is not None:
         histories.adopt(twin, recipe.view)
+    return twin
+
+
+def _unwritten(histories: Histories, tensor: Tensor) -> Tensor:
+    twin = alike(tensor, torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
+    histories.start(twin)
     return twin
 
 

@@ -124,7 +124,8 @@ def _find_recipes(
             init, where = _init_weights, "init_weights()"
         elif init is None:
             init, where = _reset_parameters, "reset_parameters()"
-        by_id, attributes = record_init(model, init)
+        makes_ties = init is _init_weights and hasattr(model, "tie_weights")
+        by_id, attributes = record_init(model, init, makes_ties=makes_ties)
         recipes = {target: by_id[id(target.tensor)] for target in targets}
         where += ", build the model with shardinit.defer"
     named = ((target.name, recipe) for target, recipe in recipes.items())
