@@ -11,7 +11,7 @@ WITH_DEPS := $(filter-out $(NO_DEPS),$(wildcard requirements/*.txt))
 .PHONY: help demo test lint sweep zoo bench oldest newest versions clean
 
 help:
-	@grep -E '^[a-z]+:.*## ' Makefile | sed -E 's/:.*## /\t/' | expand -t 12
+	@grep -hE '^[a-z]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 12
 
 demo: $(VENV)/.package ## Check that 1, 2 and 3 ranks give one model the same bits
 	$(BIN)/shardinit verify
@@ -50,3 +50,5 @@ $(VENV)/.tests: $(WITH_DEPS) $(NO_DEPS) | $(VENV)/.package
 	$(PIP) torch==$(TORCH) $(addprefix -r ,$(WITH_DEPS))
 	$(PIP) --no-deps $(addprefix -r ,$(NO_DEPS))
 	touch $@
+
+include native/checks.mk

@@ -16,7 +16,6 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import shardinit
 from shardinit import RecordingError
 from tests.checks.collectives import count_collectives
-from tests.recipe.constructors import holding
 from tests.support.bits import model_bytes
 from tests.support.eager import materialized
 from tests.support.models import Net, llama, shard_llama

@@ -152,10 +152,15 @@ def replay_(
 
 
 def replay_rows(
-    recipe: Recipe, rows: Tensor, columns: Sequence[slice], *, seed: int | None
+    recipe: Recipe,
+    rows: Tensor,
+    columns: Sequence[slice],
+    *,
+    seed: int | None,
+    max_scratch_bytes: int = MAX_SCRATCH_BYTES,
 ) -> Tensor:
     """`whole[rows][:, *columns]`, at a cost that follows the number of rows. No host syncs."""
-    check_scratch("The table", recipe, MAX_SCRATCH_BYTES)
+    check_scratch("The table", recipe, max_scratch_bytes)
     place = recipe.view.place
     row = Place(place.offset, place.shape[1:], place.strides[1:])
     for dim, part in enumerate(columns):

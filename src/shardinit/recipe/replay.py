@@ -218,7 +218,7 @@ def _copy(out: Tensor, values: Tensor) -> None:
 
 
 def to_device(values: Tensor, device: torch.device) -> Tensor:
-    """Move CPU values without making the host wait, where the device allows that."""
+    """Move values without making the host wait, where the device allows that."""
     if values.device == device:
         return values
     if device.type == "cuda":
@@ -227,7 +227,7 @@ def to_device(values: Tensor, device: torch.device) -> Tensor:
 
 
 def _flat(values: Tensor) -> Tensor:
-    return values.detach().resolve_conj().resolve_neg().cpu().contiguous().view(-1)
+    return to_device(values.detach().resolve_conj().resolve_neg(), CPU).contiguous().view(-1)
 
 
 def evaluate(view: View, seed: int | None = None, unwritten: int = 0) -> Tensor:

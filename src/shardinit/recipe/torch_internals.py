@@ -50,7 +50,8 @@ def swap_contents(tensor: Tensor, values: Tensor) -> None:
     """Make the object `tensor` hold `values`. Unlike `swap_tensors`, keep attributes and hooks."""
     hooks = ("_backward_hooks", "_post_accumulate_grad_hooks")
     kept = {name: getattr(tensor, name) for name in hooks}
-    values.requires_grad_(tensor.requires_grad and tensor.is_leaf)
+    # A new object, since the swap refuses one that a profiler has seen as an op's input.
+    values = values.detach().requires_grad_(tensor.requires_grad and tensor.is_leaf)
     torch._C._swap_tensor_impl(tensor, values)
     for name, registered in kept.items():
         if registered is not None and tensor.requires_grad:
