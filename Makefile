@@ -2,13 +2,18 @@
 PYTHON ?= python3
 TORCH ?= 2.13.0
 VENV ?= .venv
+OLDEST_PYTHON ?= python3.11
+NEWEST_PYTHON ?= python3.13
 
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
-NO_DEPS := $(wildcard requirements/*.no-deps.txt)
-WITH_DEPS := $(filter-out $(NO_DEPS),$(wildcard requirements/*.txt))
+# Each release of TorchRec works with one release of torch.
+REQUIREMENTS := $(filter-out $(if $(filter 2.13.%,$(TORCH)),,requirements/torchrec%), \
+	$(wildcard requirements/*.txt))
+NO_DEPS := $(filter %.no-deps.txt,$(REQUIREMENTS))
+WITH_DEPS := $(filter-out $(NO_DEPS),$(REQUIREMENTS))
 
-.PHONY: help demo test lint sweep zoo bench oldest newest versions clean
+.PHONY: help demo test lint sweep zoo bench versions oldest newest packages clean
 
 help:
 	@grep -hE '^[a-z]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 12
@@ -33,6 +38,17 @@ zoo: $(VENV)/.tests ## Compare every transformers model type with eager construc
 
 bench: $(VENV)/.tests ## Measure shardinit and its peers, and update docs/performance.md
 	$(BIN)/python -m benchmarks
+
+versions: oldest newest ## Run the suite on the oldest and the newest torch (several GB each)
+
+oldest:
+	$(MAKE) test VENV=.venv-oldest TORCH=2.11.0 PYTHON=$(OLDEST_PYTHON)
+
+newest:
+	$(MAKE) test VENV=.venv-newest TORCH=2.16.0 PYTHON=$(NEWEST_PYTHON)
+
+packages: ## Install a wheel, an sdist and a git URL of HEAD into clean venvs, and run each
+	PYTHON=$(PYTHON) TORCH=$(TORCH) tools/check_packages.sh
 
 clean: ## Remove the venvs and everything built
 	rm -rf .venv* build dist
