@@ -5,6 +5,7 @@ import os
 import shutil
 
 import pytest
+import safetensors
 import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
@@ -73,8 +74,9 @@ def assert_holds_everything(path):
     "name",
     ["single", "single/model.safetensors", "indexed", f"indexed/{INDEX}", "unindexed", "dcp"],
 )
-def test_every_form_gives_the_tensors_and_their_windows(root, name, monkeypatch):
-    monkeypatch.setattr(safetensors_reader, "_SLICE_BYTES", 16)
+@pytest.mark.parametrize("slice_bytes", [16, 2**20], ids=["mapped", "read whole"])
+def test_every_form_gives_the_tensors_and_their_windows(root, name, monkeypatch, slice_bytes):
+    monkeypatch.setattr(safetensors_reader, "_SLICE_BYTES", slice_bytes)
     assert_holds_everything(str(root / name))
     out = torch.empty(2, 3, 4, dtype=torch.bfloat16).permute(2, 1, 0)
     open_saved(root / name).tensors["a.weight"].read_(out, (2, 1, 1))
@@ -179,6 +181,20 @@ def test_the_stamp_is_of_the_content_and_not_of_the_place(originals, root):
         assert open_saved(root / name).stamp == open_saved(originals / name).stamp
     save_file(TENSORS | {"a.weight": -TENSORS["a.weight"]}, root / "single/model.safetensors")
     assert open_saved(root / "single").stamp != open_saved(originals / "single").stamp
+
+
+def test_many_small_tensors_open_their_file_once_and_do_not_keep_it(tmp_path, monkeypatch):
+    experts = {f"experts.{n}": torch.full((4, 4), n) for n in range(50)}
+    save_file(experts, tmp_path / "model.safetensors")
+    descriptors, tensors = len(os.listdir("/dev/fd")), open_saved(tmp_path).tensors
+    opened, safe_open = [], safetensors.safe_open
+    monkeypatch.setattr(
+        safetensors, "safe_open", lambda *a, **k: opened.append(a) or safe_open(*a, **k)
+    )
+    assert all(same_bits(read(saved), experts[key]) for key, saved in tensors.items())
+    assert len(opened) == 1
+    del tensors
+    assert len(os.listdir("/dev/fd")) <= descriptors
 
 
 def growth_while_reading(path, shape):

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from shardinit import CheckpointError
-from shardinit.checkpoint import Entry, open_saved, write_folder, writer
+from shardinit.checkpoint import Entry, open_saved, safetensors_reader, write_folder, writer
 from shardinit.checkpoint.lazy import Held
 from shardinit.checkpoint.safetensors_reader import DTYPES
 from tests.support.bits import same_bits
@@ -30,7 +30,9 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
 
 
-def test_every_dtype_and_shape_comes_back(tmp_path, monkeypatch):
+@pytest.mark.parametrize("slice_bytes", [16, 2**20], ids=["mapped", "read whole"])
+def test_every_dtype_and_shape_comes_back(tmp_path, monkeypatch, slice_bytes):
+    monkeypatch.setattr(safetensors_reader, "_SLICE_BYTES", slice_bytes)
     monkeypatch.setattr(writer, "_TILE_BYTES", 16)
     tensors = {
         code: torch.randint(
@@ -56,6 +58,12 @@ def test_every_dtype_and_shape_comes_back(tmp_path, monkeypatch):
             ours[key].read_(window, (1, 1))
             expected = tensor.contiguous().view(torch.uint8).unflatten(1, (-1, tensor.itemsize))
             assert torch.equal(window.view(torch.uint8), expected[1:3, 1:3].flatten(1)), key
+
+
+def test_an_export_in_a_later_format_is_refused(tmp_path):
+    write(tmp_path, 1.0, metadata={"shardinit_format": "2"})
+    with pytest.raises(CheckpointError, match=r"in format 2.*Upgrade shardinit"):
+        open_saved(tmp_path)
 
 
 def test_force_replaces_the_weights_and_nothing_else(tmp_path):

@@ -28,6 +28,17 @@ def unwritten():
     return model
 
 
+def counting():
+    model = nn.Linear(3, 1)
+    model.weight.data.copy_(torch.arange(3))
+    nn.init.constant_(model.bias, 3)
+    return model
+
+
+def petabyte():
+    return nn.Embedding(2**38, 1024)
+
+
 def large():
     return nn.Sequential(nn.Embedding(2**17, 1024), nn.Linear(1024, 1024))  # 516 MiB
 

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from importlib import metadata
 
 import pytest
 import torch
@@ -30,6 +31,8 @@ MISTAKES = {
     "plan tests.cli.models:absent --world-size 2": "has no attribute 'absent'",
     "plan tests.cli.models:broken --world-size 2": "KeyError: 'width' (",
     "plan tests.cli.models:no_module --world-size 2": "returned int",
+    "plan torch:pi --world-size 2": "is a float. Name a function",
+    "export torch.nn:ReLU {}/out": "no parameter or persistent buffer",
     "plan torch.nn:ModuleList --world-size 2": "has no forward",
     f"plan {NET} --world-size 2 --config {{}}/typo.yaml": "sharding_size",
     f"plan {NET} --world-size 2 --config {{}}/three.yaml": "3 does not divide",
@@ -52,7 +55,7 @@ def outcomes(tmp_path_factory):
     folder = tmp_path_factory.mktemp("mistakes")
     for name, text in FILES.items():
         (folder / name).write_text(text)
-    lines = [*MISTAKES, *BAD_OPTIONS, "selftest"]
+    lines = [*MISTAKES, *BAD_OPTIONS, "selftest", "--version"]
     commands = {line: [word.format(folder) for word in line.split()] for line in lines}
     return run_commands(**commands, json=["plan", folder, "--world-size", 2, "--json"])
 
@@ -77,7 +80,13 @@ def test_a_mistake_is_json_too(outcomes):
 
 def test_selftest_prints_versions_and_backends(outcomes):
     assert outcomes["selftest"].code == 0
-    assert all(word in outcomes["selftest"].out for word in (torch.__version__, "native"))
+    assert all(
+        word in outcomes["selftest"].out for word in (torch.__version__, "native")
+    )
+
+
+def test_version(outcomes):
+    assert outcomes["--version"].out == f"shardinit {metadata.version('shardinit')}\n"
 
 
 def test_python_dash_m_runs_without_transformers(tmp_path):

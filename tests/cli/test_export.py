@@ -1,5 +1,6 @@
 import json
 import shutil
+import struct
 
 import pytest
 import torch
@@ -57,7 +58,7 @@ def test_from_pretrained_gets_the_bytes_of_materialize(tmp_path, build):
 
 
 def test_dtype(tmp_path):
-    check_against_from_pretrained(llama, tmp_path, torch.bfloat16, ("--dtype", "bf16"))
+    check_against_from_pretrained(llama, tmp_path, torch.bfloat16, ("--dtype", "bfloat16"))
 
 
 def check_odd_layout(folder):
@@ -80,6 +81,25 @@ def test_a_plain_model_has_each_persistent_tensor_once(tmp_path):
     assert outcome.json["total_bytes"] == sum(tensor.nbytes for tensor in saved.values())
     assert sorted(outcome.json["files"]) == sorted(path.name for path in tmp_path.iterdir())
     assert "100% of" in outcome.err
+
+
+def test_the_files_are_those_that_format_1_specifies(tmp_path):
+    """Exports outlive releases: this test changes only together with the format's number."""
+    assert invoke("export", "tests.cli.models:counting", tmp_path, "--seed", 3).code == 0
+    origin = {"shardinit_format": "1", "shardinit_stream": "1", "shardinit_seed": "3"}
+    name = "model-00001-of-00001.safetensors"
+    assert json.loads((tmp_path / "model.safetensors.index.json").read_text()) == {
+        "metadata": {"total_size": 16, **origin},
+        "weight_map": {"weight": name, "bias": name},
+    }
+    content = (tmp_path / name).read_bytes()
+    end = 8 + int.from_bytes(content[:8], "little")
+    assert json.loads(content[8:end]) == {
+        "__metadata__": {"format": "pt", **origin},
+        "weight": {"dtype": "F32", "shape": [1, 3], "data_offsets": [0, 12]},
+        "bias": {"dtype": "F32", "shape": [1], "data_offsets": [12, 16]},
+    }
+    assert struct.unpack("<4f", content[end:]) == (0, 1, 2, 3)
 
 
 def test_only_force_overwrites(tmp_path):

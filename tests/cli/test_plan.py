@@ -1,9 +1,13 @@
+import io
+
 import pytest
 import torch.distributed as dist
 import transformers
+from rich.console import Console
 from torch.distributed.tensor import DTensor
 
 import shardinit
+from shardinit.cli.plan import JobPlan, Row, show
 from tests.cli.commands import invoke, run_command, run_commands
 from tests.cli.models import Net
 from tests.support.memory import MiB, peak_growth
@@ -42,7 +46,20 @@ def test_dtype_applies_to_floats(outcomes):
 def test_names_print_as_text(outcomes):
     assert outcomes["text"].code == 0
     assert "[bold]x[/red]:smile:" in outcomes["text"].out
-    assert "the emptiest (3)" in outcomes["text"].out
+    assert "the emptiest (rank 3)" in outcomes["text"].out
+
+
+def test_a_narrow_terminal_keeps_names_whole(outcomes):
+    result = outcomes["json"].json
+    rows = [Row(**row) for row in result.pop("tensors")]
+    console = Console(file=io.StringIO(), width=60, markup=False, emoji=False)
+    show(JobPlan(**result, tensors=rows), console)
+    lines = console.file.getvalue().splitlines()
+    assert lines[:2] == [
+        "[bold]x[/red]:smile:",
+        "    2 x 3 float32, dim 0 over 4: 0 x 3 on rank 3",
+    ]
+    assert "layers.{0-1,3-4}.bias (4 tensors)" in lines
 
 
 def test_a_problem_comes_with_the_rest_of_the_plan(outcomes):
@@ -91,15 +108,16 @@ def plan_measured(path):
     return outcome.json, growth.bytes
 
 
-def test_llama_405b_on_2048_ranks_allocates_nothing(tmp_path):
+@pytest.mark.parametrize("layers", [6, pytest.param(126, marks=pytest.mark.sweep)])
+def test_llama_405b_on_2048_ranks_allocates_nothing(tmp_path, layers):
     sizes = {"vocab_size": 128256, "hidden_size": 16384, "intermediate_size": 53248}
     config = transformers.LlamaConfig(
-        **sizes, num_hidden_layers=126, num_attention_heads=128, num_key_value_heads=8
+        **sizes, num_hidden_layers=layers, num_attention_heads=128, num_key_value_heads=8
     )
     config.architectures = ["LlamaForCausalLM"]
     config.to_json_file(tmp_path / "405b.json")
     result, growth = run_alone(plan_measured, tmp_path / "405b.json")
-    assert result["parameters"] == 405_853_388_800
+    assert result["parameters"] == 405_853_388_800 - (126 - layers) * 3_187_703_808
     assert 1 < result["max_rank_bytes"] / (2 * result["parameters"] / 2048) < 1.02
     assert len(result["tensors"]) < 20
-    assert growth < min(300 * MiB, result["max_rank_bytes"])
+    assert growth < 300 * MiB

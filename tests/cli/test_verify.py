@@ -20,6 +20,7 @@ def outcomes(tmp_path_factory):
         numpy=("verify", f"{MODELS}:by_numpy", *two),
         nan=("verify", f"{MODELS}:with_nan", *two, "--json"),
         unwritten=("verify", f"{MODELS}:unwritten", "--world-sizes", 2),
+        huge=("verify", f"{MODELS}:petabyte", "--world-sizes", 2),
         killed=("verify", f"{MODELS}:killed_on_rank_1", "--world-sizes", 2),
     )
 
@@ -59,8 +60,9 @@ def test_a_finding_of_the_audit_fails(outcomes):
     ("name", "message"),
     [
         ("differs", "FAILED: the world sizes give different bits"),
-        ("numpy", "ranks disagree on the values"),
+        ("numpy", "ranks disagree on"),
         ("unwritten", "bias"),
+        ("huge", "takes 1024.0 TiB at world size 2"),
         ("killed", "Rank 1 of 2 died with code -9"),
     ],
 )

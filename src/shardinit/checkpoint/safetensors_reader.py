@@ -3,20 +3,23 @@
 import contextlib
 import hashlib
 import json
-from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from shardinit.checkpoint.lazy import Held
 from shardinit.checkpoint.saved import Checkpoint, Saved, brief, file_inside
 from shardinit.checkpoint.tiles import Index, copy_, shifted, tiles
 from shardinit.errors import CheckpointError
 
 INDEX_NAME = "model.safetensors.index.json"
 SINGLE_NAME = "model.safetensors"
+FORMAT_KEY, FORMAT_VERSION = "shardinit_format", "1"  # of exports; docs/cli.md specifies it
 DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
@@ -40,7 +43,10 @@ DTYPES = {
     "F4": torch.float4_e2m1fn_x2,  # the header counts values, torch counts pairs
 }
 _SLICE_BYTES = 16 * 2**20
+_READ_AHEAD_BYTES = 256 * 2**10
 _SAMPLES, _SAMPLE_BYTES = 8, 256
+
+_Opener = Callable[[Path], Any]
 
 
 def open_files(paths: Sequence[Path], homes: Mapping[str, Path] | None = None) -> Checkpoint:
@@ -48,8 +54,9 @@ def open_files(paths: Sequence[Path], homes: Mapping[str, Path] | None = None) -
     homes = homes or {}
     tensors: dict[str, Saved] = {}
     found_in: dict[str, Path] = {}
+    kept_open = lru_cache(maxsize=2)(partial(_open, backend="pread"))  # a layer may span two files
     for path in paths:
-        for saved in _header(path):
+        for saved in _header(path, kept_open):
             if homes.get(saved.key, path) != path:
                 continue
             if found_in.setdefault(saved.key, path) != path:
@@ -88,13 +95,18 @@ def weight_map(index: Path) -> dict[str, str]:
     return names
 
 
+def _open(path: Path, backend: str) -> Any:
+    from safetensors import safe_open
+
+    return safe_open(path, framework="pt", device="cpu", backend=backend)
+
+
 @contextlib.contextmanager
-def _opened(path: Path) -> Iterator[Any]:
-    from safetensors import SafetensorError, safe_open
+def _reading(path: Path) -> Iterator[None]:
+    from safetensors import SafetensorError
 
     try:
-        with safe_open(path, framework="pt", device="cpu") as file:
-            yield file
+        yield
     except SafetensorError as error:
         raise CheckpointError(
             f"{path} is truncated, or is not a safetensors file ({error}). "
@@ -104,33 +116,58 @@ def _opened(path: Path) -> Iterator[Any]:
         raise CheckpointError(f"Cannot read {path}: {error}.") from error
 
 
-def _header(path: Path) -> list[Saved]:
-    with _opened(path) as file:
-        return [_entry(file, path, key) for key in file.keys()]  # noqa: SIM118 (not a dict)
+def _header(path: Path, kept_open: _Opener) -> list[Saved]:
+    with _reading(path), _open(path, "pread") as file:
+        if (version := (file.metadata() or {}).get(FORMAT_KEY, FORMAT_VERSION)) != FORMAT_VERSION:
+            raise CheckpointError(
+                f"{path} is an export in format {version}, and this release reads format "
+                f"{FORMAT_VERSION}. Upgrade shardinit."
+            )
+        reader = partial(_read_, path, kept_open)
+        return [Saved(key, *_entry(file, path, key), reader) for key in file.keys()]  # noqa: SIM118 (not a dict)
 
 
-def _entry(file: Any, path: Path, key: str) -> Saved:
+def _entry(file: Any, path: Path, key: str) -> tuple[Index, torch.dtype]:
     entry = file.get_slice(key)
     code, shape = entry.get_dtype(), list(entry.get_shape())
     if code not in DTYPES:
         raise CheckpointError(f"{path}: torch has no dtype for {key!r}, which is {code}.")
     if code == "F4":
         shape[-1] //= 2
-    return Saved(key, tuple(shape), DTYPES[code], partial(_read_, path))
+    return tuple(shape), DTYPES[code]
 
 
-def _read_(path: Path, saved: Saved, out: Tensor, offsets: Index) -> None:
+def _read_(path: Path, kept_open: _Opener, saved: Saved, out: Tensor, offsets: Index) -> None:
     limit = _SLICE_BYTES // max(saved.dtype.itemsize, out.dtype.itemsize)
-    for tile in tiles(out.shape, saved.shape, limit):
-        # Pages stay resident for as long as the file is mapped, so each slice maps it anew.
-        with _opened(path) as file:
-            if _entry(file, path, saved.key) != saved:
-                raise CheckpointError(f"{path} changed while it was being loaded.")
-            copy_(out[tile], _mapped(file, saved, shifted(tile, offsets)))
+    with _reading(path):
+        if _is_read_whole(saved, out, limit):
+            # Opening parses the header, which takes longer than this read where a file holds
+            # thousands of experts. pread maps nothing, but reads only whole tensors.
+            whole = _unchanged(kept_open(path), path, saved).get_tensor(saved.key)
+            Held(whole).read_(out, offsets)
+            return
+        for tile in tiles(out.shape, saved.shape, limit):
+            # Pages stay resident for as long as the file is mapped, so each slice maps it anew.
+            with _open(path, "mmap") as file:
+                box = shifted(tile, offsets)
+                copy_(out[tile], _mapped(_unchanged(file, path, saved), saved, box))
+
+
+def _is_read_whole(saved: Saved, out: Tensor, limit: int) -> bool:
+    """If all of it is wanted, or if mapping any slice would bring in as much."""
+    count = math.prod(saved.shape)
+    is_wanted = out.shape == saved.shape or count * saved.dtype.itemsize <= _READ_AHEAD_BYTES
+    return is_wanted and count <= limit and saved.dtype != DTYPES["F4"]  # pread fails on F4
+
+
+def _unchanged(file: Any, path: Path, saved: Saved) -> Any:
+    if _entry(file, path, saved.key) != (saved.shape, saved.dtype):
+        raise CheckpointError(f"{path} changed while it was being loaded.")
+    return file
 
 
 def _mapped(file: Any, saved: Saved, box: tuple[slice, ...]) -> Tensor:
-    is_sliceable = box and saved.dtype != DTYPES["F4"]
+    is_sliceable = saved.dtype != DTYPES["F4"]
     values: Tensor = (file.get_slice if is_sliceable else file.get_tensor)(saved.key)[box]
     return values
 

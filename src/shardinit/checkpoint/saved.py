@@ -33,7 +33,7 @@ class Saved(Lazy):
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """The tensors of a checkpoint by key. It holds no file open."""
+    """The tensors of a checkpoint by key. Files that reads leave open close with it."""
 
     tensors: Mapping[str, Saved]
     stamp: bytes  # equal for copies of one checkpoint; tells two steps of one run apart

@@ -17,7 +17,13 @@ from pathlib import Path
 import torch
 
 from shardinit.checkpoint.lazy import Lazy
-from shardinit.checkpoint.safetensors_reader import DTYPES, INDEX_NAME, SINGLE_NAME
+from shardinit.checkpoint.safetensors_reader import (
+    DTYPES,
+    FORMAT_KEY,
+    FORMAT_VERSION,
+    INDEX_NAME,
+    SINGLE_NAME,
+)
 from shardinit.checkpoint.saved import brief
 from shardinit.checkpoint.tiles import raw_bytes, tiles
 from shardinit.errors import CheckpointError
@@ -58,26 +64,28 @@ def write_folder(
     entries: Sequence[Entry],
     *,
     texts: Mapping[str, str] | None = None,
+    metadata: Mapping[str, str] | None = None,
     force: bool = False,
     max_file_bytes: int = MAX_FILE_BYTES,
     advance: Callable[[int], object] = lambda nbytes: None,
 ) -> list[str]:
     """Write `entries`, their index, and `texts` by file name. Return the names of the files.
 
-    Holds one tile in memory. Nothing in `folder` changes until all is on the disk, and the index
-    appears last.
+    `metadata` goes into the index and each file. Holds one tile in memory. Nothing in `folder`
+    changes until all is on the disk, and the index appears last.
     """
     if odd := [f"{entry.key} ({entry.dtype})" for entry in entries if entry.dtype not in _CODES]:
         raise CheckpointError(f"safetensors cannot store the dtypes of {brief(odd)}.")
     files = _split(entries, max_file_bytes)
     total = sum(entry.nbytes for entry in entries)
+    metadata = {FORMAT_KEY: FORMAT_VERSION, **(metadata or {})}
     index = {
-        "metadata": {"total_size": total},
+        "metadata": {"total_size": total, **metadata},
         "weight_map": {entry.key: name for name, group in files.items() for entry in group},
     }
     contents: dict[str, Iterable[bytes | memoryview]] = {
         **{name: [text.encode()] for name, text in (texts or {}).items()},
-        **{name: _file_blocks(group, advance) for name, group in files.items()},
+        **{name: _file_blocks(group, metadata, advance) for name, group in files.items()},
         INDEX_NAME: [json.dumps(index, indent=2).encode()],
     }
     try:
@@ -142,10 +150,10 @@ def _write(path: Path, blocks: Iterable[bytes | memoryview]) -> None:
 
 
 def _file_blocks(
-    entries: Sequence[Entry], advance: Callable[[int], object]
+    entries: Sequence[Entry], metadata: Mapping[str, str], advance: Callable[[int], object]
 ) -> Iterator[bytes | memoryview]:
     entries = sorted(entries, key=lambda entry: -entry.dtype.itemsize)  # keeps each one aligned
-    yield _header(entries)
+    yield _header(entries, metadata)
     buffer = torch.empty(_TILE_BYTES, dtype=torch.uint8, device="cpu")
     for entry in entries:
         shape, elements = entry.values.shape, buffer.view(entry.dtype)
@@ -157,8 +165,8 @@ def _file_blocks(
             advance(out.nbytes)
 
 
-def _header(entries: Sequence[Entry]) -> bytes:
-    fields: dict[str, object] = {"__metadata__": {"format": "pt"}}
+def _header(entries: Sequence[Entry], metadata: Mapping[str, str]) -> bytes:
+    fields: dict[str, object] = {"__metadata__": {"format": "pt", **metadata}}
     start = 0
     for entry in entries:
         code, shape = _CODES[entry.dtype], list(entry.values.shape)

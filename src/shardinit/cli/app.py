@@ -1,5 +1,6 @@
 """The commands and their options. Each one's work is in a module of its own."""
 
+from importlib import metadata
 from pathlib import Path
 from typing import Annotated
 
@@ -7,10 +8,11 @@ import typer
 
 from shardinit.checkpoint.writer import MAX_FILE_BYTES
 from shardinit.cli import export, plan, selftest, verify
-from shardinit.cli.models import Dtype, ModelChoice
+from shardinit.cli.models import Dtype, ModelChoice, parse_dtype
 from shardinit.cli.output import run
 
 app = typer.Typer(
+    name="shardinit",
     help="Initialise sharded PyTorch models in place, with the same bits at any world size.",
     add_completion=False,
     no_args_is_help=True,
@@ -21,16 +23,36 @@ app = typer.Typer(
 _MODEL_HELP = "A transformers config (file, folder or hub name), or package.module:function."
 _Model = Annotated[str, typer.Argument(metavar="MODEL", help=_MODEL_HELP, show_default=False)]
 _Config = Annotated[Path | None, typer.Option("--config", help="A sharding config, in YAML.")]
-_Dtype = Annotated[Dtype | None, typer.Option("--dtype", help="Instead of the model's own.")]
+_Dtype = Annotated[
+    Dtype | None,
+    typer.Option(
+        "--dtype", parser=parse_dtype, metavar="|".join(Dtype), help="Instead of the model's own."
+    ),
+]
 _Seed = Annotated[int, typer.Option("--seed", help="The seed of the draws.")]
 _Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"shardinit {metadata.version('shardinit')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    pass
 
 
 @app.command("verify")
 def _verify(
     model: Annotated[
         str | None,
-        typer.Argument(metavar="[MODEL]", help=f"{_MODEL_HELP} By default, a small transformer."),
+        typer.Argument(metavar="MODEL", help=f"{_MODEL_HELP} By default, a small transformer."),
     ] = None,
     world_sizes: Annotated[str, typer.Option(help="The numbers of ranks to compare.")] = "1,2,3",
     config: _Config = None,

@@ -13,10 +13,11 @@ from shardinit.checkpoint.lazy import Held
 from shardinit.checkpoint.writer import check_destination
 from shardinit.cli.models import ModelChoice
 from shardinit.cli.output import console, size
+from shardinit.errors import ConfigError
 from shardinit.integrations.transformers import configs
 from shardinit.integrations.transformers.outline import pretrained_models
 from shardinit.layout import Piece
-from shardinit.stream import Window
+from shardinit.stream import STREAM_VERSION, Window
 from shardinit.weights.loading import persistent_tensors
 from shardinit.weights.plan import plan
 from shardinit.weights.sources import Source
@@ -52,7 +53,8 @@ def export(
     """Write what `materialize(model, seed=seed)` would put into the model's state dict."""
     check_destination(folder, force=force)
     model = choice.deferred()
-    tied_entries = _tied_entries(model, seed)
+    if not (tied_entries := _tied_entries(model, seed)):
+        raise ConfigError(f"{choice.text} has no parameter or persistent buffer to export.")
     if (outline := pretrained_models(model).get("")) is not None:
         entries = configs.published(outline, tied_entries)
         texts = {"config.json": configs.config_text(outline)}
@@ -64,6 +66,7 @@ def export(
             folder,
             entries,
             texts=texts,
+            metadata={"shardinit_stream": str(STREAM_VERSION), "shardinit_seed": str(seed)},
             force=force,
             max_file_bytes=max_file_bytes,
             advance=bar.add,

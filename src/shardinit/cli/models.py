@@ -1,6 +1,7 @@
 """The MODEL argument."""
 
 import enum
+import importlib
 import os
 import pkgutil
 import re
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import typer
 from torch import nn
 
 from shardinit.errors import ConfigError, Error
@@ -37,6 +39,14 @@ _DTYPES: dict[Dtype, tuple[torch.dtype, Callable[[nn.Module], nn.Module]]] = {
     Dtype.FP32: (torch.float32, nn.Module.float),
     Dtype.FP64: (torch.float64, nn.Module.double),
 }
+
+
+def parse_dtype(text: str) -> Dtype:
+    """Takes torch's names too, which are those of a transformers config."""
+    for choice, (dtype, _) in _DTYPES.items():
+        if text.lower() in (choice, str(dtype), str(dtype).removeprefix("torch.")):
+            return choice
+    raise typer.BadParameter(f"{text!r} is not one of {', '.join(Dtype)}.")
 
 
 @dataclass(frozen=True)
@@ -74,17 +84,24 @@ def _function(text: str) -> Any:
     if os.getcwd() not in sys.path:  # as under `python -m`
         sys.path.insert(0, os.getcwd())
     try:
-        return pkgutil.resolve_name(text)
+        function = pkgutil.resolve_name(text)
     except (ImportError, AttributeError, ValueError) as error:
         raise ConfigError(
             f"Cannot import {text}: {error}. Write package.module:function, with no '.py'; the "
             "module is looked for in the current folder too."
         ) from error
+    if isinstance(function, nn.Module) or not callable(function):
+        raise ConfigError(
+            f"{text} is a {type(function).__name__}. Name a function or a class that builds the "
+            "model when it is called with no arguments."
+        )
+    return function
 
 
 def _summary(error: Exception) -> str:
-    """The exception, and the last line that led to it outside torch and shardinit."""
-    libraries = (Path(torch.__file__).parent, Path(__file__).parents[1])
+    """The exception, and the last line that led to it outside torch, shardinit and importing."""
+    libraries = [Path(__file__).parents[1], Path(pkgutil.__file__)]
+    libraries += [Path(package.__path__[0]) for package in (torch, importlib)]
     places = [
         f" ({frame.filename}:{frame.lineno})"
         for frame in traceback.extract_tb(error.__traceback__)

@@ -16,6 +16,7 @@ from shardinit.errors import Error
 
 # The library raises ValueError for a bad argument, and here the arguments are the user's.
 MISTAKES = (Error, ValueError, OSError)
+UNLIMITED = 10_000  # columns
 
 
 class Result(Protocol):
@@ -51,7 +52,7 @@ def console(*, stderr: bool = False) -> Console:
     """A console that takes all strings as text, and wraps no line of a file or a pipe."""
     result = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
     if not result.is_terminal:
-        result.width = 10_000
+        result.width = UNLIMITED
     return result
 
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shardinit.cli.models import ModelChoice
-from shardinit.cli.output import MISTAKES, size, table
+from shardinit.cli.output import MISTAKES, UNLIMITED, size, table
 from shardinit.layout.splits import runs_held
 from shardinit.layout.torch_internals import splits_by_dim
 from shardinit.parallel import shard
@@ -186,25 +186,40 @@ def _ranges(indices: Sequence[str]) -> str:
     return "{" + ",".join(runs) + "}"
 
 
-def show(result: JobPlan, console: Console) -> None:
+def _show_tensors(result: JobPlan, console: Console) -> None:
+    """A table, or an indented list where the terminal would break the names apart."""
     here = f"on rank {result.rank}"
     rows = table(
         "tensor", "count", "shape", "dtype", "placement", here, "recipe", numbers=("count",)
     )
+    lines = []
     for row in result.tensors:
-        shape, local_shape = (
-            " x ".join(map(str, s)) or "scalar" for s in (row.shape, row.local_shape)
+        shape, local = (" x ".join(map(str, s)) or "scalar" for s in (row.shape, row.local_shape))
+        names = [row.name, *row.tied]
+        rows.add_row(
+            "\n= ".join(names), str(row.count), shape, row.dtype, row.placement, local, row.recipe
         )
-        name = "\n= ".join([row.name, *row.tied])
-        rows.add_row(name, str(row.count), shape, row.dtype, row.placement, local_shape, row.recipe)
-    console.print(rows)
+        lines += [
+            " = ".join(names) + f" ({row.count} tensors)" * (row.count > 1),
+            f"    {shape} {row.dtype}, {row.placement}: {local} {here}",
+            f"    {row.recipe}",
+        ]
+    width = console.measure(rows, options=console.options.update_width(UNLIMITED)).maximum
+    console.print(rows if width <= console.width else "\n".join(lines))
+
+
+def show(result: JobPlan, console: Console) -> None:
+    _show_tensors(result, console)
     console.print(
         f"\n{result.parameters:,} parameters; {size(result.total_bytes)} with the buffers"
     )
-    console.print(
-        f"Of {result.world_size:,} ranks, the fullest ({result.fullest_rank}) holds "
-        f"{size(result.max_rank_bytes)}, and the emptiest ({result.emptiest_rank}) holds "
-        f"{size(result.min_rank_bytes)}."
-    )
+    most, least = size(result.max_rank_bytes), size(result.min_rank_bytes)
+    if result.max_rank_bytes == result.min_rank_bytes:
+        console.print(f"Every rank holds {most}.")
+    else:
+        console.print(
+            f"Of {result.world_size:,} ranks, the fullest (rank {result.fullest_rank}) holds "
+            f"{most}, and the emptiest (rank {result.emptiest_rank}) holds {least}."
+        )
     for problem in result.problems:
         console.print(f"\nmaterialize would raise {problem}", style="red")

@@ -1,5 +1,6 @@
 """`shardinit verify`: the same model on real ranks at several world sizes."""
 
+import os
 import resource
 import sys
 import time
@@ -8,14 +9,17 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 from rich.console import Console
+from torch import nn
 
 from shardinit.checks import Finding, audit, fingerprint
 from shardinit.cli.models import ModelChoice
 from shardinit.cli.output import console, size, table
 from shardinit.cli.processes import on_ranks
 from shardinit.errors import Error
+from shardinit.layout import layout_of
 from shardinit.parallel import ShardConfig, shard
 from shardinit.weights import materialize
 
@@ -77,7 +81,7 @@ def _run(job: Job) -> Run:
     model, world_size = job.model.deferred(), dist.get_world_size()
     if world_size > 1:  # one rank stays unsharded, as the reference
         shard(model, job.config)
-    dist.barrier()
+    _check_memory(model, job)
     start = time.perf_counter()
     materialize(model, seed=job.seed, device="cpu", progress=False)
     seconds = time.perf_counter() - start
@@ -86,8 +90,21 @@ def _run(job: Job) -> Run:
     return Run(world_size, fingerprint(model), seconds, peak_bytes, audit(model))
 
 
+def _check_memory(model: nn.Module, job: Job) -> None:
+    """Refuse a model that would bring the machine down. The ranks leave this call together."""
+    tensors = (*model.parameters(), *model.buffers())
+    needed = torch.tensor(sum(p.tensor.nbytes for t in tensors for p in layout_of(t).pieces))
+    dist.all_reduce(needed)
+    if needed > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+        raise Error(
+            f"{job.model.text} takes {size(int(needed))} at world size {dist.get_world_size()}, "
+            f"and this machine has {size(memory)}. Verify it with fewer layers; `shardinit plan` "
+            "checks the whole model without allocating it."
+        )
+
+
 def show(result: Verification, console: Console) -> None:
-    numbers = ("world size", "materialize", "peak memory of a rank")
+    numbers = ("world size", "time", "memory")
     rows = table(numbers[0], "fingerprint", *numbers[1:], "audit", numbers=numbers)
     for run in result.runs:
         audited = f"{len(run.findings)} found" if run.findings else "clean"

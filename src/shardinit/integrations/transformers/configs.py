@@ -15,6 +15,10 @@ from shardinit.errors import ConfigError
 from shardinit.integrations.transformers.conversion import for_publishing
 from shardinit.names import did_you_mean
 
+_FORMS = (
+    "MODEL is a transformers config (a file, a folder or a hub name), or package.module:function."
+)
+
 
 def builder(source: str, dtype: torch.dtype | None) -> Callable[[], nn.Module]:
     """A function that builds `architectures[0]` of a config file, folder or hub name.
@@ -43,10 +47,7 @@ def _load(source: str) -> Any:
     if not is_hub_name(source):
         path = path / "config.json" if path.is_dir() else path
         if not path.is_file():
-            raise ConfigError(
-                f"{path} does not exist. MODEL is a transformers config (a file, a folder or a "
-                "hub name), or package.module:function."
-            )
+            raise ConfigError(f"{path} does not exist. {_FORMS}")
     try:
         from transformers import AutoConfig
     except ImportError as error:
@@ -57,7 +58,12 @@ def _load(source: str) -> Any:
         where = source if is_hub_name(source) else path
         return AutoConfig.from_pretrained(where, trust_remote_code=False)
     except Exception as error:  # from the hub, the JSON parser or the config's own checks
-        raise ConfigError(f"Cannot read the transformers config {source}: {error}") from error
+        if is_hub_name(source):
+            message = f"{source} is no file or folder here, and the hub gave no usable config"
+        else:
+            message = f"Cannot read the transformers config {source}"
+        advice = "" if path.suffix == ".json" else f"\n{_FORMS}"
+        raise ConfigError(f"{message}: {error}{advice}") from error
 
 
 def config_text(model: Any) -> str:
