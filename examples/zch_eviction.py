@@ -47,7 +47,8 @@ def redraw_evicted_rows(zch, table, on_redraw):
 
     def evict_and_redraw(evictions):
         evict(evictions)  # also resets the rows' optimiser state
-        if (local_rows := evictions["users"]) is not None:
+        local_rows = evictions["users"]
+        if local_rows is not None and len(local_rows):
             rows = local_rows + shard.metadata.shard_offsets[0]
             shardinit.init_rows_(table, rows, INIT_FN, key=KEY)
             on_redraw(local_rows)
@@ -67,7 +68,7 @@ def main():
         print(f"rank {dist.get_rank()}: {fresh} of {len(local_rows)} evicted rows are as at first")
 
     redraw_evicted_rows(model.module, table, count_fresh)
-    for step in range(6):
+    for step in range(4):
         # Every other step brings new ids, so often that they push the old ones out.
         ids = torch.arange(step // 2, IDS, 100).repeat(4 ** (step // 2))
         lookups, _ = model(KeyedJaggedTensor(["user"], ids, lengths=torch.ones_like(ids)))

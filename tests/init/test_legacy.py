@@ -21,6 +21,10 @@ TABLE = "nn.init.trunc_normal_,mean=0.0,std=0.0125"
 NARROW = (0.5, 0.3, 0.0, 1.0)
 
 
+def digest_of(tensor):
+    return hashlib.sha256(bytes_of(tensor)).hexdigest()[:16]
+
+
 @pytest.mark.parametrize(
     ("dtype", "arguments", "digest"),
     [
@@ -32,11 +36,31 @@ NARROW = (0.5, 0.3, 0.0, 1.0)
 )
 def test_half_precision_has_the_old_bits(dtype, arguments, digest):
     values = init.legacy_trunc_normal_(torch.empty(1000, 67, dtype=dtype), *arguments)
-    assert hashlib.sha256(bytes_of(values)).hexdigest()[:16] == digest
+    assert digest_of(values) == digest
 
 
-def test_full_precision_has_the_old_values():
-    # The last bit of erfinv follows the processor, so these cannot be pinned by digest.
+@pytest.mark.parametrize(
+    ("dtype", "erfinv", "digests"),
+    [
+        (torch.float32, "44d3aa247879b4fc", ("95bbb78b6acfa596", "af14392b6452987a")),
+        (torch.float64, "013fcb94a36b2a05", ("44d08ba4e3a9858e", "2be5bd4875b15fff")),
+    ],
+)
+def test_full_precision_has_the_old_bits(dtype, erfinv, digests):
+    if digest_of(torch.arange(-(2**15), 2**15, dtype=dtype).div(2**15).erfinv_()) != erfinv:
+        pytest.skip("erfinv has other last bits than on the processor that made the digests")
+    for arguments, digest in zip([(0.0, 0.0125), NARROW], digests, strict=True):
+        torch.manual_seed(0)
+        values = init.legacy_trunc_normal_(torch.empty(1000, 67, dtype=dtype), *arguments)
+        assert digest_of(values) == digest
+
+
+def test_it_leaves_the_generator_where_the_old_sampler_did():
+    init.legacy_trunc_normal_(torch.empty(1000, 67), std=0.0125)
+    assert torch.rand(1).item() == 0.3855668902397156
+
+
+def test_full_precision_has_the_old_values_on_any_processor():
     single = init.legacy_trunc_normal_(torch.empty(4), *NARROW)
     assert single.tolist() == pytest.approx([0.49745402, 0.69540060, 0.15896013, 0.21041480], 1e-6)
     torch.manual_seed(0)

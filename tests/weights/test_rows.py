@@ -94,6 +94,13 @@ def test_the_cost_follows_the_rows_and_not_the_table(name):
         assert torch.equal(shard[7], CALLABLES[name](shard.clone(), key=KEY, window=window)[7])
 
 
+def test_a_step_on_the_whole_table_is_bounded():
+    table = torch.zeros(10, 4)
+    with pytest.raises(shardinit.RecordingError, match="max_scratch_bytes is 100"):
+        init_rows_(table, ROWS, init.orthogonal_, key=KEY, max_scratch_bytes=100)
+    assert not table.any()
+
+
 def test_another_key_gives_other_rows():
     tables = [init_rows_(torch.zeros(10, 4), ROWS, init.normal_, key=Key(0, name)) for name in "ab"]
     assert tables[0][ROWS].ne(tables[1][ROWS]).all()

@@ -17,7 +17,7 @@ from shardinit.layout import Piece
 from shardinit.stream import Bits, Key, Normal, Window
 
 _WORDS_PER_ROUND = 6
-_TILE_ELEMENTS = 2**17  # a few int64 temporaries of 1 MiB each
+_TILE_ELEMENTS = 2**16  # a few int64 temporaries of 512 KiB each
 _TILE_COLUMNS = 2**10
 
 
@@ -74,10 +74,19 @@ def _places(tile: Piece, key: Key | None) -> Tensor:
     words = torch.empty(count, columns, dtype=torch.int32, device=device)
     draw_piece_(Piece(words, Window((count, global_columns), (0, left))), Bits(), key)
     words = words.long() & 0x7FFFFFFF
-    places = torch.arange(top, top + rows, device=device).unsqueeze(1)
+    places = (_count(rows, device) + top).unsqueeze(1)
     for first in range(0, count, _WORDS_PER_ROUND):
         places = _shuffle(places, global_rows, words[first : first + _WORDS_PER_ROUND])
     return places
+
+
+def _count(size: int, device: torch.device) -> Tensor:
+    """`arange(size)`, from short ranges: a recording would replay a long one whole."""
+    low = torch.arange(min(size, _TILE_ELEMENTS), device=device)
+    if size <= _TILE_ELEMENTS:
+        return low
+    high = _count(-(-size // _TILE_ELEMENTS), device) * _TILE_ELEMENTS
+    return (high.unsqueeze(1) + low).view(-1)[:size]
 
 
 def _rounds(size: int) -> int:

@@ -12,6 +12,7 @@ from shardinit.layout.splits import runs_held
 from shardinit.layout.torch_internals import (
     ShardedTensor,
     is_distributed,
+    listed_shards,
     local_tensor,
     splits_by_dim,
 )
@@ -54,6 +55,8 @@ def layout_of(tensor: Tensor, window: Window | None = None) -> Layout:
             "Leave window out."
         )
     if isinstance(tensor, DTensor):
+        if (shards := listed_shards(tensor)) is not None:
+            return _listed_layout(tensor, tuple(tensor.shape), shards)
         return _dtensor_layout(tensor)
     if isinstance(tensor, ShardedTensor):
         return _sharded_tensor_layout(tensor)
@@ -82,15 +85,22 @@ def _check_fit(shape: tuple[int, ...], window: Window) -> None:
 
 
 def _sharded_tensor_layout(tensor: ShardedTensor) -> Layout:
-    global_shape = tuple(tensor.metadata().size)
+    shards = tensor.local_shards()
+    for shard in shards:
+        _check_local_shape(shard.tensor, tuple(shard.metadata.shard_sizes), "its shard's metadata")
+    listed = [(shard.tensor, shard.metadata.shard_offsets) for shard in shards]
+    return _listed_layout(tensor, tuple(tensor.metadata().size), listed)
+
+
+def _listed_layout(
+    tensor: Tensor, global_shape: tuple[int, ...], shards: Sequence[tuple[Tensor, Sequence[int]]]
+) -> Layout:
     pieces = []
-    for shard in tensor.local_shards():
-        sizes = tuple(shard.metadata.shard_sizes)
-        _check_local_shape(shard.tensor, sizes, "its shard's metadata")
-        if all(sizes):
-            window = Window(global_shape, tuple(shard.metadata.shard_offsets))
-            _check_fit(sizes, window)
-            pieces.append(Piece(shard.tensor.detach(), window))
+    for shard, offsets in shards:
+        if shard.numel():
+            window = Window(global_shape, offsets)
+            _check_fit(tuple(shard.shape), window)
+            pieces.append(Piece(shard.detach(), window))
     return Layout(global_shape, tuple(pieces), True, tensor)
 
 

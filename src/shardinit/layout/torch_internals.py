@@ -1,6 +1,7 @@
 """Every use of torch's private distributed API that layouts need."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 from torch.distributed import ProcessGroup
@@ -11,7 +12,14 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 from shardinit.layout.splits import Split, in_order_applied
 
-__all__ = ["ShardedTensor", "group_of", "is_distributed", "local_tensor", "splits_by_dim"]
+__all__ = [
+    "ShardedTensor",
+    "group_of",
+    "is_distributed",
+    "listed_shards",
+    "local_tensor",
+    "splits_by_dim",
+]
 
 
 def is_distributed(tensor: Tensor) -> bool:
@@ -29,12 +37,24 @@ def local_tensor(tensor: DTensor) -> Tensor:
     local = tensor._local_tensor
     if isinstance(local, AsyncCollectiveTensor):
         local = local.wait()
-    if hasattr(local, "local_shards"):
-        raise TypeError(
-            f"A DTensor over a {type(local).__name__} is not supported: its placements do not say "
-            "where its shards lie. Use a ShardedTensor (in TorchRec, output_dtensor=False)."
-        )
     return local.detach()
+
+
+def listed_shards(tensor: DTensor) -> list[tuple[Tensor, Sequence[int]]] | None:
+    """The shards and their offsets, if the local tensor lists them, as a `LocalShardsWrapper` does.
+
+    The placements of such a tensor are only nominal.
+    """
+    local: Any = tensor._local_tensor
+    if not hasattr(local, "local_shards"):
+        return None
+    if tensor.device_mesh.ndim > 1:
+        raise TypeError(
+            f"A DTensor over a {type(local).__name__} needs a mesh of one axis, as it does not say "
+            "which ranks are replicas. Use a ShardedTensor (in TorchRec, output_dtensor=False)."
+        )
+    # With no shard, it still reports one offset.
+    return list(zip(local.local_shards(), local.local_offsets(), strict=False))
 
 
 def splits_by_dim(tensor: DTensor, coordinate: Sequence[int]) -> dict[int, list[Split]]:

@@ -105,4 +105,6 @@ def _finite(node: ast.expr) -> float:
     value = expressions.number(node)
     if not math.isfinite(value):
         raise ValueError(f"{ast.unparse(node)} is not finite")
+    if isinstance(value, int) and abs(value) >= 2**63:
+        raise ValueError(f"{ast.unparse(node)} is too large to compare with a count")
     return value

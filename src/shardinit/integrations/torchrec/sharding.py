@@ -2,17 +2,17 @@
 
 import inspect
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torchrec.distributed.model_parallel import DistributedModelParallel
-from torchrec.modules.mc_modules import ManagedCollisionCollection
+from torchrec.distributed.types import ShardedModule
 
 from shardinit.errors import ConfigError, RecordingError, UninitializedError
-from shardinit.integrations.torchrec.tables import COLLECTIONS, Table, record_tables
+from shardinit.integrations.torchrec.dense import dense_part
+from shardinit.integrations.torchrec.tables import Table, record_tables
 from shardinit.integrations.torchrec.torchrec_internals import (
     all_modules,
     sharded_tables,
@@ -20,14 +20,15 @@ from shardinit.integrations.torchrec.torchrec_internals import (
 )
 from shardinit.kernels import allocate
 from shardinit.layout import Piece, Ranks, layout_of
+from shardinit.names import join
 from shardinit.recipe import MAX_SCRATCH_BYTES, replay_
 from shardinit.recipe.ledger import forget
 from shardinit.stream import Key
 from shardinit.weights import materialize
 from shardinit.weights.plan import Init, Rules
 
-# TorchRec builds these again for each shard, and must never hold them whole.
-_SPARSE = (*COLLECTIONS, ManagedCollisionCollection)
+# The others are key-value stores, which make up a row when it is first read.
+_KERNELS_IN_MEMORY = ("dense", "fused", "fused_triton", "fused_uvm", "fused_uvm_caching")
 
 
 def distribute(
@@ -51,9 +52,11 @@ def distribute(
         device = _check_arguments(module, dmp_arguments)
         seed = Key(seed, "").seed
         tables = record_tables(module, max_scratch_bytes)
+        if dmp_arguments.get("plan") is not None:
+            _check_plan(dmp_arguments["plan"], tables)
     _check_agreement(tables, seed, ranks)
 
-    with _dense_part(module, tables) as dense:
+    with dense_part(module, tables) as dense:
         materialize(
             dense,
             seed=seed,
@@ -65,10 +68,11 @@ def distribute(
         )
 
     postponed = {"device": device, "init_parameters": False, "init_data_parallel": False}
-    with skipping_fills({table.collection for table in tables}) as skipped:
+    with skipping_fills({table.collection for table in tables}):
         model = DistributedModelParallel(module, **dmp_arguments | postponed)
     with ranks.fail_together():
-        for table, pieces in _pieces_of(tables, model.module, skipped, device):
+        _check_plan(model.plan, tables)  # TorchRec's planner may have made it just now
+        for table, pieces in _pieces_of(tables, model.module, device):
             replay_(table.recipe, pieces, seed=seed, max_scratch_bytes=max_scratch_bytes)
         _check_nothing_left(model.module)
     if dmp_arguments.get("init_data_parallel", True):
@@ -87,11 +91,29 @@ def _check_arguments(module: nn.Module, dmp_arguments: dict[str, Any]) -> torch.
     """Return the device that the model will be on."""
     if not isinstance(module, nn.Module):
         raise TypeError(f"module must be a torch.nn.Module, not {type(module).__name__}.")
+    if any(isinstance(child, ShardedModule) for child in all_modules(module)):
+        raise ConfigError("module is already sharded. Pass the model as it was built.")
     inspect.signature(DistributedModelParallel).bind(module, **dmp_arguments)
     device = dmp_arguments.get("device")
     if device is not None and torch.device(device).type == "meta":
         raise ValueError("device must be one that can hold values, not meta.")
     return torch.device("cpu" if device is None else device)
+
+
+def _check_plan(plan: Any, tables: list[Table]) -> None:
+    names = {table.name for table in tables}
+    for path, shardings in plan.plan.items():
+        for name, sharding in shardings.items():
+            if name not in names:
+                raise ConfigError(
+                    f"The plan shards {join(path, name)}, which has no init_fn: it is not a table "
+                    "of an EmbeddingBagCollection or an EmbeddingCollection in this model."
+                )
+            if sharding.compute_kernel not in _KERNELS_IN_MEMORY:
+                raise ConfigError(
+                    f"Table {name!r} uses the {sharding.compute_kernel} kernel, whose rows cannot "
+                    "be filled in advance. Plan it with a fused or dense kernel."
+                )
 
 
 def _check_agreement(tables: list[Table], seed: int, ranks: Ranks) -> None:
@@ -105,36 +127,11 @@ def _check_agreement(tables: list[Table], seed: int, ranks: Ranks) -> None:
             )
 
 
-@contextmanager
-def _dense_part(module: nn.Module, tables: list[Table]) -> Iterator[nn.Module]:
-    """`module`, with an empty module in the place of each sparse one until the block ends."""
-    with ExitStack() as undo:
-        for parent in list(module.modules()):
-            for name, child in list(parent._modules.items()):
-                if isinstance(child, _SPARSE):
-                    undo.callback(parent.add_module, name, child)
-                    parent.add_module(name, nn.Module())
-        dense = nn.Module() if isinstance(module, _SPARSE) else module
-        names = {id(parameter): name for name, parameter in dense.named_parameters()}
-        for table in tables:
-            if tied := names.get(id(table.holder.weight)):
-                raise ConfigError(
-                    f"{tied} is tied to table {table.name!r}, and TorchRec's sharding would untie "
-                    "them. Give it a parameter of its own."
-                )
-        yield dense
-
-
 def _pieces_of(
-    tables: list[Table], sharded_module: nn.Module, skipped: set[str], device: torch.device
+    tables: list[Table], sharded_module: nn.Module, device: torch.device
 ) -> Iterator[tuple[Table, tuple[Piece, ...]]]:
     """Each table with this rank's pieces. One that the plan left unsharded is allocated whole."""
     sharded, present = sharded_tables(sharded_module), set(all_modules(sharded_module))
-    if unknown := skipped - {table.name for table in tables}:
-        raise ConfigError(
-            f"The plan shards {', '.join(sorted(unknown))}, which has no init_fn. Put it in an "
-            "EmbeddingBagCollection or an EmbeddingCollection."
-        )
     for table in tables:
         if table.name in sharded:
             yield table, sharded[table.name]

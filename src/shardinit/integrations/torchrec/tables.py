@@ -64,6 +64,11 @@ def _record(config: Any, weight: Tensor, max_scratch_bytes: int) -> Recipe:
         )
     if config.data_type not in _DATA_TYPES:
         raise ConfigError(f"{table} has data_type {config.data_type}. Use FP32, FP16 or BF16.")
+    if config.init_fn is not None and not callable(config.init_fn):
+        raise ConfigError(
+            f"{table} has init_fn={config.init_fn!r}, which is not callable. Pass a config string "
+            "to create_init_fn."
+        )
     if is_legacy(config.init_fn):
         raise ConfigError(f"{table} cannot be distributed: {LAYOUT_DEPENDENT}. {USE_TRUNC_NORMAL}")
     shape = (config.num_embeddings, config.embedding_dim)

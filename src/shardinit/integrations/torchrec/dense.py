@@ -1,0 +1,47 @@
+"""The part of a model that TorchRec does not shard."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from torch import nn
+from torchrec.modules.mc_modules import ManagedCollisionCollection
+
+from shardinit.errors import ConfigError
+from shardinit.integrations.torchrec.tables import COLLECTIONS, Table
+
+# TorchRec builds these again for each shard, and must never hold them whole.
+_SPARSE = (*COLLECTIONS, ManagedCollisionCollection)
+
+
+class _Absent(nn.Module):
+    """Takes a sparse module's place."""
+
+    def reset_parameters(self) -> None:
+        """Parents pass the call on, and TorchRec's collections ignore it on meta too."""
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(
+            f"{name} of an embedding collection cannot be reached while distribute fills the dense "
+            "parts. A table takes its values from the init_fn of its config: set them there."
+        )
+
+
+@contextmanager
+def dense_part(module: nn.Module, tables: list[Table]) -> Iterator[nn.Module]:
+    """`module`, with an empty module in the place of each sparse one until the block ends."""
+    with ExitStack() as undo:
+        for parent in list(module.modules()):
+            for name, child in list(parent._modules.items()):
+                if isinstance(child, _SPARSE):
+                    undo.callback(parent.add_module, name, child)
+                    parent.add_module(name, _Absent())
+        dense = _Absent() if isinstance(module, _SPARSE) else module
+        names = {id(parameter): name for name, parameter in dense.named_parameters()}
+        for table in tables:
+            if tied := names.get(id(table.holder.weight)):
+                raise ConfigError(
+                    f"{tied} is tied to table {table.name!r}, and TorchRec's sharding would untie "
+                    "them. Give it a parameter of its own."
+                )
+        yield dense
