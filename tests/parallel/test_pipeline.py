@@ -9,7 +9,14 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
 import shardinit
 from tests.parallel import models
-from tests.parallel.training import MAX_NORM, batch, optimiser_for, train_alone
+from tests.parallel.training import (
+    MAX_NORM,
+    assert_same_training,
+    batch,
+    optimiser_for,
+    train,
+    train_alone,
+)
 from tests.support.bits import model_bytes, whole
 from tests.support.ranks import run_ranks
 
@@ -68,9 +75,10 @@ def _in_a_group():
     """HSDP needs new groups, which ranks that are in unequal numbers of groups must find."""
     ours = dist.new_group([0, 1, 2, 3])
     dist.new_group([0, 1])
-    model = shardinit.shard(shardinit.defer(Whole), {"sharding_size": 2}, process_group=ours)
+    config = CONFIGS[0] | {"sharding_size": 2, "reshard_local_experts": False}
+    model = shardinit.shard(shardinit.defer(Whole), config, process_group=ours)
     shardinit.materialize(model, seed=0)
-    return model_bytes(model)
+    return train(model, optimiser_for(model), range(3), dist.get_rank(), 4)
 
 
 def _on_four_ranks():
@@ -82,7 +90,7 @@ def test_stages_with_their_own_configs_and_groups():
     shardinit.materialize(alone, seed=0)
     initial, expected = model_bytes(alone), train_alone(alone)
     stages, grouped = zip(*run_ranks(4, _on_four_ranks), strict=True)
-    assert grouped == (initial,) * 4
+    assert_same_training(grouped, expected)
     for first, last in [(stages[0], stages[2]), (stages[1], stages[3])]:
         assert first[0] | last[0] == initial
         torch.testing.assert_close(

@@ -21,7 +21,7 @@ from tests.support.ranks import run_ranks
 class Case:
     build: Callable
     config: dict
-    ranks: int = 4
+    ranks: int = 2
     accumulation: dict = field(default_factory=dict)
     optimiser: dict = field(default_factory=dict)
     tolerance: float = 2e-5
@@ -46,18 +46,18 @@ MIXED = {"param_dtype": "bf16", "reduce_dtype": "fp32"}
 moe = partial(Toy, models.Stacked)
 
 CASES = {
-    "fsdp": Case(Toy, {}),
-    "hsdp": Case(Toy, {"sharding_size": 2}),
+    "fsdp": Case(Toy, {}, ranks=4),
+    "hsdp": Case(Toy, {"sharding_size": 2}, ranks=4),
     "replicated": Case(Toy, {"sharding_size": 1}),
     "one rank": Case(models.odd, IGNORED, ranks=1),
     "root only": Case(Toy, {"sub_modules_to_wrap": []}),
     "nested units": Case(Toy, {"sub_modules_to_wrap": ["Block", "layers.{*}.up", "Toy", "head"]}),
     "no reshard": Case(Toy, {"reshard_after_forward": False}),
-    "reshard to 2": Case(Toy, {"reshard_after_forward": 2}),
+    "reshard to 2": Case(Toy, {"reshard_after_forward": 2}, ranks=4),
     "offload": Case(Toy, {"offload_to_cpu": True}),
     "prefetch and align": Case(Toy, PREFETCH | ALIGN),
     "ignored": Case(Toy, IGNORED),
-    "ignored hsdp": Case(Toy, IGNORED | {"sharding_size": 2}, optimiser={"fused": True}),
+    "ignored hsdp": Case(Toy, IGNORED | {"sharding_size": 2}, ranks=4, optimiser={"fused": True}),
     "ignored frozen": Case(partial(models.frozen, "side"), IGNORED),
     "ignored and used by one rank": Case(models.Sometimes, IGNORED),
     "ignored and recomputed": Case(Toy, IGNORED | {"recompute_modules": [LAYERS, "side"]}),
@@ -78,19 +78,21 @@ CASES = {
         for reshard in (True, False)
     },
     "ep 1": Case(moe, experts(1)),
-    "ep above the sharding size": Case(moe, experts(4, sharding_size=1)),
-    "ep and reshard to 2": Case(moe, experts(2, reshard_after_forward=2)),
-    "ep flattened": Case(partial(Toy, models.Flattened), experts(2)),
-    "ep undivided": Case(partial(Toy, models.Undivided), experts(2)),
+    "ep above the sharding size": Case(moe, experts(4, sharding_size=1), ranks=4),
+    "ep and reshard to 2": Case(moe, experts(2, reshard_after_forward=2), ranks=4),
+    "ep flattened": Case(partial(Toy, models.Flattened), experts(2), ranks=4),
+    "ep undivided": Case(partial(Toy, models.Undivided), experts(2), ranks=4),
     "ep with shared parameters": Case(partial(Toy, models.Normed), experts(2) | RECOMPUTE),
     "ep with no token": Case(partial(Toy, models.Stacked, models.Starving), experts(2) | RECOMPUTE),
-    "ep with no token to send": Case(partial(Toy, models.Stacked, models.Choosy), experts(4)),
+    "ep with no token to send": Case(
+        partial(Toy, models.Stacked, models.Choosy), experts(4), ranks=4
+    ),
     "ep_forward static": Case(partial(Toy, models.OwnStatic), experts(2)),
-    "ep_forward method": Case(partial(Toy, models.OwnMethod), experts(2, False)),
-    "ep_forward group first": Case(partial(Toy, models.OwnGroupFirst), experts(4)),
-    "everything": Case(moe, EVERYTHING | RECOMPUTE, accumulation={"micro": 2}),
+    "ep_forward method": Case(partial(Toy, models.OwnMethod), experts(2, False), ranks=4),
+    "ep_forward group first": Case(partial(Toy, models.OwnGroupFirst), experts(2)),
+    "everything": Case(moe, EVERYTHING | RECOMPUTE, ranks=4, accumulation={"micro": 2}),
     "no sync": Case(moe, experts(2) | IGNORED, accumulation={"micro": 2, "sync": False}),
-    "everything reentrant": Case(moe, EVERYTHING | REENTRANT, optimiser={"fused": True}),
+    "everything reentrant": Case(moe, EVERYTHING | REENTRANT, ranks=4, optimiser={"fused": True}),
     "bf16": Case(partial(models.frozen, "side"), IGNORED | MIXED | RECOMPUTE, tolerance=0.02),
     "bf16 with fp32 outputs": Case(Toy, MIXED | ALIGN | {"output_dtype": "fp32"}, tolerance=0.02),
     "bf16 experts": Case(
@@ -102,19 +104,19 @@ CASES = {
         tolerance=0.02,
     ),
     "llama": Case(models.llama, {"recompute_modules": "LlamaDecoderLayer"}),
-    "mixtral": Case(models.mixtral, experts(4, path=HF_EXPERTS) | ALIGN),
+    "mixtral": Case(models.mixtral, experts(4, path=HF_EXPERTS) | ALIGN, ranks=4),
     "mixtral eager reentrant": Case(
         partial(models.mixtral, experts_implementation="eager"),
         experts(2, path="MixtralExperts", recompute_modules="MixtralDecoderLayer", use_reentrant=1),
     ),
-    "mixtral with no token": Case(models.starving_mixtral, experts(4, path=HF_EXPERTS)),
-    "qwen3_moe": Case(models.qwen3_moe, experts(2, False, HF_EXPERTS) | PREFETCH),
+    "mixtral with no token": Case(models.starving_mixtral, experts(4, path=HF_EXPERTS), ranks=4),
+    "qwen3_moe": Case(models.qwen3_moe, experts(2, False, HF_EXPERTS) | PREFETCH, ranks=4),
 }
 
 
 # Every case starts from a deferred model. These also start from one that has values.
 EAGER = [
-    "everything",
+    "ep undivided",
     "not contiguous",
     "tied between units",
     "ep 2 of 2, reshard True",

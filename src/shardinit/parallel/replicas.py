@@ -25,7 +25,7 @@ from shardinit.parallel.forwards import Forward, depending_on, reading, wrap_for
 from shardinit.parallel.holders import Slot, Slots, replace
 from shardinit.parallel.mesh import device_of
 from shardinit.parallel.selection import is_under
-from shardinit.parallel.torch_internals import flatten
+from shardinit.parallel.torch_internals import flatten, uncompiled
 
 _UNCAST = WeakTensorKeyDictionary()  # for each view in `param_dtype`, the one it was cast from
 
@@ -149,7 +149,10 @@ class _Read(torch.autograd.Function):
         return None, *_average(ctx.parameters, grads, ctx.scope)
 
 
-_read: Forward = _Read.apply
+@uncompiled  # the compiler cannot trace that backward
+def _read(scope: _Scope, *parameters: Tensor) -> Any:
+    apply: Forward = _Read.apply
+    return apply(scope, *parameters)
 
 
 def _average(

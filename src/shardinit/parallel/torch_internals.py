@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import nn
+from torch._compile import _disable_dynamo
 from torch.distributed import distributed_c10d
 from torch.utils import _pytree as pytree
 
@@ -25,3 +26,8 @@ def make_contiguous(module: nn.Module, parameter: nn.Parameter) -> None:
 def groups_joined() -> int:
     """How many groups this rank is in. Torch puts that in the name of a group made locally."""
     return len(distributed_c10d._world.pg_names)
+
+
+def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """As `torch.compiler.disable`, which would import the compiler at once."""
+    return _disable_dynamo(function)
