@@ -15,20 +15,20 @@ from shardinit import Key, Window, fingerprint, init
 from shardinit.kernels import native
 from shardinit.kernels.job import Job
 from shardinit.kernels.library import supported_paths
-from shardinit.stream import Normal
+from shardinit.stream import Distribution, Normal, TruncNormal, Uniform
 from shardinit.stream.formula import formula_of
 
 SHAPE = (4096, 4096)  # 64 MiB of float32, more than the caches hold
 ELEMENTS = SHAPE[0] * SHAPE[1]
 KEY = Key(0, "weight")
 
-# The initialiser, its arguments, the dtype, and the least ratio to torch.
+# The initialiser, its arguments, what it draws, the dtype, and the least ratio to torch.
 AGAINST_TORCH = (
-    ("normal_", {}, torch.float32, 2.5),
-    ("normal_", {}, torch.bfloat16, 2.5),
-    ("uniform_", {}, torch.float32, 4),
-    ("trunc_normal_", {"std": 0.02}, torch.float32, 5),
-    ("trunc_normal_", {}, torch.float32, 40),
+    ("normal_", {}, Normal(0, 1), "float32", 2.5),
+    ("normal_", {}, Normal(0, 1), "bfloat16", 2.5),
+    ("uniform_", {}, Uniform(0, 1), "float32", 4),
+    ("trunc_normal_", {"std": 0.02}, TruncNormal(0, 0.02, -2, 2), "float32", 5),
+    ("trunc_normal_", {}, TruncNormal(0, 1, -2, 2), "float32", 40),
 )
 
 
@@ -37,24 +37,34 @@ def run() -> Iterator[Result]:
         yield from _against_torch()
         yield from _against_others()
         yield from _beside_a_whole_draw()
-        yield from _slower_paths()
     with threads(2):
         out = torch.zeros(SHAPE)
         rivals = {"ours": partial(init.normal_, out, key=KEY), "torch": out.normal_}
         cost = _costs(rivals, rounds=15, clock=time.perf_counter)
         yield Result(
-            "`normal_`, two threads", cost["ours"], "ns", "torch", cost["torch"], faster=4.5
+            "`normal_()`, float32, two threads",
+            cost["ours"],
+            "ns",
+            "torch",
+            cost["torch"],
+            faster=4.5,
         )
+    with threads(1):
+        yield from _slow_cases()
 
 
 def _against_torch() -> Iterator[Result]:
-    for name, arguments, dtype, target in AGAINST_TORCH:
-        out = torch.zeros(SHAPE, dtype=dtype)
-        ours = partial(getattr(init, name), out, **arguments, key=KEY)
-        cost = _costs({"ours": ours, "torch": partial(getattr(torch_init, name), out, **arguments)})
+    """With AVX-512, also what a processor without it would run. Torch keeps its best."""
+    for name, arguments, distribution, dtype, target in AGAINST_TORCH:
+        out = torch.zeros(SHAPE, dtype=getattr(torch, dtype))
         call = ", ".join(f"{argument}={value}" for argument, value in arguments.items())
-        work = f"`{name}({call})`, {_name(dtype)}"
-        yield Result(work, cost["ours"], "ns", "torch", cost["torch"], faster=target)
+        work = f"`{name}({call})`, {dtype}"
+        ours = {work: partial(getattr(init, name), out, **arguments, key=KEY)}
+        if "avx512" in supported_paths():
+            ours[f"{work}, held to AVX2"] = _on_path("avx2", out, distribution)
+        cost = _costs(ours | {"torch": partial(getattr(torch_init, name), out, **arguments)})
+        for row in ours:
+            yield Result(row, cost[row], "ns", "torch", cost["torch"], faster=target)
 
 
 def _against_others() -> Iterator[Result]:
@@ -104,17 +114,22 @@ def _beside_a_whole_draw() -> Iterator[Result]:
         yield Result(f"`fingerprint`, {_name(dtype)}", cost["fingerprint"], *whole, within=2)
 
 
-def _slower_paths() -> Iterator[Result]:
-    """What a processor with fewer instructions would run. Torch keeps its best."""
+def _slow_cases() -> Iterator[Result]:
+    """They have no target, but a user may meet them."""
     out = torch.zeros(SHAPE)
-    job = Job(formula_of(Normal(0, 1), "float32"), KEY.value, 0, out.stride())
-    paths = supported_paths()[-2::-1]
-    rivals = {path: partial(native.fill_, out, job, path) for path in paths}
-    cost = _costs(rivals | {"torch": out.normal_})
-    for path in paths:
-        work = f"`normal_()`, float32, held to the {path} path"
-        target = None if path == "plain" else 2.5
-        yield Result(work, cost[path], "ns", "torch", cost["torch"], faster=target)
+    ours = {
+        "`normal_()`, transposed": partial(init.normal_, out.t(), key=KEY),
+        "`trunc_normal_(a=5, b=6)`": partial(init.trunc_normal_, out, a=5, b=6, key=KEY),
+        "`normal_()`, held to the plain path": _on_path("plain", out, Normal(0, 1)),
+    }
+    cost = _costs(ours | {"torch": out.normal_}, rounds=3)
+    for row in ours:
+        yield Result(row, cost[row], "ns", "torch's whole `normal_`", cost["torch"])
+
+
+def _on_path(path: str, out: torch.Tensor, distribution: Distribution) -> Callable[[], None]:
+    job = Job(formula_of(distribution, _name(out.dtype)), KEY.value, 0, out.stride())
+    return partial(native.fill_, out, job, path)
 
 
 def _costs(

@@ -4,13 +4,14 @@
 ARM_CXX ?= aarch64-linux-gnu-g++
 ARM_EMULATOR ?= qemu-aarch64 -L /usr/aarch64-linux-gnu
 
+# The sanitiser holds on to freed memory, so the tests of peak memory are left out.
 sanitize: $(VENV)/.tests ## Run the native tests under AddressSanitizer and UBSan (Linux, GCC)
 	cmake -S . -B build/sanitize -DCMAKE_CXX_COMPILER=g++ -DSHARDINIT_SANITIZE=ON
 	cmake --build build/sanitize
 	cmake --install build/sanitize --prefix build/sanitize
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0 NATIVE_PREFIX=build/sanitize \
-	$(BIN)/python -m pytest -p tests.kernels.other_build --capture=sys \
+	$(BIN)/python -m pytest -p tests.kernels.other_build --capture=sys -k "not mib" \
 		tests/kernels/test_native.py tests/kernels/test_pins.py tests/checks/test_hashing.py
 
 neon: $(VENV)/.tests ## Build for 64-bit Arm and compare the bits in an emulator
