@@ -178,17 +178,22 @@ class View:
 
 def trace(state: Write, box: Box) -> Iterator[tuple[Write, list[Box]]]:
     """Give each element of `box` to the last write that reached it, so dead values cost nothing."""
-    remaining = [box] if box.index.numel else []
+    # With each part, the span of storage that it lies in: most writes miss most parts.
+    remaining = {box: (box.index.offset, box.index.last)} if box.index.numel else {}
     while remaining and state.previous is not None:
-        parts = [split(part, state.region) for part in remaining]
-        if reached := [part for inside, _ in parts for part in inside]:
+        first, last = state.region.offset, state.region.last
+        reached = []
+        for part in [p for p, (low, high) in remaining.items() if low <= last and first <= high]:
+            inside, outside = split(part, state.region)
+            if inside:
+                reached += inside
+                del remaining[part]
+                remaining |= {rest: (rest.index.offset, rest.index.last) for rest in outside}
+        if reached:
             yield state, reached
-            remaining = [part for inside, outside in parts if inside for part in outside] + [
-                part for part, (inside, _) in zip(remaining, parts, strict=True) if not inside
-            ]
         state = state.previous
     if remaining:
-        yield state, remaining
+        yield state, list(remaining)
 
 
 def reachable(
