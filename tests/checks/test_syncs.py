@@ -27,6 +27,8 @@ SYNCS = [
     ("item", lambda x, i: x[i[1]]),
     ("item", lambda x, i: range(i[1])),
     ("item", lambda x, i: 2 in i),
+    ("item", lambda x, i: torch.tensor([[1.0, x[0, 0]]])),
+    ("item", lambda x, i: torch.as_tensor(data=(i[0], i[1]))),
     ("equal", lambda x, i: torch.equal(x, x)),
     ("allclose", lambda x, i: torch.allclose(x, x)),
     ("nonzero", lambda x, i: x.nonzero()),
@@ -54,6 +56,7 @@ SYNCS = [
 NOT_SYNCS = [
     lambda x, i: (x @ x).relu().sum(),
     lambda x, i: x[i],
+    lambda x, i: (torch.as_tensor(x), torch.tensor([1, 2]), torch.stack([i[0], i[1]])),
     lambda x, i: x[1, 1:],
     lambda x, i: x.__setitem__(i, x.clone()),
     lambda x, i: x.__setitem__(x > 0, 0.0),
@@ -208,6 +211,23 @@ def test_an_fsdp_step_has_only_the_users_sync():
 def test_a_device_in_place_of_a_function_is_refused():
     with pytest.raises(TypeError, match="device='cpu'"):
         forbid_syncs("cpu")
+
+
+def test_what_would_check_nothing_is_refused():
+    def generator():
+        yield
+
+    async def coroutine():
+        pass
+
+    for target in (generator, coroutine, ReadsInBackward):
+        with pytest.raises(TypeError, match="nothing would be checked"):
+            forbid_syncs()(target)
+    with (
+        pytest.raises(ValueError, match="'xla', which is not available"),
+        forbid_syncs(device="xla"),
+    ):
+        pass
 
 
 @needs_cuda

@@ -23,7 +23,7 @@ FILES = {
 MISTAKES = {
     "plan {}/absent.json --world-size 2": "absent.json does not exist",
     "plan {} --world-size 2": "config.json does not exist",
-    "plan {}/cut.json --world-size 2": "Cannot read the transformers config",
+    "plan {}/cut.json --world-size 2": "Unterminated string starting at: line 1 column 16",
     "plan {}/remote.json --world-size 2": "Cannot read the transformers config",
     "plan {}/headless.json --world-size 2": "names no model class",
     "plan {}/typo.json --world-size 2": "Did you mean 'LlamaForCausalLM'?",
@@ -80,9 +80,7 @@ def test_a_mistake_is_json_too(outcomes):
 
 def test_selftest_prints_versions_and_backends(outcomes):
     assert outcomes["selftest"].code == 0
-    assert all(
-        word in outcomes["selftest"].out for word in (torch.__version__, "native")
-    )
+    assert all(word in outcomes["selftest"].out for word in (torch.__version__, "native"))
 
 
 def test_version(outcomes):

@@ -9,7 +9,8 @@ import shardinit
 from tests.checkpoint.hub import need_from_hub
 from tests.docs.blocks import ROOT, run_page
 
-GUIDES = sorted(path.name for path in (ROOT / "docs/guides").glob("*.md"))
+# tests/integrations/torchrec runs the TorchRec guide, where that library is installed.
+GUIDES = sorted({path.name for path in (ROOT / "docs/guides").glob("*.md")} - {"torchrec.md"})
 
 
 @pytest.fixture(scope="module")
@@ -36,3 +37,8 @@ def test_a_guides_model_trains(name, tmp_path, unsharded_fingerprint):
 @pytest.mark.parametrize("page", ["README.md", "docs/checkpoints.md"])
 def test_a_pages_code_runs(page, tmp_path):
     assert any(run_page(page, tmp_path))
+
+
+@pytest.mark.parametrize("page", ["docs/checks.md", "docs/fingerprint.md"])
+def test_a_pages_own_assertions_hold(page, tmp_path):
+    assert not any(run_page(page, tmp_path))

@@ -3,6 +3,7 @@
 import hashlib
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -19,8 +20,10 @@ import shardinit
 import shardinit.integrations.transformers
 from shardinit import CheckpointError
 from tests.checkpoint.hub import need_from_hub
+from tests.cli.commands import invoke
 from tests.support.bits import bytes_of, model_bytes, tensors_of
 from tests.support.ranks import run_alone, run_ranks
+from tests.zoo.models import constructor
 
 TOKENS = torch.tensor([[1, 17, 42, 5, 9, 33, 2]])
 SMALL = {
@@ -30,10 +33,12 @@ SMALL = {
     "num_hidden_layers": 2,
     "num_attention_heads": 2,
 }
+# Between them: experts, renamed towers, transposes, fused attention and weight norm.
+ARCHITECTURES = ["deepseek_v3", "gemma3", "gpt_neox", "qwen3_vl_moe", "nomic_bert", "wav2vec2"]
 
 
-def mixtral():
-    config = transformers.MixtralConfig(**SMALL, num_key_value_heads=1, num_local_experts=11)
+def mixtral(experts=11):
+    config = transformers.MixtralConfig(**SMALL, num_key_value_heads=1, num_local_experts=experts)
     return transformers.MixtralForCausalLM(config)
 
 
@@ -115,6 +120,53 @@ def test_bert_with_legacy_names_and_a_new_head():
         assert {key.split(".")[0] for key in unused} == {"cls"}
     with pytest.raises(CheckpointError, match=r"classifier\.weight, classifier\.bias"):
         loaded(lambda: model_class(expected.config), name, seed=3)
+
+
+def load_like_from_pretrained(model_type, folder):
+    """Then export, and open that with from_pretrained too."""
+    saved = constructor(model_type)()
+    with torch.no_grad():
+        for parameter in saved.parameters():  # so that no two hold the same constant
+            parameter.add_(torch.rand_like(parameter))
+    saved.save_pretrained(folder / "saved")
+    expected = type(saved).from_pretrained(folder / "saved")
+    build = partial(type(saved), expected.config)
+    assert state_bytes(loaded(build, folder / "saved")) == state_bytes(expected)
+
+    assert invoke("export", folder / "saved", folder / "export", "--seed", 2).code == 0
+    shardinit.materialize(fresh := shardinit.defer(build), seed=2)
+    assert state_bytes(type(saved).from_pretrained(folder / "export")) == state_bytes(fresh)
+
+
+def state_bytes(model):
+    return {name: bytes_of(tensor) for name, tensor in model.state_dict().items()}
+
+
+@pytest.mark.parametrize("model_type", ARCHITECTURES)
+def test_other_architectures_load_and_export(model_type, tmp_path):
+    load_like_from_pretrained(model_type, tmp_path)
+
+
+class Subclass(shardinit.FSDP2Mixin, transformers.MixtralForCausalLM):
+    """To transformers, this is custom code, with no conversions of its own."""
+
+
+def load_with_experts_and_recompute(folder):
+    sharding = {
+        "expert_parallel_size": 2,
+        "moe_modules": ["model.layers.{*}.mlp.experts"],
+        "recompute_modules": ["model.layers.{*}"],
+    }
+    model = shardinit.defer(Subclass, transformers.AutoConfig.from_pretrained(folder))
+    shardinit.materialize(shardinit.shard(model, sharding), checkpoint=folder)
+    return shardinit.fingerprint(model)
+
+
+def test_a_subclass_with_parallel_experts_and_recompute(tmp_path):
+    saved = mixtral(experts=6)
+    saved.save_pretrained(tmp_path)
+    ranks = run_ranks(4, load_with_experts_and_recompute, tmp_path)
+    assert ranks == [shardinit.fingerprint(saved)] * 4
 
 
 def test_the_base_models_prefix_may_be_present_or_absent(tmp_path):

@@ -15,7 +15,7 @@ class Tracer(TorchDispatchMode):
     """While active, follows its stand-ins through every op that only moves elements."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._known: dict[int, tuple[Tensor, Lazy]] = {}  # holding the tensor keeps its id taken
 
     def stand_in(self, lazy: Lazy, dtype: torch.dtype) -> Tensor:

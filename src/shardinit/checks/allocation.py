@@ -126,7 +126,7 @@ class _FillMode(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, mode: DeterministicMode) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._mode = mode
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -155,7 +155,7 @@ def _fill_storage_(tensor: Tensor, kept_bytes: int) -> int:
     if count <= 0 or storage.device.type == "meta":
         return 0
     flat = torch.empty(0, dtype=dtype, device=storage.device)
-    flat.set_(storage, start, (count,)).fill_(value)
+    flat.set_(storage, start, (count,), (1,)).fill_(value)
     return count * dtype.itemsize
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from shardinit.checks.torch_internals import OpOverload, argument_names
 
 # Reads that never reach the dispatcher when the tensor is already on the CPU.
-HOST_READS: Mapping[Callable[..., Any], str] = {
+_HOST_READS: Mapping[Callable[..., Any], str] = {
     Tensor.tolist: "tolist",
     Tensor.numpy: "numpy",
     Tensor.__array__: "numpy",
@@ -18,8 +18,22 @@ HOST_READS: Mapping[Callable[..., Any], str] = {
     Tensor.__repr__: "repr",
     Tensor.__format__: "format",
 }
+# These read each tensor in a list as a number, with the dispatch modes turned off.
+_FROM_LISTS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
 
 _Rule = Callable[[Mapping[str, Any], str], bool]  # arguments by name, and the watched device type
+
+
+def host_read_name(
+    function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any], device_type: str
+) -> str | None:
+    """The name to report if this call waits in a way that only a function mode sees."""
+    if function in _HOST_READS:
+        return _HOST_READS[function] if _is_on(args[0], device_type) else None
+    if function in _FROM_LISTS:
+        lists = [value for value in (*args, *kwargs.values()) if isinstance(value, list | tuple)]
+        return "item" if _holds(lists, device_type) else None
+    return None
 
 
 def sync_name(
@@ -34,8 +48,14 @@ def sync_name(
     return _FAMILIAR_NAMES.get(name, name.lstrip("_"))
 
 
-def is_on(value: object, device_type: str) -> bool:
+def _is_on(value: object, device_type: str) -> bool:
     return isinstance(value, Tensor) and value.device.type == device_type
+
+
+def _holds(value: object, device_type: str) -> bool:
+    if isinstance(value, list | tuple):
+        return any(_holds(each, device_type) for each in value)
+    return _is_on(value, device_type)
 
 
 @functools.cache
@@ -47,12 +67,12 @@ def _rule_for(op: OpOverload) -> _Rule | None:
 
 
 def _always(arguments: Mapping[str, Any], device_type: str) -> bool:
-    return any(is_on(value, device_type) for value in arguments.values())
+    return any(_is_on(value, device_type) for value in arguments.values())
 
 
 def _has_mask(arguments: Mapping[str, Any], device_type: str) -> bool:
     return any(
-        is_on(index, device_type) and index.dtype in (torch.bool, torch.uint8)
+        _is_on(index, device_type) and index.dtype in (torch.bool, torch.uint8)
         for index in arguments["indices"]
     )
 
@@ -69,7 +89,7 @@ def _writes_through_mask(arguments: Mapping[str, Any], device_type: str) -> bool
 
 
 def _lacks_output_size(arguments: Mapping[str, Any], device_type: str) -> bool:
-    return arguments.get("output_size") is None and is_on(arguments["repeats"], device_type)
+    return arguments.get("output_size") is None and _is_on(arguments["repeats"], device_type)
 
 
 def _copies_to_host(arguments: Mapping[str, Any], device_type: str) -> bool:
@@ -78,7 +98,7 @@ def _copies_to_host(arguments: Mapping[str, Any], device_type: str) -> bool:
     else:
         source, target = arguments["self"], arguments.get("device")
     leaves = device_type != "cpu" and target is not None and target.type == "cpu"
-    return leaves and is_on(source, device_type) and not arguments.get("non_blocking")
+    return leaves and _is_on(source, device_type) and not arguments.get("non_blocking")
 
 
 # These check LAPACK's status on the host, without an op that a mode could see.

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from shardinit.checks.sync_ops import HOST_READS, is_on, sync_name
+from shardinit.checks.sync_ops import host_read_name, sync_name
 from shardinit.checks.torch_internals import (
     OpOverload,
     TorchDispatchMode,
@@ -30,6 +30,12 @@ _Device = torch.device | str | None
 
 _LIBRARIES = {"torch", "numpy", "shardinit", *sys.stdlib_module_names}
 _BACKWARD = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+_RUN_LATER = (
+    inspect.isclass,
+    inspect.isgeneratorfunction,
+    inspect.iscoroutinefunction,
+    inspect.isasyncgenfunction,
+)
 _CUDA_WARNING = "called a synchronizing CUDA operation"
 
 
@@ -60,14 +66,31 @@ def detect_syncs(*, device: _Device = None) -> Iterator[list[Sync]]:
 @overload
 def forbid_syncs(function: F, /, *, device: _Device = None) -> F: ...
 @overload
-def forbid_syncs(*, device: _Device = None) -> "contextlib._GeneratorContextManager[None]": ...
+def forbid_syncs(*, device: _Device = None) -> "_Forbidding": ...
 def forbid_syncs(function: Callable[..., Any] | None = None, /, *, device: _Device = None) -> Any:
     """Raise `SyncError` at the first host sync. A context manager or a decorator."""
-    if function is None:
-        return _watching(_refuse, device)
-    if not callable(function):
-        raise TypeError(f"forbid_syncs decorates a function. Did you mean device={function!r}?")
-    return _watching(_refuse, device)(function)
+    return _Forbidding(device) if function is None else _Forbidding(device)(function)
+
+
+class _Forbidding(contextlib.AbstractContextManager[None]):
+    def __init__(self, device: _Device) -> None:
+        self._block = _watching(_refuse, device)
+
+    def __enter__(self) -> None:
+        self._block.__enter__()
+
+    def __exit__(self, *error: Any) -> bool | None:
+        return self._block.__exit__(*error)
+
+    def __call__(self, function: F) -> F:
+        if not callable(function):
+            raise TypeError(f"forbid_syncs decorates a function. Did you mean device={function!r}?")
+        if any(is_kind(function) for is_kind in _RUN_LATER):
+            raise TypeError(
+                f"The code of {function!r} runs after the call has returned, so nothing would be "
+                "checked. Decorate a plain function or method, or use `with forbid_syncs():`."
+            )
+        return self._block(function)
 
 
 def _refuse(sync: Sync) -> None:
@@ -79,9 +102,10 @@ def _refuse(sync: Sync) -> None:
 
 @contextlib.contextmanager
 def _watching(on_sync: Callable[[Sync], None], device: _Device) -> Iterator[None]:
-    if device is None:
-        device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
-    watch = _Watch(on_sync, torch.device(device).type)
+    default = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    watch = _Watch(on_sync, (default if device is None else torch.device(device)).type)
+    if watch.device_type not in ("cpu", default.type):
+        raise ValueError(f"device is {device!r}, which is not available here. Leave device out.")
     inside_kernels = _cuda_syncs(watch) if watch.device_type == "cuda" else contextlib.nullcontext()
     with inside_kernels, _FunctionMode(watch), _DispatchMode(watch):
         yield
@@ -143,8 +167,8 @@ class _FunctionMode(TorchFunctionMode):
             # Torch turns a mode off inside the calls it handles, which would hide all of backward.
             with self:
                 return without_overrides(func)(*args, **kwargs)
-        if func in HOST_READS and is_on(args[0], self._watch.device_type):
-            self._watch.report(HOST_READS[func])
+        if name := host_read_name(func, args, kwargs, self._watch.device_type):
+            self._watch.report(name)
         elif not (self._watch.device_type == "cpu" and _checks_on_cpu_alone(func, args, kwargs)):
             return func(*args, **kwargs)
         return self._watch.run_judged(func, args, kwargs)
@@ -161,7 +185,7 @@ class _DispatchMode(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, watch: _Watch) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._watch = watch
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -184,8 +208,6 @@ class _DispatchMode(TorchDispatchMode):
 @contextlib.contextmanager
 def _cuda_syncs(watch: _Watch) -> Iterator[None]:
     """Report the syncs inside CUDA kernels, which torch's debug mode announces as warnings."""
-    if not torch.cuda.is_available():
-        raise ValueError("device is 'cuda', but CUDA is not available. Leave device out.")
     level, show = torch.cuda.get_sync_debug_mode(), warnings.showwarning
 
     def intercept(message: Warning | str, *details: Any, **more: Any) -> None:

@@ -80,9 +80,8 @@ def _rank(
     np.random.seed()  # forks share these states, and the ranks of a real job would not
     torch.seed()
     try:
-        dist.init_process_group(
-            "gloo", store=dist.FileStore(str(store), world_size), rank=rank, world_size=world_size
-        )
+        meeting = dist.FileStore(str(store), world_size)  # type: ignore[attr-defined]
+        dist.init_process_group("gloo", store=meeting, rank=rank, world_size=world_size)
         result = function()
         dist.barrier()
     except MISTAKES as error:

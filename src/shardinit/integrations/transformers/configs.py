@@ -1,6 +1,7 @@
 """Build a transformers model from its config, and prepare one for `from_pretrained`."""
 
 import copy
+import json
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -15,6 +16,7 @@ from shardinit.errors import ConfigError
 from shardinit.integrations.transformers.conversion import for_publishing
 from shardinit.names import did_you_mean
 
+_BAD_TEXT = (json.JSONDecodeError, UnicodeDecodeError)
 _FORMS = (
     "MODEL is a transformers config (a file, a folder or a hub name), or package.module:function."
 )
@@ -62,8 +64,10 @@ def _load(source: str) -> Any:
             message = f"{source} is no file or folder here, and the hub gave no usable config"
         else:
             message = f"Cannot read the transformers config {source}"
+        cause = error.__context__ if isinstance(error.__context__, _BAD_TEXT) else None
+        detail = f"it is not valid JSON: {cause}." if cause else error  # the cause has the line
         advice = "" if path.suffix == ".json" else f"\n{_FORMS}"
-        raise ConfigError(f"{message}: {error}{advice}") from error
+        raise ConfigError(f"{message}: {detail}{advice}") from error
 
 
 def config_text(model: Any) -> str:

@@ -29,7 +29,7 @@ def _outline(model: nn.Module) -> nn.Module:
 
     copies: dict[str, nn.Module] = {}
     for path, module in dict(named_modules(model)).items():  # the innermost of a name comes last
-        cls = next(base for base in type(module).__mro__ if not issubclass(base, FSDPModule))
+        cls: Any = next(base for base in type(module).__mro__ if not issubclass(base, FSDPModule))
         copies[path] = object.__new__(cls)
         vars(copies[path]).update(vars(module), _modules={})
         if path:
