@@ -6,34 +6,45 @@
 namespace shardinit {
 namespace {
 
-constexpr int kLanes = 8, kWays = 4, kBlocks = 4, kPhiloxWays = 3;
+constexpr int kLanes = 8, kWays = 4, kBlocks = 8, kPhiloxWays = 2;
 #include "vectors.h"
 using namespace portable;
 
-// A word sits in the low half of a 64-bit lane. The multiplier ignores the high half, so that
-// may hold anything. The lanes hold blocks 0, 2, 1, 3, which unpack into order.
+// The low half of a vector holds the even blocks, and the high half the odd ones. `multiply` swaps
+// the middle two words of each half. Philox sends the products of c0 to c2 and c3, and those of c2
+// to c0 and c1, so c2 and c3 stay swapped throughout and no round has to put them back.
 using Blocks = __m256i;
 struct Halves {
   Blocks low, high;
 };
 
-inline Halves split(__m256i x) { return {x, _mm256_shuffle_epi32(x, 0xB1)}; }
+inline Halves split(__m256i a, __m256i b) {
+  return {Blocks(_mm256_shuffle_ps(__m256(a), __m256(b), 0x88)),
+          Blocks(_mm256_shuffle_ps(__m256(a), __m256(b), 0xDD))};
+}
 inline Blocks spread(uint32_t word) { return _mm256_set1_epi32(word); }
 inline Blocks mix(Blocks a, Blocks b, Blocks c) { return a ^ (b ^ c); }
-inline Halves multiply(Blocks x, uint32_t by) { return split(_mm256_mul_epu32(x, spread(by))); }
+inline Halves multiply(Blocks x, uint32_t by) {
+  const __m256i odd = _mm256_srli_epi64(x, 32);
+  return split(_mm256_mul_epu32(x, spread(by)), _mm256_mul_epu32(odd, spread(by)));
+}
 inline Halves load_counters(const uint64_t* from) {
-  const __m256i counters = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from));
-  return split(_mm256_permute4x64_epi64(counters, 0xD8));
+  const auto* counters = reinterpret_cast<const __m256i*>(from);
+  return split(_mm256_permute4x64_epi64(_mm256_loadu_si256(counters), 0xD8),
+               _mm256_permute4x64_epi64(_mm256_loadu_si256(counters + 1), 0xD8));
 }
 inline Blocks count_from(uint32_t first) {
-  return _mm256_add_epi32(spread(first), _mm256_setr_epi64x(0, 2, 1, 3));
+  return _mm256_add_epi32(spread(first), _mm256_setr_epi32(0, 2, 4, 6, 1, 3, 5, 7));
 }
 
 inline void store_blocks(Blocks c0, Blocks c1, Blocks c2, Blocks c3, uint32_t* out) {
-  const __m256i front = _mm256_blend_epi32(c0, split(c1).high, 0xAA);
-  const __m256i back = _mm256_blend_epi32(c2, split(c3).high, 0xAA);
-  _mm256_storeu_si256(reinterpret_cast<__m256i*>(out), _mm256_unpacklo_epi64(front, back));
-  _mm256_storeu_si256(reinterpret_cast<__m256i*>(out + 8), _mm256_unpackhi_epi64(front, back));
+  const __m256i front01 = _mm256_unpacklo_epi32(c0, c1), front23 = _mm256_unpackhi_epi32(c0, c1);
+  const __m256i back02 = _mm256_unpacklo_epi32(c2, c3), back13 = _mm256_unpackhi_epi32(c2, c3);
+  auto* pairs = reinterpret_cast<__m256i*>(out);
+  _mm256_storeu_si256(pairs, _mm256_unpacklo_epi64(front01, back02));
+  _mm256_storeu_si256(pairs + 1, _mm256_alignr_epi8(back13, front01, 8));
+  _mm256_storeu_si256(pairs + 2, _mm256_blend_epi32(front23, back02, 0xCC));
+  _mm256_storeu_si256(pairs + 3, _mm256_unpackhi_epi64(front23, back13));
 }
 
 inline Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }

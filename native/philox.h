@@ -1,4 +1,4 @@
-// Philox4x32-10 on vectors of counters. A path includes this in its own namespace, after it defines:
+// Philox4x32-10 on vectors of counters. A path includes this in its namespace, after it defines:
 //
 //   Blocks, kBlocks      one 32-bit word from each of kBlocks blocks
 //   Halves               the `low` and `high` Blocks of 64-bit counters or products

@@ -38,6 +38,7 @@ DEGENERATE = [
     Normal(0, 1e-6),  # subnormal in float16
     Normal(0, 1e-39),
     TruncNormal(5, 0, -1, 2),
+    TruncNormal(0.1, 1e-12, 0.1 - 1e-10, 0.1 + 1e-10),  # its mean in float32 is out of bounds
     TruncNormal(0, 1, 0.3, 0.3),
 ]
 

@@ -60,7 +60,12 @@ def _formula(distribution: Uniform | Normal | TruncNormal, dtype: str) -> Formul
             constant = _clamp(mean, a, b)
             return _formula(Uniform(constant, constant), dtype)
         case TruncNormal(a=a, b=b):
-            return Formula(truncated_form(distribution), dtype, *_closed_bounds(a, b, format))
+            form, (low, high) = truncated_form(distribution), _closed_bounds(a, b, format)
+            if isinstance(form, Gaussian) and all(
+                low <= single(x) <= high for x in _extremes(form)
+            ):
+                low, high = -math.inf, math.inf  # no word reaches a bound, so spare the clamp
+            return Formula(form, dtype, low, high)
 
 
 def _open_bounds(a: float, b: float, format: Format) -> tuple[float, float]:

@@ -1,5 +1,7 @@
 """Philox4x32-10 (Salmon, Moraes, Dror and Shaw, 2011): the source of every random word."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -8,7 +10,7 @@ KEY_INCREMENTS = (0x9E3779B9, 0xBB67AE85)
 ROUNDS = 10
 
 _LOW = 0xFFFFFFFF
-_Lanes = NDArray[np.uint64]
+_Lanes = NDArray[Any]  # uint64, which NumPy's stubs lose in arithmetic with an int
 
 
 def philox(counter: tuple[_Lanes, _Lanes, _Lanes, _Lanes], key: int) -> NDArray[np.uint32]:
@@ -26,5 +28,6 @@ def words_at(key: int, global_indices: NDArray[np.uint64]) -> NDArray[np.uint32]
     """The word of each element, given a flat array of global indices."""
     block, lane = global_indices >> 2, global_indices & 3
     zero = np.zeros_like(block)
-    words = philox((block & _LOW, block >> 32, zero, zero), key)
-    return words[np.arange(len(block)), lane]
+    blocks = philox((block & _LOW, block >> 32, zero, zero), key)
+    words: NDArray[np.uint32] = blocks[np.arange(len(block)), lane]
+    return words

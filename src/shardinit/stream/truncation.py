@@ -73,7 +73,8 @@ def _interpolate(nodes: Sequence[Decimal], values: Sequence[Decimal]) -> tuple[f
             differences[k] = (differences[k] - differences[k - 1]) / (nodes[k] - nodes[k - order])
     curve = [differences[-1]]
     for node, difference in zip(nodes[-2::-1], differences[-2::-1], strict=True):
-        curve = [x - node * y for x, y in zip([*curve, difference], [0, *curve], strict=True)]
+        pairs = zip([*curve, difference], [Decimal(0), *curve], strict=True)
+        curve = [x - node * y for x, y in pairs]
     return tuple(_single(x) if abs(x) >= _NEGLIGIBLE else 0.0 for x in curve)
 
 
