@@ -237,6 +237,16 @@ def test_too_few_dims_are_refused(name):
         fill_(name, torch.empty(15))
 
 
+def test_kaiming_accepts_an_empty_vector_as_torch_does():
+    assert init.kaiming_uniform_(torch.empty(0)).shape == (0,)
+
+
+@pytest.mark.parametrize("name", ["normal_", "zeros_", "legacy_trunc_normal_"])
+def test_an_array_is_not_a_tensor(name):
+    with pytest.raises(TypeError, match=r"tensor must be a torch\.Tensor"):
+        getattr(init, name)(np.zeros(3))
+
+
 @pytest.mark.parametrize("groups", [0, -3, 4, 1.5])
 def test_groups_must_divide_the_rows(groups):
     with pytest.raises(ValueError, match="groups"):

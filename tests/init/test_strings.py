@@ -70,6 +70,13 @@ def test_arithmetic_is_pythons(text, same):
     assert create_init_fn(text) == create_init_fn(same)
 
 
+def test_the_scratch_limit_is_an_option_of_the_call():
+    init_fn = create_init_fn("orthogonal_")
+    assert repr(init_fn) == "shardinit.init.orthogonal_(gain=1.0)"
+    with pytest.raises(ValueError, match="max_scratch_bytes is 10"):
+        init_fn(torch.empty(4, 4), max_scratch_bytes=10)
+
+
 def test_a_large_integer_stays_exact():
     filled = create_init_fn("constant_,2**62+1")(torch.empty(1, dtype=torch.int64))
     assert filled.item() == 2**62 + 1

@@ -14,6 +14,7 @@ from torch.distributed._shard.sharding_spec import (
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor._shards_wrapper import LocalShardsWrapper
 from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.distributed.tensor.placement_types import _StridedShard
@@ -196,6 +197,22 @@ def test_pieces_alias_the_live_data():
         assert is_distributed(weight)
         layout_of(weight).pieces[0].tensor.fill_(-1)
         assert weight.to_local().tolist() == [[-1, -1], [-1, -1]]
+
+
+def test_a_dtensor_may_list_its_shards():
+    def listing(shards, offsets, mesh_shape):
+        mesh = init_device_mesh("cpu", mesh_shape)
+        local = LocalShardsWrapper(shards, offsets)
+        return DTensor.from_local(local, mesh, shape=(3, 8), stride=(8, 1))
+
+    whole = indices(3, 8)
+    shards, offsets = [whole[:, :2], whole[:, 6:]], [(0, 0), (0, 6)]
+    with fake_rank(1, 4):
+        pieces = layout_of(listing(shards, offsets, (4,))).pieces
+        assert [torch.equal(piece.tensor, whole[box(piece)]) for piece in pieces] == [True, True]
+        assert layout_of(listing([], [], (4,))).pieces == ()
+        with pytest.raises(TypeError, match="mesh of one axis"):
+            layout_of(listing(shards, offsets, (2, 2)))
 
 
 def test_bad_dtensors_are_refused():

@@ -173,7 +173,8 @@ def _xavier_std(global_shape: tuple[int, ...], gain: float) -> float:
 
 
 def _kaiming_std(global_shape: tuple[int, ...], a: float, mode: str, nonlinearity: str) -> float:
-    fan = _fans(global_shape).get(str(mode).lower())
+    # Unlike for Xavier's, torch accepts a vector with no elements.
+    fan = _fans((0, 0) if global_shape == (0,) else global_shape).get(str(mode).lower())
     if fan is None:
         raise ValueError(f"mode must be 'fan_in' or 'fan_out', not {mode!r}.")
     slope = None if a is None else number("a", a)

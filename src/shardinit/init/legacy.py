@@ -36,6 +36,8 @@ def legacy_trunc_normal_(
     That includes its outliers: a uniform value at the end of its range becomes `a` or `b`, however
     many sigmas away those are. It takes only plain tensors, and refuses `key=` and `window=`.
     """
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"tensor must be a torch.Tensor, not {type(tensor).__name__}.")
     if keys_are_deferred():
         raise RecordingError(f"{LAYOUT_DEPENDENT} and it cannot be recorded. {USE_TRUNC_NORMAL}")
     if key is not None or window is not None or is_distributed(tensor):

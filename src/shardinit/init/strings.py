@@ -18,7 +18,7 @@ from shardinit.init.legacy import legacy_trunc_normal_
 from shardinit.init.stand_ins import INITIALISERS
 from shardinit.stream import Key
 
-_NOT_IN_STRINGS = ("tensor", "generator", "key", "window")
+_NOT_IN_STRINGS = ("tensor", "generator", "key", "window", "max_scratch_bytes")
 
 
 @dataclass(frozen=True, repr=False)

@@ -123,7 +123,7 @@ def _flat_values(
         raise TypeError(f"values has dtype {values.dtype}, but the table has {dtype}. Cast it.")
     shape = (*rows_shape, *row_shape)
     pairs = zip(reversed(values.shape), reversed(shape), strict=False)
-    if values.dim() > len(shape) or not all([have == 1 or have == want for have, want in pairs]):
+    if values.dim() > len(shape) or not all(have == 1 or have == want for have, want in pairs):
         raise ValueError(
             f"values has shape {tuple(values.shape)}, which does not broadcast to {shape}: one "
             "whole global row for each of rows."

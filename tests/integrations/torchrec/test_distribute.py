@@ -41,6 +41,7 @@ from tests.integrations.torchrec.models import (
     plan_for,
 )
 from tests.support.memory import MiB, peak_growth
+from tests.support.ranks import fake_rank
 
 KEY = Key(SEED, "a")
 
@@ -361,6 +362,13 @@ REFUSED = {
     ),
     "tie": (_tied, dict, ConfigError, "head.weight is tied"),
     "key-value kernel": (_with(), _key_value_plan, ConfigError, "key_value"),
+    "wrong path": (
+        _with(),
+        lambda: {"plan": plan_for(bags("a"), {"a": row_wise()}, "tables")},
+        ConfigError,
+        r"\['tables'\].*\['sparse'\]",
+    ),
+    "not a plan": (_with(), lambda: {"plan": {}}, TypeError, "ShardingPlan"),
     "init writes a table": (
         _with(),
         lambda: {"init": lambda model: init.ones_(model.sparse.embedding_bags["a"].weight)},
@@ -424,6 +432,13 @@ def _bare_embedding_bag():
 
 def test_a_table_outside_a_collection_is_not_left_unfilled(on_ranks):
     on_ranks(_bare_embedding_bag)
+
+
+def test_tables_that_cannot_be_reached_are_not_left_unfilled():
+    with fake_rank(0, 2):  # TorchRec builds no state_dict on this group
+        module = bags("a")
+        with pytest.raises(UninitializedError, match="on real ranks"):
+            distribute(module, seed=SEED, plan=plan_for(module, {"a": row_wise()}))
 
 
 def test_it_needs_a_process_group():

@@ -8,11 +8,11 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torchrec.distributed.model_parallel import DistributedModelParallel
-from torchrec.distributed.types import ShardedModule
+from torchrec.distributed.types import ShardedModule, ShardingPlan
 
 from shardinit.errors import ConfigError, RecordingError, UninitializedError
 from shardinit.integrations.torchrec.dense import dense_part
-from shardinit.integrations.torchrec.tables import Table, record_tables
+from shardinit.integrations.torchrec.tables import COLLECTIONS, Table, record_tables
 from shardinit.integrations.torchrec.torchrec_internals import (
     all_modules,
     sharded_tables,
@@ -53,6 +53,7 @@ def distribute(
         seed = Key(seed, "").seed
         tables = record_tables(module, max_scratch_bytes)
         if dmp_arguments.get("plan") is not None:
+            _check_paths(dmp_arguments["plan"], module)
             _check_plan(dmp_arguments["plan"], tables)
     _check_agreement(tables, seed, ranks)
 
@@ -100,6 +101,21 @@ def _check_arguments(module: nn.Module, dmp_arguments: dict[str, Any]) -> torch.
     return torch.device("cpu" if device is None else device)
 
 
+def _check_paths(plan: Any, module: nn.Module) -> None:
+    """TorchRec ignores a wrong path, and every rank would then hold the whole tables."""
+    if not isinstance(plan, ShardingPlan):
+        raise TypeError(
+            f"plan must be a ShardingPlan({{path: module's plan}}), not {type(plan).__name__}."
+        )
+    paths = dict(module.named_modules(remove_duplicate=False))
+    if unknown := [path for path in plan.plan if path not in paths]:
+        known = [path for path, child in paths.items() if isinstance(child, COLLECTIONS)]
+        raise ConfigError(
+            f"The plan is for {unknown}, but the model has no such module. Its collections are "
+            f"at {known}."
+        )
+
+
 def _check_plan(plan: Any, tables: list[Table]) -> None:
     names = {table.name for table in tables}
     for path, shardings in plan.plan.items():
@@ -143,7 +159,8 @@ def _pieces_of(
         else:
             raise UninitializedError(
                 f"Table {table.name!r} is not in the state_dict of a sharded collection, so it "
-                "cannot be filled. Shard it with one of TorchRec's own sharders, on real ranks."
+                "cannot be filled. Use TorchRec's sharders of collections, not that of towers, on "
+                "real ranks."
             )
 
 

@@ -42,7 +42,7 @@ def skipping_fills(collections: Iterable[nn.Module]) -> Iterator[None]:
 
 def sharded_tables(module: nn.Module) -> dict[str, tuple[Piece, ...]]:
     """This rank's pieces of each sharded table under `module`. They alias the live weights."""
-    found = {}
+    found: dict[str, tuple[Piece, ...]] = {}
     for collection in all_modules(module):
         for kind, prefix in _STATE_PREFIXES.items():
             if isinstance(collection, kind):

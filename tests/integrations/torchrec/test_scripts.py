@@ -1,8 +1,14 @@
-"""The example of evicted rows, on two ranks."""
+"""The guide and the example of evicted rows, on two ranks."""
 
 import re
 
-from tests.docs.blocks import ROOT, run_script
+from tests.docs.blocks import ROOT, run_page, run_script
+
+
+def test_the_guides_model_trains(tmp_path):
+    (printed,) = run_page("docs/guides/torchrec.md", tmp_path)
+    first, second, third = map(float, re.findall(r"loss (\d+\.\d+)\n", printed)[:3])
+    assert first > second > third
 
 
 def test_evicted_rows_get_their_first_values_again(tmp_path):
