@@ -122,7 +122,18 @@ EAGER = [
     "ep 2 of 2, reshard True",
     "one rank",
 ]
-RUNS = [(name, "deferred") for name in CASES] + [(name, "eager") for name in EAGER]
+# Variants of cases that `make test` runs.
+SWEPT = {
+    *("replicated", "root only", "no reshard", "prefetch and align", "bf16 with fp32 outputs"),
+    *("ignored frozen", "ignored and recomputed", "all ignored", "recompute behind frozen"),
+    *("tied", "tied and aligned", "everything reentrant", "mixtral eager reentrant"),
+    *("ep 1", "ep and reshard to 2", "ep undivided", "ep_forward group first"),
+}
+RUNS = [
+    pytest.param(name, start, marks=[pytest.mark.sweep] if name in SWEPT else [])
+    for start, names in [("deferred", CASES), ("eager", EAGER)]
+    for name in names
+]
 
 
 def built(name, start, config=None):
