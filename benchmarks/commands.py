@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -118,7 +119,8 @@ def _load_growth(model_folder: Path, checkpoint: Path) -> float:
 def _save_state(weights: Path, folder: Path) -> float:
     """Save from one rank, so each tensor is one chunk. Return the largest."""
     state = transformers.LlamaForCausalLM.from_pretrained(weights).state_dict()
-    dcp.save(state, checkpoint_id=folder, no_dist=True)
+    with warnings.catch_warnings(action="ignore"):  # that there is no process group
+        dcp.save(state, checkpoint_id=folder, no_dist=True)
     return max(tensor.nbytes for tensor in state.values()) / MiB
 
 

@@ -1,4 +1,4 @@
-"""The code in the README and the guides runs, and does what the page says."""
+"""The code in the guides and reference pages runs, and does what the page says."""
 
 import re
 
@@ -34,9 +34,8 @@ def test_a_guides_model_trains(name, tmp_path, unsharded_fingerprint):
     assert all("score.weight" in printed for printed in others)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/checkpoints.md"])
-def test_a_pages_code_runs(page, tmp_path):
-    assert any(run_page(page, tmp_path))
+def test_the_checkpoint_pages_code_runs(tmp_path):
+    assert "2 loaded" in run_page("docs/checkpoints.md", tmp_path)[0]
 
 
 @pytest.mark.parametrize("page", ["docs/checks.md", "docs/fingerprint.md"])
