@@ -11,6 +11,7 @@ from tests.support.bits import model_bytes
 from tests.support.eager import materialized
 from tests.support.models import Net, llama, shard_llama
 from tests.support.ranks import run_ranks
+from tests.zoo.models import constructor
 
 
 def on_meta(build):
@@ -37,7 +38,12 @@ def fill(model):
     return model
 
 
-@pytest.mark.parametrize("build", [layers, attention, llama])
+def tied_through_its_bias():
+    """Its `init_weights` reaches the head's bias only through a tie."""
+    return constructor("longformer")()
+
+
+@pytest.mark.parametrize("build", [layers, attention, llama, tied_through_its_bias])
 def test_a_models_own_resets_give_the_values_of_its_constructor(build):
     model = on_meta(build)
     report = shardinit.materialize(model, seed=0)

@@ -89,7 +89,7 @@ def _materialize_in_each_layout():
         optimizer = torch.optim.SGD(model.parameters(), lr=0.5, foreach=False)
         shardinit.materialize(model, seed=0)
         found[name] = model_bytes(model), shardinit.fingerprint(model), shardinit.audit(model)
-        if "tp" not in name:  # torch cannot run a tensor-parallel layer that splits unevenly
+        if name != "tp":  # torch cannot run a tensor-parallel layer that splits unevenly
             found[name] += (_losses(model, optimizer),)
     model = fully_shard(shardinit.defer(awkward))
     shardinit.materialize(model, seed=0)

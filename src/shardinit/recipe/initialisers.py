@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from shardinit.errors import RecordingError
 from shardinit.recipe.histories import Histories
+from shardinit.recipe.holes import holes
 from shardinit.recipe.ledger import EarlierRecordings
 from shardinit.recipe.naming import name_draws
 from shardinit.recipe.operators import leaves
@@ -16,6 +17,7 @@ from shardinit.recipe.recipe import Recipe, check_written
 from shardinit.recipe.recording import fill_strays, recording
 from shardinit.recipe.slots import Slot, slots, ties
 from shardinit.recipe.stand_ins import adopt, standing_in, untie
+from shardinit.recipe.steps import View
 
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
 
@@ -53,30 +55,45 @@ def record_init(
     An `init` that `makes_ties` starts with none, as it does in a constructor. Otherwise a head
     would be drawn over the embedding that it is tied to, and over its padding row.
     """
-    histories = Histories(EarlierRecordings())
     before = slots(model)
-    adopt(histories, before)
     groups = ties(slot for slot in before if slot.tensor.is_meta)
+    untied = [tied for tied in groups if makes_ties and len(tied) > 1]
+    while True:
+        after, views, attributes = _run_init(model, init, before, untied)
+        # Keep a tie that `init` does not make again, or that it needs to reach the tensor at all.
+        remade = [
+            tied
+            for tied in untied
+            if all(after[slot.name] is after[tied[0].name] for slot in tied)
+            and not holes(views[tied[0].name])
+        ]
+        if len(remade) == len(untied):
+            break
+        untied = remade
+    name_draws([(first.name, views[first.name]) for first, *_ in groups])
+    recipes = {id(s.tensor): Recipe(views[s.name]).cast(s.tensor.dtype) for s, *_ in groups}
+    return Recorded(recipes, attributes)
+
+
+def _run_init(
+    model: nn.Module,
+    init: Callable[[nn.Module], object],
+    before: list[Slot],
+    untied: list[list[Slot]],
+) -> tuple[dict[str, Tensor], dict[str, View], list[tuple[nn.Module, str, Any]]]:
+    """The stand-ins that `init` leaves and their values, by name, and the attributes it set."""
+    histories = Histories(EarlierRecordings())
+    adopt(histories, before)
     attributes: list[tuple[nn.Module, str, Any]] = []
     with standing_in(histories, before), _undone(model, attributes):
-        if makes_ties:
-            untie(histories, groups)
+        untie(histories, untied)
         with torch.no_grad(), recording(histories):
             init(model)
         after = {slot.name: slot.tensor for slot in slots(model)}
         _check_same_tensors(before, after)
-        views = [(tied[0].name, histories.read(after[tied[0].name])) for tied in groups]
+        views = {s.name: histories.read(after[s.name]) for s in before if s.tensor.is_meta}
     fill_strays(histories, set())
-    if makes_ties and any(
-        after[s.name] is not after[tied[0].name] for tied in groups for s in tied
-    ):
-        return record_init(model, init)  # some tie is the user's own
-    name_draws(views)
-    recipes = {
-        id(tied[0].tensor): Recipe(view).cast(tied[0].tensor.dtype)
-        for tied, (_, view) in zip(groups, views, strict=True)
-    }
-    return Recorded(recipes, attributes)
+    return after, views, attributes
 
 
 def _check_same_tensors(before: list[Slot], after: dict[str, Tensor]) -> None:
