@@ -113,9 +113,6 @@ def six_rank_cases():
             lambda n, mesh: spread((n, 12), mesh, stripes(2), stripes(3, dim=1))
         ),
         "stripes, then a shard": both(lambda n, mesh: spread((n, 2), mesh, stripes(5), Shard(0))),
-        "stripes under fsdp": both(
-            lambda n, mesh: under_fsdp(spread((n, 2), mesh["tp"], stripes(2)), mesh["dp"])
-        ),
         "transposed": each(lambda n: spread((n, 3), line, Shard(0)).t().contiguous().t()),
         "ranks outside the mesh": each(lambda n: spread((n, 3), some, Shard(0))),
         "chunk spec": [sharded(ChunkShardingSpec(d, on), n, 7) for n in ROWS for d in (0, 1)],
@@ -165,6 +162,23 @@ def test_experts_split_on_two_axes_under_fsdp(rank):
                 pieces = layout_of(weight).pieces
                 assert all(torch.equal(p.tensor, indices(rows, 6)[box(p)]) for p in pieces)
                 assert sum(p.tensor.numel() for p in pieces) == weight.to_local().numel()
+
+
+@pytest.mark.parametrize("shape", [(3, 2), (2, 3)])
+@pytest.mark.parametrize("rank", range(6))
+def test_stripes_under_fsdp_are_right_or_refused_where_torch_mislabels_them(rank, shape):
+    with fake_rank(rank, 6):
+        mesh = init_device_mesh("cpu", shape, mesh_dim_names=("dp", "tp"))
+        for rows in ROWS:
+            local = spread((rows, 2), mesh["tp"], _StridedShard(0, split_factor=2))
+            weight = under_fsdp(local, mesh["dp"])
+            if isinstance(weight.placements[0], _StridedShard):
+                pieces = layout_of(weight).pieces
+                assert all(torch.equal(p.tensor, indices(rows, 2)[box(p)]) for p in pieces)
+                assert sum(p.tensor.numel() for p in pieces) == weight.to_local().numel()
+            else:
+                with pytest.raises(ValueError, match="in which order"):
+                    layout_of(weight)
 
 
 @pytest.mark.parametrize("rank", range(4))

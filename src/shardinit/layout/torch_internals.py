@@ -1,5 +1,6 @@
 """Every use of torch's private distributed API that layouts need."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -74,6 +75,19 @@ def splits_by_dim(tensor: DTensor, coordinate: Sequence[int]) -> dict[int, list[
     strided = any(isinstance(placement, _StridedShard) for placement in spec.placements)
     # Views of a DTensor clear this flag: their stripes are real ones.
     if strided and getattr(spec, "use_strided_shard_as_shard_order", True):
+        for dim, axes in by_dim.items():
+            _check_stripes_counted(list(axes.values()), spec.num_shards_map[dim])
         return {dim: in_order_applied(list(axes.values())) for dim, axes in by_dim.items()}
     order = {entry.tensor_dim: entry.mesh_dims for entry in spec.shard_order or ()}
     return {dim: [axes[axis] for axis in order.get(dim, axes)] for dim, axes in by_dim.items()}
+
+
+def _check_stripes_counted(splits: Sequence[Split], counted: int) -> None:
+    """Torch 2.11 does not count strided shards, so `fully_shard` mislabels a cut of one."""
+    cuts = [split for split in splits if split.parts > 1]
+    if any(cut.stripes > 1 for cut in cuts[1:]) and counted < math.prod(c.parts for c in cuts):
+        raise ValueError(
+            "The tensor's strided shards are sharded again on the same dim, and this torch's "
+            "placements do not say in which order. Use torch 2.13 or later, or have fully_shard "
+            "cut another dim, with shard_placement_fn."
+        )
