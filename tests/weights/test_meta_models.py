@@ -86,9 +86,11 @@ def test_init_goes_on_from_a_deferred_models_recipes():
 def test_init_leaves_tensors_with_values_alone():
     model = on_meta(layers)
     model[1] = nn.Linear(6, 5)
+    model.append(nn.LazyLinear(3))
     before = model_bytes(model[1])
     shardinit.materialize(model, seed=0)
     assert model_bytes(model[1]) == before
+    assert model[4].has_uninitialized_params()
 
 
 def test_what_no_reset_writes_is_listed_before_anything_is_allocated():

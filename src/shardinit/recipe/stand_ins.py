@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from shardinit.recipe.histories import Histories
 from shardinit.recipe.ledger import recipe_of
@@ -59,7 +60,7 @@ def restore(modules: Iterable[nn.Module], originals: dict[int, Tensor]) -> None:
 
 def _stand_in(histories: Histories, tied: list[Slot]) -> Tensor:
     tensor = tied[0].tensor
-    if tensor.layout != torch.strided or tensor.is_quantized:
+    if is_lazy(tensor) or tensor.layout != torch.strided or tensor.is_quantized:
         return tensor
     if tensor.is_meta and not is_wrapper(tensor):
         return alike(tensor, own_data(tensor))
