@@ -33,7 +33,3 @@ def _invoke_all(commands):
 def run_commands(**commands):
     """The outcome of each command, all run in one process."""
     return run_alone(_invoke_all, commands)
-
-
-def run_command(*arguments):
-    return run_commands(only=arguments)["only"]

@@ -1,9 +1,5 @@
 """What all the commands share, and `selftest`."""
 
-import json
-import os
-import subprocess
-import sys
 from importlib import metadata
 
 import pytest
@@ -85,12 +81,3 @@ def test_selftest_prints_versions_and_backends(outcomes):
 
 def test_version(outcomes):
     assert outcomes["--version"].out == f"shardinit {metadata.version('shardinit')}\n"
-
-
-def test_python_dash_m_runs_without_transformers(tmp_path):
-    (tmp_path / "transformers.py").write_text("raise ImportError('not installed')")
-    command = [sys.executable, "-m", "shardinit", "verify", "--world-sizes", "1,2", "--json"]
-    path = os.pathsep.join([str(tmp_path), *sys.path])
-    done = subprocess.run(command, capture_output=True, env=os.environ | {"PYTHONPATH": path})
-    assert done.returncode == 0, done.stderr
-    assert json.loads(done.stdout)["ok"] is True

@@ -1,14 +1,13 @@
 import io
 
 import pytest
-import torch.distributed as dist
 import transformers
 from rich.console import Console
 from torch.distributed.tensor import DTensor
 
 import shardinit
 from shardinit.cli.plan import JobPlan, Row, show
-from tests.cli.commands import invoke, run_command, run_commands
+from tests.cli.commands import invoke, run_commands
 from tests.cli.models import Net
 from tests.support.memory import MiB, peak_growth
 from tests.support.ranks import run_alone, run_ranks
@@ -70,36 +69,42 @@ def test_a_problem_comes_with_the_rest_of_the_plan(outcomes):
     assert [row["name"] for row in result["tensors"]] == ["weight", "bias"]
 
 
-def bytes_really_held(config, sharding):
-    model = shardinit.shard(shardinit.defer(transformers.MixtralForCausalLM, config), sharding)
-    shardinit.materialize(model, seed=0)
-    dist.barrier()
-    tensors = [*model.parameters(), *model.buffers()]
-    return sum((t.to_local() if isinstance(t, DTensor) else t).nbytes for t in tensors)
+SHARDINGS = {
+    "dense": "sharding_size: auto",
+    "experts": "sharding_size: 2\nexpert_parallel_size: 2\n"
+    "moe_modules: ['model.layers.{*}.mlp.experts']",
+}
 
 
-@pytest.mark.parametrize(
-    "sharding",
-    [
-        "sharding_size: auto",
-        "sharding_size: 2\nexpert_parallel_size: 2\nmoe_modules: ['model.layers.{*}.mlp.experts']",
-    ],
-)
-def test_bytes_are_those_that_real_ranks_hold(tmp_path, sharding):
+def bytes_really_held(config, paths):
+    held = {}
+    for name, path in paths.items():
+        model = shardinit.shard(shardinit.defer(transformers.MixtralForCausalLM, config), path)
+        shardinit.materialize(model, seed=0)
+        tensors = [*model.parameters(), *model.buffers()]
+        held[name] = sum((t.to_local() if isinstance(t, DTensor) else t).nbytes for t in tensors)
+    return held
+
+
+def test_bytes_are_those_that_real_ranks_hold(tmp_path):
     sizes = {"hidden_size": 18, "intermediate_size": 7, "num_local_experts": 6, "vocab_size": 33}
     config = transformers.MixtralConfig(
         **sizes, num_hidden_layers=2, num_attention_heads=3, num_key_value_heads=1
     )
     config.architectures = ["MixtralForCausalLM"]
     config.save_pretrained(tmp_path)
-    (path := tmp_path / "fsdp2.yaml").write_text(sharding)
-    held = run_ranks(4, bytes_really_held, config, path)
-    options = ("--config", path, "--world-size", 4, "--rank", 2, "--json")
-    result = run_command("plan", tmp_path, *options).json
-    assert min(held) < max(held)
-    assert (result["min_rank_bytes"], result["max_rank_bytes"]) == (min(held), max(held))
-    assert result["rank_bytes"] == held[2]
-    assert held[result["emptiest_rank"]] == min(held)
+    paths = {name: tmp_path / f"{name}.yaml" for name in SHARDINGS}
+    for name, path in paths.items():
+        path.write_text(SHARDINGS[name])
+    ranks = run_ranks(4, bytes_really_held, config, paths)
+    command = ("plan", tmp_path, "--world-size", 4, "--rank", 2, "--json", "--config")
+    outcomes = run_commands(**{name: (*command, path) for name, path in paths.items()})
+    for name in SHARDINGS:
+        held, result = [rank[name] for rank in ranks], outcomes[name].json
+        assert min(held) < max(held)
+        assert (result["min_rank_bytes"], result["max_rank_bytes"]) == (min(held), max(held))
+        assert result["rank_bytes"] == held[2]
+        assert held[result["emptiest_rank"]] == min(held)
 
 
 def plan_measured(path):

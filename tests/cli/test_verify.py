@@ -1,3 +1,8 @@
+import json
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -14,7 +19,6 @@ def outcomes(tmp_path_factory):
     hsdp.write_text("sharding_size: 2\n")
     two = ("--world-sizes", "1,2")
     return run_commands(
-        default=("verify", "--json"),
         hsdp=("verify", "--world-sizes", "1, 4", "--config", hsdp, "--seed", 5, "--dtype", "bf16"),
         differs=("verify", f"{MODELS}:by_world_size", *two),
         numpy=("verify", f"{MODELS}:by_numpy", *two),
@@ -31,9 +35,13 @@ def fingerprint(build, seed):
     return shardinit.fingerprint(model)
 
 
-def test_the_built_in_model_agrees_at_three_world_sizes(outcomes):
-    assert outcomes["default"].code == 0
-    runs = outcomes["default"].json["runs"]
+def test_the_built_in_model_agrees_at_three_world_sizes_without_transformers(tmp_path):
+    (tmp_path / "transformers.py").write_text("raise ImportError('not installed')")
+    printed = subprocess.check_output(
+        [sys.executable, "-m", "shardinit", "verify", "--json"],
+        env=os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])},
+    )
+    runs = json.loads(printed)["runs"]
     assert [run["world_size"] for run in runs] == [1, 2, 3]
     assert {run["fingerprint"] for run in runs} == {fingerprint(Transformer, 0)}
     assert all(run["seconds"] > 0 and run["peak_bytes"] > 2**24 for run in runs)
