@@ -27,8 +27,11 @@ def draw_chart(results: Sequence[Result], path: Path) -> bool:
     figure = Figure(figsize=(9, 1 + 0.34 * len(shown)), layout="constrained")
     axes = figure.subplots()
     colours = [_MET if r.met else _MISSED for r in shown]
-    bars = axes.barh(places, [ratio - 1 for ratio in ratios], 0.6, left=1, color=colours)
-    axes.bar_label(bars, [f"{ratio:.3g}" for ratio in ratios], padding=5, fontsize=8)
+    axes.barh(places, [ratio - 1 for ratio in ratios], 0.6, left=1, color=colours)
+    for place, r in enumerate(shown):
+        axes.text(
+            1.1 * max(1, r.ratio, r.least_ratio), place, f"{r.ratio:.3g}", va="center", size=8
+        )
     axes.scatter([r.least_ratio for r in shown], places, 200, "black", marker="|", label="target")
     axes.axvline(1, color="grey", linewidth=0.8)
     ends = [1, *ratios, *(r.least_ratio for r in shown)]

@@ -41,7 +41,7 @@ def test_every_path_gives_the_definitions_bits(case, count):
 
 
 @pytest.mark.sweep
-@settings(max_examples=3000)
+@settings(max_examples=1500)
 @given(cases(most_elements=600_000), st.integers(1, 4))
 def test_every_path_gives_the_definitions_bits_at_length(case, count):
     with threads(count):

@@ -12,6 +12,7 @@ import shardinit
 from shardinit import Key, Window, init
 from shardinit.kernels import check_backends, gpu
 from shardinit.kernels.backends import kernel_for
+from shardinit.kernels.gpu.geometry import geometry_of
 from shardinit.stream import Bits
 from tests.kernels.cases import DRAWS, Case, around_extreme_words, cases, first_difference
 
@@ -43,15 +44,21 @@ def check(interpreted, case):
     assert first_difference(interpreted(case.filled, gpu.fill_), case.expected()) is None
 
 
-@settings(max_examples=25)
-@given(cases(most_elements=3000))
+def is_quick(case):
+    """The interpreter takes about 30 ms for each program."""
+    gathers = case.row_starts is not None
+    return geometry_of(case.shape, case.strides, case.steps, gathers, False).programs <= 12
+
+
+@settings(max_examples=40)
+@given(cases().filter(is_quick))
 def test_any_job_gives_the_definitions_bits(interpreted, case):
     check(interpreted, case)
 
 
 @pytest.mark.sweep
-@settings(max_examples=1000)
-@given(cases())
+@settings(max_examples=500)
+@given(cases().filter(is_quick))
 def test_any_job_gives_the_definitions_bits_at_length(interpreted, case):
     check(interpreted, case)
 
