@@ -1,6 +1,7 @@
 """Allocate memory that is about to be overwritten."""
 
 import ctypes
+import functools
 import mmap
 import sys
 from collections.abc import Sequence
@@ -50,6 +51,9 @@ def _advise_huge_pages(address: int, length: int) -> None:
     if sys.platform == "linux":
         first = -(-address // _HUGE_PAGE) * _HUGE_PAGE
         whole_pages = (address + length - first) // _HUGE_PAGE * _HUGE_PAGE
-        ctypes.CDLL(None).madvise(
-            ctypes.c_void_p(first), ctypes.c_size_t(whole_pages), mmap.MADV_HUGEPAGE
-        )
+        _libc().madvise(ctypes.c_void_p(first), ctypes.c_size_t(whole_pages), mmap.MADV_HUGEPAGE)
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)

@@ -95,8 +95,11 @@ def split(box: Box, region: Place) -> tuple[list[Box], list[Box]]:
     """The parts of `box` inside the nested place `region`, and those outside it."""
     if box.index == region:
         return [box], []
-    if box.index.offset > region.last or box.index.last < region.offset:
+    first, last, end = box.index.offset, box.index.last, region.last
+    if first > end or last < region.offset:
         return [], [box]
+    if region.offset <= first and last <= end and end - region.offset + 1 == region.numel:
+        return [box], []  # the region has no gaps
     return _follow(box, region, region)
 
 

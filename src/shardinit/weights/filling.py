@@ -92,10 +92,12 @@ def materialize(
 
 
 def _fill(planned: Plan, allocations: dict[Target, Allocation], progress: bool | None) -> None:
+    # All at once: after a fill, which empties the processor's caches, Python is twice as slow.
+    pieces = {target: layout_of(made.values).pieces for target, made in allocations.items()}
     with _progress(sum(a.local_bytes for a in allocations.values()), progress) as advance:
         for target, source in sorted(planned.sources, key=lambda pair: _ORDER[pair[1].kind]):
             try:
-                source.fill_(layout_of(allocations[target].values).pieces)
+                source.fill_(pieces[target])
             except Exception as error:
                 error.add_note(f"While filling {target.name}.")
                 raise
