@@ -76,7 +76,8 @@ def test_a_mistake_is_json_too(outcomes):
 
 def test_selftest_prints_versions_and_backends(outcomes):
     assert outcomes["selftest"].code == 0
-    assert all(word in outcomes["selftest"].out for word in (torch.__version__, "native"))
+    release = torch.__version__.partition("+")[0]
+    assert all(word in outcomes["selftest"].out for word in (f"torch {release}", "native"))
 
 
 def test_version(outcomes):

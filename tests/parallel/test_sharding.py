@@ -196,8 +196,9 @@ def test_prefetching_follows_the_order_of_the_model():
 def test_precision_and_offload_reach_fsdp():
     config = {"param_dtype": "bf16", "reduce_dtype": "fp16", "output_dtype": "fp32"}
     model = shard(Toy(), config | {"offload_to_cpu": True, "ignored_modules": "side"})
-    group = group_of(model.layers[0])
-    assert (group.mp_policy.reduce_dtype, group.offload_policy.pin_memory) == (torch.half, False)
+    unit = model.layers[0]
+    assert unit._get_fsdp_state()._mp_policy.reduce_dtype == torch.half
+    assert not group_of(unit).offload_policy.pin_memory
     seen = []
     for module in (model.side, model.layers[0].up, model.layers[0], model.head):
         module.register_forward_hook(lambda _, __, output: seen.append(output.dtype))

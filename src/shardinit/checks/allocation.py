@@ -40,6 +40,8 @@ _FILLS: dict[torch.dtype, tuple[torch.dtype, float]] = {
     torch.bool: (torch.uint8, 1),
     torch.float4_e2m1fn_x2: (torch.uint8, 0),
 }
+if hasattr(torch, "bcomplex32"):  # it has no `fill_`; these are the bits of NaN + 0j
+    _FILLS[torch.bcomplex32] = (torch.int32, 0x7FC0)
 
 
 @dataclass

@@ -10,7 +10,9 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from shardinit.layout import Ranks
 from shardinit.parallel.config import ShardConfig, located, refuse
-from shardinit.parallel.torch_internals import groups_joined
+from shardinit.parallel.torch_internals import naming_groups
+
+_SERIALS = [0]  # of the meshes whose groups this process has made
 
 
 @dataclass(frozen=True)
@@ -95,30 +97,26 @@ class DataRanks:
         # DeviceMesh(...) needs every rank of the world, each with the same arguments.
         here = (grid == dist.get_rank()).nonzero()[0].tolist()
         lines = [grid[(*here[:i], slice(None), *here[i + 1 :])] for i in range(grid.ndim)]
-        self._level_group_counts()
-        groups = [self._group(line.tolist()) for line in lines]
+        serial = self._fresh_serial()
+        groups = [self._group(line.tolist(), f"{serial}.{axis}") for axis, line in enumerate(lines)]
         return DeviceMesh.from_group(groups, self.device_type, grid, mesh_dim_names=tuple(axes))
 
-    def _level_group_counts(self) -> None:
-        """Ranks that are in different numbers of groups would name a new one differently, and hang.
-
-        Those that are behind catch up with groups of their own.
-        """
+    def _fresh_serial(self) -> int:
+        """The same number on all these ranks, which none of them has used."""
         groups = [self.group] if self.user_mesh is None else self.user_mesh.get_all_groups()
-        most = int(Ranks(tuple(groups)).max(torch.tensor([groups_joined()], device="cpu")))
-        for _ in range(most - groups_joined()):
-            self._new_group([dist.get_rank()])
+        highest = Ranks(tuple(groups)).max(torch.tensor([_SERIALS[-1]], device="cpu"))
+        _SERIALS.append(int(highest) + 1)
+        return _SERIALS[-1]
 
-    def _group(self, ranks: list[int]) -> dist.ProcessGroup:
+    def _group(self, ranks: list[int], label: str) -> dist.ProcessGroup:
         if ranks == dist.get_process_group_ranks(self.group):
             return self.group
-        return self._new_group(ranks)
-
-    def _new_group(self, ranks: list[int]) -> dist.ProcessGroup:
         backend = None if _backends(self.group) == _backends(None) else dist.get_backend(self.group)
-        group: dist.ProcessGroup = dist.new_group(
-            ranks, backend=backend, use_local_synchronization=True
-        )
+        # A rank uses a label once, so with one member it names the group.
+        with naming_groups(f"shardinit.{label}.{ranks[0]}"):
+            group: dist.ProcessGroup = dist.new_group(
+                ranks, backend=backend, use_local_synchronization=True
+            )
         return group
 
 

@@ -2,12 +2,15 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 from torch import nn
 from torch._compile import _disable_dynamo
 from torch.distributed import distributed_c10d
 from torch.utils import _pytree as pytree
+
+from shardinit.init.patching import patched
 
 
 def flatten(
@@ -23,9 +26,13 @@ def make_contiguous(module: nn.Module, parameter: nn.Parameter) -> None:
     module._apply(lambda t: t.contiguous() if t is parameter else t, recurse=False)
 
 
-def groups_joined() -> int:
-    """How many groups this rank is in. Torch puts that in the name of a group made locally."""
-    return len(distributed_c10d._world.pg_names)
+def naming_groups(name: str) -> AbstractContextManager[object]:
+    """Give `name` to the process group that this thread makes.
+
+    Torch's own names hold a count of groups. That differs between ranks that have made different
+    groups, such as pipeline stages, which then wait for each other under different names.
+    """
+    return patched(distributed_c10d, "_process_group_name", lambda *args, **kwargs: name)
 
 
 def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
