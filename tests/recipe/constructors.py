@@ -44,6 +44,8 @@ def empty(dtype=None):
 
 _add(
     randn=lambda: torch.randn(N),
+    python_loop=lambda: torch.arange(3.0).apply_(math.exp).map_(torch.ones(3), max),
+    split_at_a_tensor=lambda: torch.arange(6).tensor_split(torch.tensor([2]))[1],
     rand=lambda: torch.rand(N),
     like=lambda: torch.randn_like(empty()) + torch.rand_like(empty()),
     randint=lambda: torch.randint(3, 1000, N),

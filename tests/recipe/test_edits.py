@@ -106,6 +106,10 @@ def _meta(*shape):
 LOST = {
     "init": lambda m: nn.init.zeros_(m.head.weight),
     "init_of_data": lambda m: m.head.weight.data.normal_(std=0.01),
+    "trunc_normal": lambda m: nn.init.trunc_normal_(m.head.weight.data),
+    "orthogonal": lambda m: nn.init.orthogonal_(tensor=m.head.weight),
+    "sparse": lambda m: nn.init.sparse_(m.head.weight, 0.5),
+    "through_a_closure": lambda m: shardinit.defer(lambda: (m.head.weight.data.zero_(), Net())),
     "slice": lambda m: m.head.weight.detach()[0].fill_(1),
     "scale": lambda m: m.head.weight.detach().mul_(2),
     "parameter": lambda m: setattr(m.head, "weight", nn.Parameter(_meta(11, 6))),
@@ -141,7 +145,7 @@ def test_other_models_work_as_ever_while_one_is_deferred():
 
 def _torch_as_it_stands():
     hooks = nn.modules.module._global_parameter_registration_hooks
-    return [set(vars(nn.Parameter)), set(vars(torch.Tensor)), len(hooks)]
+    return [set(vars(nn.Parameter)), set(vars(torch.Tensor)), len(hooks), nn.init.dirac_.__code__]
 
 
 def _watches_only_while_a_model_is_deferred():
@@ -202,6 +206,13 @@ def test_an_edit_may_be_a_method_or_return_nothing():
     assert model.head.weight.tolist() == [1, 1, 1]
 
 
+def test_an_edit_of_one_end_of_a_tie_reaches_the_other():
+    model = _tie(shardinit.defer(Net))
+    shardinit.defer(lambda head: head.weight.data.zero_(), model.head)
+    shardinit.materialize(model, seed=0)
+    assert not model.embed.weight.any()
+
+
 def test_a_constructor_may_take_a_deferred_module_from_a_closure():
     backbone = shardinit.defer(Net)
     model = shardinit.defer(lambda: nn.ModuleDict({"body": backbone, "top": nn.Linear(11, 2)}))
@@ -254,11 +265,19 @@ def _edits_around_sharding():
     for first, second in [
         *itertools.permutations([LOST["init"], sharded]),
         *itertools.permutations([lambda m: m.head.weight.data.zero_(), sharded]),
+        (sharded, LOST["trunc_normal"]),
+        (sharded, lambda m: setattr(m.head.weight, "data", m.head.weight.data * 0)),
     ]:
         model = shardinit.defer(Net)
         first(model), second(model)
         with pytest.raises(RecordingError, match=r"head\.weight"):
             shardinit.materialize(model, seed=0)
+    for replace in [
+        lambda m: setattr(m, "head", nn.Linear(6, 2)),
+        lambda m: parametrizations.weight_norm(m.head),
+    ]:
+        with pytest.raises(RecordingError, match=r"replaces head\.weight.*before sharding"):
+            shardinit.defer(replace, sharded(shardinit.defer(Net)))
     return found
 
 

@@ -125,6 +125,16 @@ def test_steps_after_a_draw_round_once():
     assert 0.02 * 4 < found.abs().max() < 0.02 * 6.5
 
 
+def test_a_mask_sees_the_values_that_are_stored():
+    def build():
+        w = torch.randn(64, 64, dtype=torch.bfloat16)
+        return {"w": w, "top": w == w.amax(1, keepdim=True), "gap": w.float() - w}
+
+    found = values(build)
+    assert torch.equal(found["top"], found["w"] == found["w"].amax(1, keepdim=True))
+    assert not found["gap"].any()
+
+
 def _two(prefixed):
     parts = {name: shardinit.defer(Net) for name in ("left", "right")}
     return nn.ModuleDict({n: shardinit.prefix(m, n) if prefixed else m for n, m in parts.items()})

@@ -67,6 +67,39 @@ def test_a_right_inverse_with_no_meta_kernel_is_not_skipped():
     assert not materialized(build).weight.tril(-1).any()
 
 
+def _closure(tensor):
+    return lambda x: x @ tensor
+
+
+@pytest.mark.parametrize(
+    "hide",
+    [
+        lambda: [nn.Linear(4, 4)],
+        lambda: _closure(torch.randn(4, 4)),
+        lambda: _closure(torch.zeros(2**27)),
+        lambda: functools.partial(torch.mm, torch.rand(4, 4)),
+    ],
+)
+def test_a_tensor_that_would_stay_on_meta_is_refused(hide):
+    def build():
+        model = Net()
+        model.head.extra = hide()
+        return model
+
+    with pytest.raises(RecordingError, match=r"held by head\.extra, such as"):
+        shardinit.defer(build)
+
+
+def test_a_closure_may_hold_a_constant_or_a_parameter():
+    def build():
+        model = Net()
+        model.steps_of = [_closure(torch.eye(11)), _closure(model.head.weight)]
+        return model
+
+    model = materialized(build)
+    assert torch.equal(model.steps_of[1](model.steps_of[0](torch.eye(11))), model.head.weight)
+
+
 def test_sharding_inside_defer_is_refused():
     with fake_rank(0, 2), pytest.raises(RecordingError, match="shard it afterwards"):
         shardinit.defer(lambda: fully_shard(Net()))

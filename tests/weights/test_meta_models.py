@@ -38,12 +38,16 @@ def fill(model):
     return model
 
 
+def wrapper():
+    return nn.Sequential(constructor("opt")(), nn.Linear(4, 4))
+
+
 def tied_through_its_bias():
     """Its `init_weights` reaches the head's bias only through a tie."""
     return constructor("longformer")()
 
 
-@pytest.mark.parametrize("build", [layers, attention, llama, tied_through_its_bias])
+@pytest.mark.parametrize("build", [layers, attention, llama, tied_through_its_bias, wrapper])
 def test_a_models_own_resets_give_the_values_of_its_constructor(build):
     model = on_meta(build)
     report = shardinit.materialize(model, seed=0)
@@ -75,6 +79,14 @@ def test_init_may_assign_buffers_and_attributes():
     shardinit.materialize(model, seed=0, init=fill)
     assert model_bytes(model) == model_bytes(materialized(lambda: fill(Net())))
     assert model.is_ready
+
+
+def test_init_may_freeze_but_not_tie():
+    model = on_meta(Net)
+    with pytest.raises(RecordingError, match=r"ties head\.weight to embed\.weight"):
+        shardinit.materialize(model, init=lambda m: setattr(m.head, "weight", m.embed.weight))
+    shardinit.materialize(model, seed=0, init=lambda m: fill(m).head.requires_grad_(False))
+    assert [n for n, p in model.named_parameters() if not p.requires_grad] == ["head.weight"]
 
 
 def test_init_goes_on_from_a_deferred_models_recipes():

@@ -4,6 +4,7 @@ The first user installs a switch that looks at the calling thread, and the last 
 """
 
 import functools
+import inspect
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -24,10 +25,13 @@ class _Switch:
     def __init__(self, original: Function) -> None:
         self.original = original
         self.replacements = _Replacements()
+        self.observers: list[Function] = []  # of every thread's calls
         self.users = 0
         self.undo = ExitStack()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        for observer in self.observers:
+            observer(*args, **kwargs)
         stack = self.replacements.stack
         return (stack[-1] if stack else self.original)(*args, **kwargs)
 
@@ -47,19 +51,38 @@ def rerouted(function: FunctionType, replacement: Function) -> AbstractContextMa
 
 
 @contextmanager
+def observed(function: FunctionType, observer: Function) -> Iterator[None]:
+    """Show `observer` the arguments of each call of `function`, on any thread."""
+    with _installed(function, lambda: _install_code(function)) as switch:
+        switch.observers.append(observer)
+        try:
+            yield
+        finally:
+            switch.observers.remove(observer)
+
+
+@contextmanager
 def _switched(
     place: Hashable, install: Callable[[], _Switch], replacement: Function
 ) -> Iterator[Function]:
+    with _installed(place, install) as switch:
+        switch.replacements.stack.append(replacement)
+        try:
+            yield switch.original
+        finally:
+            switch.replacements.stack.pop()
+
+
+@contextmanager
+def _installed(place: Hashable, install: Callable[[], _Switch]) -> Iterator[_Switch]:
     with _LOCK:
         if place not in _SWITCHES:
             _SWITCHES[place] = install()
         switch = _SWITCHES[place]
         switch.users += 1
-    switch.replacements.stack.append(replacement)
     try:
-        yield switch.original
+        yield switch
     finally:
-        switch.replacements.stack.pop()
         with _LOCK:
             switch.users -= 1
             if not switch.users:
@@ -85,6 +108,8 @@ def _install_code(function: FunctionType) -> _Switch:
     twin = FunctionType(function.__code__, function.__globals__, None, function.__defaults__)
     twin.__kwdefaults__ = function.__kwdefaults__
     switch = _Switch(twin)
+    vars(function)["__signature__"] = inspect.signature(function)
+    switch.undo.callback(delattr, function, "__signature__")
     # The new code runs with the function's own globals, so the switch travels as a default.
     # Defaults go in before the code and come out after it: another thread may call in between.
     changes = {

@@ -9,8 +9,9 @@ from torch.nn.parameter import is_lazy
 
 from shardinit.errors import RecordingError
 from shardinit.layout import is_distributed
+from shardinit.recipe.hidden import check_none_hidden
 from shardinit.recipe.histories import Histories
-from shardinit.recipe.ledger import EarlierRecordings, Entry, enter, ledger_of
+from shardinit.recipe.ledger import EarlierRecordings, Entry, enter, ledger_of, outdate
 from shardinit.recipe.naming import Renamer, name_draws
 from shardinit.recipe.operators import leaves
 from shardinit.recipe.recipe import Recipe
@@ -47,18 +48,25 @@ def defer(build: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         kept: list[Slot] = []
         try:
             with standing_in(histories, sharded) as originals:
-                with recording(histories):
-                    result = build(*args, **kwargs)
+                try:
+                    with recording(histories):
+                        result = build(*args, **kwargs)
+                finally:
+                    outdate(histories.edited)
                 roots = list(dict.fromkeys([*leaves(result, nn.Module), *given]))
                 if not roots:
                     raise TypeError(
-                        f"build must return a torch.nn.Module, not {type(result).__name__}."
+                        f"build must return a torch.nn.Module, not {type(result).__name__}, or "
+                        "be given the model that it edits, as in defer(edit, model)."
                     )
                 kept = [slot for root in roots for slot in slots(root) if _is_recorded(slot)]
                 _keep_recipes(histories, kept, originals)
                 restore({slot.module for slot in kept}, originals)
         finally:
             fill_strays(histories, {slot.tensor.untyped_storage() for slot in kept})
+    _check_still_sharded(sharded, given)
+    found = {id(slot.tensor) for slot in kept}
+    check_none_hidden(roots, lambda tensor: id(tensor) not in found and histories.made(tensor))
     return result
 
 
@@ -120,3 +128,21 @@ def _keep_recipes(histories: Histories, found: list[Slot], originals: dict[int, 
             # A list of a module's own parameters, as in an RNN, is left behind by sharding.
             if slot.kind != "attribute" or tied[0].kind != "parameter":
                 enter(slot.module, slot.path, entry)
+
+
+def _check_still_sharded(sharded: list[Slot], given: list[nn.Module]) -> None:
+    """FSDP2 keeps its own record of each parameter, which an edit cannot change."""
+    now = {s.name: s.tensor for module in given for s in slots(module)} if sharded else {}
+    owners = {owner for module in given for owner in module.modules()} if sharded else set()
+    replaced = [
+        name
+        for name, module, path, kind, tensor in sharded
+        if kind == "parameter"
+        and (module._parameters.get(path) if module in owners else now.get(name, tensor))
+        is not tensor
+    ]
+    if replaced:
+        raise RecordingError(
+            f"The edit replaces {', '.join(replaced)}, which the model has already sharded. "
+            "Make this edit before sharding."
+        )

@@ -73,6 +73,24 @@ def _on_memory(mode: Disguise, func: Function, tensor: Tensor, /, *args: Any, **
         return func(mode.histories.share(tensor, "numpy()"), *args, **kwargs)
 
 
+def _in_python(mode: Disguise, func: Function, tensor: Tensor, /, *args: Any) -> Tensor:
+    """`apply_` and `map_` loop over the elements, and skip a meta tensor."""
+    with unrecorded():
+        purpose = f"{func.__name__}()"
+        others = replace(args, Tensor, lambda other: mode.histories.values(other, purpose))
+        values = func(mode.histories.values(tensor, purpose), *others)
+    return tensor.copy_(values)
+
+
+def _tensor_split(mode: Disguise, func: Function, /, *args: Any, **kwargs: Any) -> Any:
+    def positions(tensor: Tensor) -> Any:
+        with unrecorded():
+            return mode.histories.values(tensor, "tensor_split()").tolist()
+
+    rest = replace(args[1:], Tensor, positions)
+    return func(args[0], *rest, **kwargs)
+
+
 def _format(mode: Disguise, func: Function, tensor: Tensor, spec: str) -> Any:
     return _on_values(mode, func, tensor, spec) if spec else repr(tensor)
 
@@ -152,6 +170,8 @@ _ON_RECORDED: dict[object, Function] = {
     Tensor.new: _new,
     Tensor.__getitem__: _index,
     Tensor.__setitem__: _index,
+    **dict.fromkeys([Tensor.apply_, Tensor.map_, Tensor.map2_], _in_python),
+    **dict.fromkeys([Tensor.tensor_split, torch.tensor_split], _tensor_split),
     **dict.fromkeys([Tensor.cpu, Tensor.cuda, Tensor.xpu], _itself),
     **dict.fromkeys([Tensor.pin_memory, Tensor.share_memory_], _itself),
 }

@@ -14,6 +14,7 @@ from shardinit.recipe.lines import user_line
 from shardinit.recipe.operators import operator
 from shardinit.recipe.replay import evaluate
 from shardinit.recipe.steps import Blank, Call, Constant, Copy, Literal, Step, View, Whole, Write
+from shardinit.recipe.torch_internals import is_wrapper, undisguised
 
 aten = torch.ops.aten
 
@@ -34,6 +35,7 @@ class Histories:
         # Meta storages that stand for real memory, which NumPy may still write to.
         self.borrowed: WeakKeyDictionary[UntypedStorage, UntypedStorage] = WeakKeyDictionary()
         self.adopted: set[UntypedStorage] = set()  # those that are older than this recording
+        self.edited: set[UntypedStorage] = set()  # those of them that it wrote to
         self.refusal: RecordingError | None = None
         self._earlier = earlier
 
@@ -56,6 +58,7 @@ class Histories:
         elif place.is_nested:
             self.states.setdefault(storage, Write.nothing(tensor.dtype))
             self.write(tensor, Copy(view))
+            self.edited.discard(storage)
 
     def borrow(self, real: Tensor) -> Tensor:
         """A meta tensor that stands for `real`, and for the rest of its storage."""
@@ -89,6 +92,14 @@ class Histories:
         if holes(view):
             self.refuse(f"{purpose} reads elements that have no values. Write them first.")
         return evaluate(view)
+
+    def made(self, tensor: Tensor) -> bool:
+        """Whether `tensor` is on a meta storage that this recording started."""
+        with undisguised():
+            if not tensor.is_meta or tensor.layout != torch.strided or is_wrapper(tensor):
+                return False
+            storage = tensor.untyped_storage()
+        return storage not in self.adopted and (storage in self.states or storage in self.borrowed)
 
     def is_known(self, tensor: Tensor) -> bool:
         """Whether `values` would succeed."""
@@ -127,8 +138,10 @@ class Histories:
         previous = self.state(tensor)
         if _covers(region, tensor):
             previous = Write.nothing(tensor.dtype)
-        state = Write(tensor.dtype, region, step, previous)
-        self.states[tensor.untyped_storage()] = state
+        storage = tensor.untyped_storage()
+        self.states[storage] = Write(tensor.dtype, region, step, previous)
+        if storage in self.adopted:
+            self.edited.add(storage)
 
     def _real(self, tensor: Tensor) -> Tensor | None:
         if not tensor.is_meta:

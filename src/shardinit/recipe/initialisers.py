@@ -21,10 +21,13 @@ from shardinit.recipe.steps import View
 
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
 
+Attributes = list[tuple[nn.Module | Tensor, str, Any]]
+"""The plain values that `init` set, now undone."""
+
 
 class Recorded(NamedTuple):
     recipes: dict[int, Recipe]  # by the id of each meta tensor
-    attributes: list[tuple[nn.Module, str, Any]]  # plain values that `init` set, now undone
+    attributes: Attributes
 
 
 def record_initialiser(
@@ -70,6 +73,12 @@ def record_init(
         if len(remade) == len(untied):
             break
         untied = remade
+    _check_no_new_ties(groups, after)
+    attributes += [
+        (first.tensor, "requires_grad", after[first.name].requires_grad)
+        for first, *_ in groups
+        if first.kind == "parameter"
+    ]
     name_draws([(first.name, views[first.name]) for first, *_ in groups])
     recipes = {id(s.tensor): Recipe(views[s.name]).cast(s.tensor.dtype) for s, *_ in groups}
     return Recorded(recipes, attributes)
@@ -80,11 +89,11 @@ def _run_init(
     init: Callable[[nn.Module], object],
     before: list[Slot],
     untied: list[list[Slot]],
-) -> tuple[dict[str, Tensor], dict[str, View], list[tuple[nn.Module, str, Any]]]:
+) -> tuple[dict[str, Tensor], dict[str, View], Attributes]:
     """The stand-ins that `init` leaves and their values, by name, and the attributes it set."""
     histories = Histories(EarlierRecordings())
     adopt(histories, before)
-    attributes: list[tuple[nn.Module, str, Any]] = []
+    attributes: Attributes = []
     with standing_in(histories, before), _undone(model, attributes):
         untie(histories, untied)
         with torch.no_grad(), recording(histories):
@@ -94,6 +103,16 @@ def _run_init(
         views = {s.name: histories.read(after[s.name]) for s in before if s.tensor.is_meta}
     fill_strays(histories, set())
     return after, views, attributes
+
+
+def _check_no_new_ties(groups: list[list[Slot]], after: dict[str, Tensor]) -> None:
+    first_names: dict[int, str] = {}
+    for name in (first.name for first, *_ in groups if first.kind == "parameter"):
+        if (other := first_names.setdefault(id(after[name]), name)) != name:
+            raise RecordingError(
+                f"The model's init ties {name} to {other}, but it may only write values. "
+                "Tie them before you shard and materialize the model."
+            )
 
 
 def _check_same_tensors(before: list[Slot], after: dict[str, Tensor]) -> None:
@@ -112,7 +131,7 @@ def _check_same_tensors(before: list[Slot], after: dict[str, Tensor]) -> None:
 
 
 @contextlib.contextmanager
-def _undone(model: nn.Module, changes: list[tuple[nn.Module, str, Any]]) -> Iterator[None]:
+def _undone(model: nn.Module, changes: Attributes) -> Iterator[None]:
     """Put every attribute back afterwards, and list the plain values that were set."""
     saved = [
         (module, dict(vars(module)), [dict(vars(module)[name]) for name in _REGISTRIES])

@@ -104,6 +104,13 @@ def forget(modules: Iterable[nn.Module]) -> None:
             _WATCH.pop().close()
 
 
+def outdate(storages: set[UntypedStorage]) -> None:
+    """Drop the recipes on storages that a recording wrote to. It renews those that it was given."""
+    for entry in list(_ENTRIES.values()) if storages else ():
+        if entry.storage in storages:
+            entry.recipe = Recipe.lost(entry.tensor, "written to after defer")
+
+
 class EarlierRecordings:
     """Finds deferred tensors by storage, for a constructor that reaches them through a closure."""
 

@@ -165,9 +165,11 @@ def compute(
         source: Tensor = yield read(step.source, step.source.dtype)
         return source[:numel].to(write.dtype)
     assert isinstance(step, Elementwise)
+    # Only a result that will be rounded skips its inputs' rounding. A mask must see what is stored.
+    rounds_once = write.traits.is_random and wide(write.dtype) != write.dtype
     inputs = {}
     for view in step.call.inputs:
-        values = yield read(view, wide(view.dtype) if write.traits.is_random else view.dtype)
+        values = yield read(view, wide(view.dtype) if rounds_once else view.dtype)
         # A tensor with no dims has less say in the result's dtype, so it has to stay one.
         inputs[view] = values if view.place.shape else values[0]
     result = run_elementwise(step.call, inputs, padded(numel))

@@ -74,8 +74,8 @@ def materialize(
             _fill(planned, allocations, progress)
         for allocation in allocations.values():
             allocation.commit()
-    for module, name, value in planned.attributes:
-        vars(module)[name] = value
+    for owner, name, value in planned.attributes:
+        object.__setattr__(owner, name, value)
     entries = tuple(
         ReportEntry(
             target.names,

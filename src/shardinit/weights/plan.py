@@ -1,7 +1,8 @@
 """Choose each tensor's source: a rule, else the checkpoint, else its recipe. Allocates nothing."""
 
+import inspect
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +20,7 @@ from shardinit.recipe import (
     record_init,
     record_initialiser,
 )
+from shardinit.recipe.initialisers import Attributes
 from shardinit.recipe.ledger import ledger_of, recipe_of
 from shardinit.stream import Key
 from shardinit.weights.loading import Loading, open_checkpoint
@@ -36,7 +38,7 @@ class Plan:
     sources: list[tuple[Target, Source]]
     seed: int | None  # None if nothing is drawn
     unused: tuple[str, ...]  # keys of the checkpoint
-    attributes: Sequence[tuple[nn.Module, str, object]]  # plain values that `init` sets
+    attributes: Attributes  # plain values that `init` sets
 
 
 def plan(
@@ -110,8 +112,8 @@ def _apply_rules(model: nn.Module, targets: list[Target], rules: Rules) -> dict[
 
 def _find_recipes(
     model: nn.Module, targets: list[Target], init: Init | None
-) -> tuple[str, dict[Target, Recipe], Sequence[tuple[nn.Module, str, object]]]:
-    attributes: Sequence[tuple[nn.Module, str, object]] = ()
+) -> tuple[str, dict[Target, Recipe], Attributes]:
+    attributes: Attributes = []
     if not targets or (init is None and any(map(ledger_of, model.modules()))):
         kind, where = "constructor", "the constructor"
         recipes = {
@@ -124,7 +126,9 @@ def _find_recipes(
             init, where = _init_weights, "init_weights()"
         elif init is None:
             init, where = _reset_parameters, "reset_parameters()"
-        makes_ties = init is _init_weights and hasattr(model, "tie_weights")
+        makes_ties = init in (_init_weights, _reset_parameters) and any(
+            hasattr(module, "tie_weights") for module in model.modules()
+        )
         by_id, attributes = record_init(model, init, makes_ties=makes_ties)
         recipes = {target: by_id[id(target.tensor)] for target in targets}
         where += ", build the model with shardinit.defer"
@@ -144,8 +148,18 @@ def _reset_parameters(model: nn.Module) -> None:
         names = ("reset_parameters", "_reset_parameters")
         if method := next(filter(None, (getattr(module, name, None) for name in names)), None):
             method()
+        if callable(scheme := getattr(module, "init_weights", None)) and _needs_nothing(scheme):
+            scheme()  # as of a transformers model inside one of the user's own
 
     model.apply(reset)
+
+
+def _needs_nothing(function: Callable[..., object]) -> bool:
+    try:
+        inspect.signature(function).bind()
+    except TypeError:
+        return False
+    return True
 
 
 def _check_names(recipes: Mapping[Target, Recipe]) -> None:

@@ -1,0 +1,53 @@
+"""Find recorded tensors that a model holds where `materialize` would not look."""
+
+import gc
+import logging
+from collections.abc import Callable, Iterable
+from types import FrameType, FunctionType, ModuleType
+
+from torch import Tensor, nn
+
+from shardinit.errors import RecordingError
+from shardinit.names import join, named_modules
+from shardinit.recipe.slots import LEDGER
+
+# Each of these leads to the rest of the program.
+_GLOBAL = (type, ModuleType, FrameType, logging.Logger)
+
+
+def check_none_hidden(roots: Iterable[nn.Module], is_left_out: Callable[[Tensor], bool]) -> None:
+    """Such a tensor would stay on meta, and some ops read garbage from it without an error."""
+    modules = [pair for root in roots for pair in named_modules(root)]
+    seen = {id(module) for _, module in modules}
+    holders = [
+        join(name, attribute)
+        for name, module in modules
+        for attribute, value in vars(module).items()
+        if attribute != LEDGER and gc.is_tracked(value) and _leads_to(value, is_left_out, seen)
+    ]
+    if holders:
+        raise RecordingError(
+            f"materialize could not reach the tensors that are held by {', '.join(holders)}, "
+            "such as those in a closure or an unregistered module. Make them parameters, buffers "
+            "or attributes of a registered module, or build them outside defer."
+        )
+
+
+def _leads_to(start: object, is_wanted: Callable[[Tensor], bool], seen: set[int]) -> bool:
+    queue = [start]
+    for value in queue:
+        kind = type(value)
+        if id(value) in seen or issubclass(kind, _GLOBAL):
+            continue
+        seen.add(id(value))
+        if issubclass(kind, Tensor):
+            assert isinstance(value, Tensor)
+            if is_wanted(value):
+                return True
+            queue += vars(value).values()
+        elif kind is FunctionType:
+            assert isinstance(value, FunctionType)
+            queue += (value.__closure__, value.__defaults__, value.__kwdefaults__)
+        else:
+            queue += gc.get_referents(value)
+    return False
