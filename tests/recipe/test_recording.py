@@ -86,8 +86,21 @@ def test_a_tensor_that_would_stay_on_meta_is_refused(hide):
         model.head.extra = hide()
         return model
 
+    model = shardinit.defer(build)
     with pytest.raises(RecordingError, match=r"held by head\.extra, such as"):
-        shardinit.defer(build)
+        shardinit.materialize(model, seed=0)
+    del model.head.extra
+    shardinit.materialize(model, seed=0)
+
+
+def test_a_tensor_on_a_parameter_is_refused():
+    def build():
+        model = Net()
+        model.head.weight.scale = torch.rand(2)
+        return model
+
+    with pytest.raises(RecordingError, match=r"held by head\._parameters"):
+        materialized(build)
 
 
 def test_a_closure_may_hold_a_constant_or_a_parameter():

@@ -9,7 +9,7 @@ from torch.nn.parameter import is_lazy
 
 from shardinit.errors import RecordingError
 from shardinit.layout import is_distributed
-from shardinit.recipe.hidden import check_none_hidden
+from shardinit.recipe.hidden import note_hidden
 from shardinit.recipe.histories import Histories
 from shardinit.recipe.ledger import EarlierRecordings, Entry, enter, ledger_of, outdate
 from shardinit.recipe.naming import Renamer, name_draws
@@ -66,7 +66,7 @@ def defer(build: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
             fill_strays(histories, {slot.tensor.untyped_storage() for slot in kept})
     _check_still_sharded(sharded, given)
     found = {id(slot.tensor) for slot in kept}
-    check_none_hidden(roots, lambda tensor: id(tensor) not in found and histories.made(tensor))
+    note_hidden(roots, lambda tensor: id(tensor) not in found and histories.made(tensor))
     return result
 
 
@@ -134,13 +134,13 @@ def _check_still_sharded(sharded: list[Slot], given: list[nn.Module]) -> None:
     """FSDP2 keeps its own record of each parameter, which an edit cannot change."""
     now = {s.name: s.tensor for module in given for s in slots(module)} if sharded else {}
     owners = {owner for module in given for owner in module.modules()} if sharded else set()
-    replaced = [
-        name
-        for name, module, path, kind, tensor in sharded
-        if kind == "parameter"
-        and (module._parameters.get(path) if module in owners else now.get(name, tensor))
-        is not tensor
-    ]
+
+    def successor(slot: Slot) -> Tensor | None:
+        if slot.module in owners:
+            return slot.module._parameters.get(slot.path)
+        return now.get(slot.name, slot.tensor)  # a module may be deleted, but not replaced
+
+    replaced = [s.name for s in sharded if s.kind == "parameter" and successor(s) is not s.tensor]
     if replaced:
         raise RecordingError(
             f"The edit replaces {', '.join(replaced)}, which the model has already sharded. "

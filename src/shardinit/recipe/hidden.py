@@ -9,25 +9,44 @@ from torch import Tensor, nn
 
 from shardinit.errors import RecordingError
 from shardinit.names import join, named_modules
-from shardinit.recipe.slots import LEDGER
+from shardinit.recipe.slots import HIDDEN, LEDGER, Slot
+from shardinit.recipe.torch_internals import is_wrapper, undisguised
 
 # Each of these leads to the rest of the program.
 _GLOBAL = (type, ModuleType, FrameType, logging.Logger)
 
 
-def check_none_hidden(roots: Iterable[nn.Module], is_left_out: Callable[[Tensor], bool]) -> None:
+def note_hidden(roots: Iterable[nn.Module], is_left_out: Callable[[Tensor], bool]) -> None:
+    """Note the attributes that lead to such tensors. They may yet be deleted or replaced."""
+    modules = [module for root in roots for module in root.modules()]
+    seen = set(map(id, modules))
+    for module in modules:
+        attributes = [
+            attribute
+            for attribute, value in vars(module).items()
+            if attribute != LEDGER and gc.is_tracked(value) and _leads_to(value, is_left_out, seen)
+        ]
+        if attributes:
+            vars(module).setdefault(HIDDEN, []).extend(attributes)
+
+
+def check_none_hidden(model: nn.Module, found: Iterable[Slot]) -> None:
     """Such a tensor would stay on meta, and some ops read garbage from it without an error."""
-    modules = [pair for root in roots for pair in named_modules(root)]
-    seen = {id(module) for _, module in modules}
-    holders = [
-        join(name, attribute)
-        for name, module in modules
-        for attribute, value in vars(module).items()
-        if attribute != LEDGER and gc.is_tracked(value) and _leads_to(value, is_left_out, seen)
-    ]
+    seen, known = set(map(id, model.modules())), {id(slot.tensor) for slot in found}
+
+    def is_left_out(tensor: Tensor) -> bool:
+        return id(tensor) not in known and not is_wrapper(tensor) and tensor.is_meta
+
+    with undisguised():
+        holders = [
+            join(name, attribute)
+            for name, module in named_modules(model)
+            for attribute in vars(module).get(HIDDEN, ())
+            if _leads_to(vars(module).get(attribute), is_left_out, seen)
+        ]
     if holders:
         raise RecordingError(
-            f"materialize could not reach the tensors that are held by {', '.join(holders)}, "
+            f"materialize cannot reach the tensors that are held by {', '.join(holders)}, "
             "such as those in a closure or an unregistered module. Make them parameters, buffers "
             "or attributes of a registered module, or build them outside defer."
         )

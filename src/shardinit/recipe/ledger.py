@@ -17,7 +17,7 @@ from shardinit.init.keys import keys_are_deferred
 from shardinit.layout import is_distributed
 from shardinit.recipe.boxes import Place
 from shardinit.recipe.recipe import Recipe
-from shardinit.recipe.slots import LEDGER, Slot, registered_slots
+from shardinit.recipe.slots import HIDDEN, LEDGER, Slot, registered_slots
 from shardinit.recipe.steps import View
 from shardinit.recipe.torch_internals import version
 from shardinit.recipe.watch import watch
@@ -97,6 +97,7 @@ def enter(module: nn.Module, path: str, entry: Entry | None) -> None:
 
 def forget(modules: Iterable[nn.Module]) -> None:
     for module in modules:
+        vars(module).pop(HIDDEN, None)
         if vars(module).pop(LEDGER, None) is not None:
             del vars(module)["_apply"]
     with _LOCK:

@@ -12,6 +12,7 @@ from shardinit.names import join, named_modules
 Kind = Literal["parameter", "buffer", "attribute"]
 
 LEDGER = "_shardinit_recipes"
+HIDDEN = "_shardinit_hidden"
 _NOT_ATTRIBUTES = {*vars(nn.Module()), LEDGER}
 _SCALARS = {int, float, bool, str, type(None)}
 _DEPTH = 4

@@ -7,6 +7,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parameter import is_lazy
 
 from shardinit.errors import RecordingError, UninitializedError
+from shardinit.recipe.hidden import check_none_hidden
 from shardinit.recipe.ledger import ledger_of, was_emptied
 from shardinit.recipe.slots import Kind, Slot, slots, ties
 from shardinit.recipe.torch_internals import is_wrapper
@@ -52,6 +53,7 @@ def find_targets(model: nn.Module) -> list[Target]:
             f"to_empty gave memory, and no values, to {', '.join(emptied)}. Leave to_empty out: "
             "materialize allocates, and takes device=."
         )
+    check_none_hidden(model, found)
     targets = [Target(tuple(tied)) for tied in ties(filter(_needs_values, found))]
     for target in targets:
         tensor = target.tensor
