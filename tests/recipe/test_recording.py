@@ -74,7 +74,6 @@ def _closure(tensor):
 @pytest.mark.parametrize(
     "hide",
     [
-        lambda: [nn.Linear(4, 4)],
         lambda: _closure(torch.randn(4, 4)),
         lambda: _closure(torch.zeros(2**27)),
         lambda: functools.partial(torch.mm, torch.rand(4, 4)),
@@ -87,10 +86,28 @@ def test_a_tensor_that_would_stay_on_meta_is_refused(hide):
         return model
 
     model = shardinit.defer(build)
-    with pytest.raises(RecordingError, match=r"held by head\.extra, such as"):
+    with pytest.raises(RecordingError, match=r"held by head\.extra, as in"):
         shardinit.materialize(model, seed=0)
     del model.head.extra
     shardinit.materialize(model, seed=0)
+
+
+def test_a_module_in_a_plain_list_gets_its_values():
+    def build():
+        model = Net()
+        model.teacher, model.head.parent = (
+            [nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 4))],
+            [model],
+        )
+        return model
+
+    model = shardinit.defer(build)
+    shardinit.materialize(model.head, seed=0)
+    shardinit.materialize(model, seed=0)
+    norm, linear = model.teacher[0]
+    assert norm.running_var.tolist() == [1] * 4
+    key = shardinit.Key(0, "teacher.0.1.bias")
+    assert torch.equal(linear.bias, shardinit.init.uniform_(torch.empty(4), -0.5, 0.5, key=key))
 
 
 def test_a_tensor_on_a_parameter_is_refused():

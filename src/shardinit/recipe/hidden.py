@@ -47,8 +47,8 @@ def check_none_hidden(model: nn.Module, found: Iterable[Slot]) -> None:
     if holders:
         raise RecordingError(
             f"materialize cannot reach the tensors that are held by {', '.join(holders)}, "
-            "such as those in a closure or an unregistered module. Make them parameters, buffers "
-            "or attributes of a registered module, or build them outside defer."
+            "as in a closure. Make them parameters, buffers or attributes of a module, or build "
+            "them outside defer."
         )
 
 

@@ -28,7 +28,7 @@ class Slot(NamedTuple):
 
 def slots(model: nn.Module) -> list[Slot]:
     """Parameters, then buffers, each in torch's order, then attributes. Ties appear each time."""
-    barren: set[int] = set()
+    barren = set(map(id, model.modules()))
     found = [
         slot
         for name, module in named_modules(model)
@@ -54,7 +54,7 @@ def _attribute_slots(module: nn.Module, name: str, barren: set[int]) -> Iterator
 
 
 def _tensors_in(value: object, path: str, barren: set[int], depth: int) -> list[tuple[str, Tensor]]:
-    """`barren` holds what has no tensor, such as a config that every layer refers to."""
+    """`barren` holds what to skip: registered modules, and what has no tensor, such as a config."""
     if isinstance(value, Tensor):
         return [(path, value)]
     if type(value) in _SCALARS or id(value) in barren or depth == 0:
@@ -75,9 +75,12 @@ def _items(value: object) -> Iterator[tuple[object, object]]:
     elif isinstance(value, dict):
         for number, (key, item) in enumerate(value.items()):
             yield key if isinstance(key, str | int) else number, item  # a repr may hold an address
+    elif isinstance(value, nn.Module):
+        # One with recipes of its own is not hidden here, but registered elsewhere: a parent, say.
+        if not any(LEDGER in vars(module) for module in value.modules()):
+            yield from (*value.named_parameters(), *value.named_buffers())
     elif isinstance(value, Distribution | Transform) or not (
-        isinstance(value, nn.Module | type | ModuleType)
-        or type(value).__module__.startswith("torch.")
+        isinstance(value, type | ModuleType) or type(value).__module__.startswith("torch.")
     ):
         yield from getattr(value, "__dict__", {}).items()
 
