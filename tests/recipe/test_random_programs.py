@@ -61,7 +61,11 @@ def test_holes_are_where_garbage_would_end_up(seeds):
             found = torch.zeros(expected.shape, dtype=torch.bool)
             for hole in holes(entry.recipe.view):
                 hole.place.within(found).fill_(True)
-            assert torch.equal(found, expected.isnan()), seed
+            if entry.recipe.view.traits.calls:  # a step that runs whole spreads its holes
+                assert found[expected.isnan()].all(), seed
+                assert found.any() == expected.isnan().any(), seed
+            else:
+                assert torch.equal(found, expected.isnan()), seed
 
 
 def _on_random_layouts(seeds):
