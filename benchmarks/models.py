@@ -10,11 +10,10 @@ import torch
 from torch import nn
 
 import shardinit
-from benchmarks.recording import on_meta
 from benchmarks.results import Result
 from benchmarks.timing import threads
 from shardinit.kernels import allocate
-from tests.support.models import llama, shard_llama
+from tests.support.models import llama, on_meta, shard_llama
 from tests.support.ranks import fake_rank
 
 _WARM_BYTES = 6 * 2**30

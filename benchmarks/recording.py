@@ -4,21 +4,15 @@ import functools
 import time
 from collections.abc import Callable, Iterator
 
-import torch
 from torch import nn
 
 import shardinit
 from benchmarks.results import Result
 from benchmarks.timing import best_times, in_fresh_process
 from tests.support.memory import MiB, peak_growth
-from tests.support.models import LLAMA_405B, llama
+from tests.support.models import LLAMA_405B, llama, on_meta
 
 Build = Callable[[], nn.Module]
-
-
-def on_meta(build: Build) -> nn.Module:
-    with torch.device("meta"):
-        return build()
 
 
 def _first_build(how: Callable[[Build], nn.Module]) -> tuple[float, float]:

@@ -12,6 +12,7 @@ from shardinit.names import canonical
 from tests.parallel import models
 from tests.parallel.training import assert_same_training, optimiser_for, train, train_alone
 from tests.support.bits import model_bytes
+from tests.support.models import on_meta
 from tests.support.ranks import fake_rank, run_ranks
 
 CONFIG = {
@@ -43,11 +44,6 @@ class OwnWrapping(Model):
         self.layers[1] = checkpoint_wrapper(self.layers[1])
         for module in (self.layers[1], self.head, self):
             fully_shard(module, **fsdp2_kwargs)
-
-
-def on_meta(build, *args):
-    with torch.device("meta"):
-        return build(*args)
 
 
 def frozen(model):

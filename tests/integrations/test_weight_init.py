@@ -10,6 +10,7 @@ import shardinit
 from shardinit import Key, WeightInitMixin
 from tests.parallel import models
 from tests.support.bits import model_bytes, same_bits
+from tests.support.models import on_meta
 from tests.support.ranks import run_ranks
 
 
@@ -67,11 +68,6 @@ WRITES = {
     "chunk": lambda weight: nn.init.ones_(weight.chunk(2)[1]),
     "bernoulli_": lambda weight: weight.bernoulli_(0.5),
 }
-
-
-def on_meta(build, *args):
-    with torch.device("meta"):
-        return build(*args)
 
 
 def initialised(build, config=None, seed=5):

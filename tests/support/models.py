@@ -15,6 +15,11 @@ LLAMA_405B = {
 }
 
 
+def on_meta(build, *args):
+    with torch.device("meta"):
+        return build(*args)
+
+
 def llama(**sizes):
     """By default tiny, tied, with a padding row, and with sizes that split unevenly."""
     tiny = {

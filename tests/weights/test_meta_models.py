@@ -9,14 +9,9 @@ import shardinit
 from shardinit import RecordingError, UninitializedError
 from tests.support.bits import model_bytes
 from tests.support.eager import materialized
-from tests.support.models import Net, llama, shard_llama
+from tests.support.models import Net, llama, on_meta, shard_llama
 from tests.support.ranks import run_ranks
 from tests.zoo.models import constructor
-
-
-def on_meta(build):
-    with torch.device("meta"):
-        return build()
 
 
 def layers():

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -18,12 +17,11 @@ from shardinit.cli.models import ModelChoice
 from shardinit.cli.output import MISTAKES, UNLIMITED, size, table
 from shardinit.layout.splits import runs_held
 from shardinit.layout.torch_internals import splits_by_dim
+from shardinit.names import without_indices
 from shardinit.parallel import shard
 from shardinit.recipe.ledger import recipe_of
 from shardinit.recipe.slots import Slot, slots, ties
 from shardinit.weights.plan import plan as plan_weights
-
-_INDEX = re.compile(r"(?<![^.])[0-9]+(?![^.])")
 
 
 @dataclass(frozen=True)
@@ -162,7 +160,7 @@ def _bytes_by_rank(tensors: Sequence[Tensor], world_size: int) -> np.ndarray:
 def _folded(rows: Sequence[Row]) -> list[Row]:
     alike: dict[Row, list[Row]] = defaultdict(list)
     for row in rows:
-        name, *tied = (_INDEX.sub("{*}", name) for name in (row.name, *row.tied))
+        name, *tied = map(without_indices, (row.name, *row.tied))
         alike[replace(row, name=name, tied=tuple(tied))].append(row)
     folded = []
     for group in alike.values():

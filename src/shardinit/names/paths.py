@@ -1,11 +1,13 @@
 """Canonical names: the dotted names that a model would have with no wrapper in it."""
 
+import re
 from collections.abc import Iterator
 
 from torch import nn
 
 _WRAPPER_PARTS = frozenset({"_checkpoint_wrapped_module", "_orig_mod", "_fsdp_wrapped_module"})
 _DATA_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+_INDEX = re.compile(r"(?<![^.])[0-9]+(?![^.])")
 
 
 def canonical(name: str) -> str:
@@ -16,6 +18,11 @@ def canonical(name: str) -> str:
 def join(prefix: str, name: str) -> str:
     """The dotted name of `name` under `prefix`. The root's name is empty."""
     return f"{prefix}.{name}" if prefix and name else prefix or name
+
+
+def without_indices(name: str) -> str:
+    """`name` with `{*}` for each index, so that it is the same for repeated layers."""
+    return _INDEX.sub("{*}", name)
 
 
 def parents(name: str) -> Iterator[str]:

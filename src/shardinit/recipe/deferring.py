@@ -64,7 +64,8 @@ def defer(build: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
                 restore({slot.module for slot in kept}, originals)
         finally:
             fill_strays(histories, {slot.tensor.untyped_storage() for slot in kept})
-    _check_still_sharded(sharded, given)
+    if sharded:
+        _check_still_sharded(sharded, given)
     found = {id(slot.tensor) for slot in kept}
     note_hidden(roots, lambda tensor: id(tensor) not in found and histories.made(tensor))
     return result
@@ -132,8 +133,8 @@ def _keep_recipes(histories: Histories, found: list[Slot], originals: dict[int, 
 
 def _check_still_sharded(sharded: list[Slot], given: list[nn.Module]) -> None:
     """FSDP2 keeps its own record of each parameter, which an edit cannot change."""
-    now = {s.name: s.tensor for module in given for s in slots(module)} if sharded else {}
-    owners = {owner for module in given for owner in module.modules()} if sharded else set()
+    now = {s.name: s.tensor for module in given for s in slots(module)}
+    owners = {owner for module in given for owner in module.modules()}
 
     def successor(slot: Slot) -> Tensor | None:
         if slot.module in owners:

@@ -1,12 +1,11 @@
 """What `materialize` did."""
 
-import re
 from collections import Counter
 from dataclasses import dataclass
 
 import torch
 
-_INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
+from shardinit.names import without_indices
 
 
 @dataclass(frozen=True)
@@ -55,7 +54,9 @@ class Report:
     def __str__(self) -> str:
         rows: dict[tuple[object, ...], list[ReportEntry]] = {}
         for entry in self.entries:
-            rows.setdefault((_folded(entry.name), entry.shape, _values(entry)), []).append(entry)
+            rows.setdefault((without_indices(entry.name), entry.shape, _values(entry)), []).append(
+                entry
+            )
         table = [
             (_title(entries), str(list(entries[0].shape)), _values(entries[0], len(entries) > 1))
             for entries in rows.values()
@@ -66,9 +67,11 @@ class Report:
         return "\n".join([self._summary(), *lines, *["unused keys:"] * bool(unused), *unused])
 
     def _unused(self) -> dict[str, int]:
-        counts = Counter(map(_folded, self.unused))
+        counts = Counter(map(without_indices, self.unused))
         return {
-            key if counts[_folded(key)] == 1 else _folded(key): counts[_folded(key)]
+            key if counts[without_indices(key)] == 1 else without_indices(key): counts[
+                without_indices(key)
+            ]
             for key in self.unused
         }
 
@@ -79,15 +82,11 @@ class Report:
         )
 
 
-def _folded(text: str) -> str:
-    return _INDEX.sub("{*}", text)
-
-
 def _title(entries: list[ReportEntry]) -> str:
     names = " = ".join(entries[0].names[:2]) + " = ..." * (len(entries[0].names) > 2)
-    return f"{_folded(names)} (x{len(entries)})" if len(entries) > 1 else names
+    return f"{without_indices(names)} (x{len(entries)})" if len(entries) > 1 else names
 
 
 def _values(entry: ReportEntry, fold: bool = True) -> str:
     is_key = entry.source == "checkpoint" and fold
-    return f"{entry.source}: {_folded(entry.description) if is_key else entry.description}"
+    return f"{entry.source}: {without_indices(entry.description) if is_key else entry.description}"
