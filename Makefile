@@ -29,6 +29,7 @@ lint: $(VENV)/.tests ## Check style, types and import layers
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python tools/check_imports.py src/shardinit
 
 sweep: $(VENV)/.tests ## Run the long tests, except the zoo
 	$(BIN)/pytest -m sweep --ignore tests/zoo

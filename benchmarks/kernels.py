@@ -13,7 +13,7 @@ from benchmarks.results import Result
 from benchmarks.timing import best_times, threads
 from shardinit import Key, Window, fingerprint, init
 from shardinit.kernels import native
-from shardinit.kernels.job import Job
+from shardinit.kernels.interface import KernelArgs
 from shardinit.kernels.library import supported_paths
 from shardinit.stream import Distribution, Normal, TruncNormal, Uniform
 from shardinit.stream.formula import formula_of
@@ -128,7 +128,7 @@ def _slow_cases() -> Iterator[Result]:
 
 
 def _on_path(path: str, out: torch.Tensor, distribution: Distribution) -> Callable[[], None]:
-    job = Job(formula_of(distribution, _name(out.dtype)), KEY.value, 0, out.stride())
+    job = KernelArgs(formula_of(distribution, _name(out.dtype)), KEY.value, 0, out.stride())
     return partial(native.fill_, out, job, path)
 
 

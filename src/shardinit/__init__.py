@@ -11,6 +11,7 @@ from shardinit.checks import (
     fingerprint,
     forbid_syncs,
 )
+from shardinit.deferred import defer, prefix
 from shardinit.errors import (
     CheckpointError,
     ConfigError,
@@ -20,10 +21,9 @@ from shardinit.errors import (
     UninitializedError,
 )
 from shardinit.init import create_init_fn, patched_init
-from shardinit.integrations.mixins import FSDP2Mixin, WeightInitMixin
+from shardinit.integrations import FSDP2Mixin, WeightInitMixin
 from shardinit.kernels import warmup
 from shardinit.parallel import ShardConfig, clip_grad_norm_, shard
-from shardinit.recipe import defer, prefix
 from shardinit.stream import Key, Window
 from shardinit.weights import Report, ReportEntry, index_put_, init_rows_, materialize
 

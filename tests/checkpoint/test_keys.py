@@ -1,8 +1,8 @@
 import pytest
 
 from shardinit import CheckpointError
-from shardinit.checkpoint import Saved
 from shardinit.checkpoint.keys import renamed, suggest_key_map
+from shardinit.checkpoint.saved import Saved
 
 
 def names_for(keys, key_map=None, names=()):

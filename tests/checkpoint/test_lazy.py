@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 
 from shardinit import CheckpointError
 from shardinit.checkpoint import Lazy, Tracer, lazy
-from shardinit.checkpoint.tiles import tiles
 
 
 @dataclass
@@ -36,7 +35,7 @@ def numbered(*shape):
 
 def traced(function, *leaves):
     tracer = Tracer()
-    stand_ins = [tracer.stand_in(leaf, leaf.values.dtype) for leaf in leaves]
+    stand_ins = [tracer.meta_tensor(leaf, leaf.values.dtype) for leaf in leaves]
     with tracer:
         result = function(*stand_ins)
     return tracer.lazy(result)
@@ -120,12 +119,3 @@ def test_a_window_of_fused_experts_reads_only_those_experts():
 def test_what_is_no_rearrangement_is_refused(function, message):
     with pytest.raises(CheckpointError, match=message):
         traced(function, Counted(numbered(4)))
-
-
-@given(st.lists(st.tuples(st.integers(0, 7), st.integers(1, 5)), max_size=4), st.integers(1, 200))
-def test_tiles_cover_a_box_in_order_within_their_span(dims, limit):
-    box, within = [size for size, _ in dims], [size + more for size, more in dims]
-    positions = numbered(*within)[tuple(map(slice, box))]
-    parts = [positions[tile].flatten() for tile in tiles(box, within, limit)]
-    assert [n for part in parts for n in part.tolist()] == positions.flatten().tolist()
-    assert all(part[-1] - part[0] < limit for part in parts)

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from shardinit import CheckpointError
-from shardinit.checkpoint import Entry, open_saved, safetensors_reader, write_folder, writer
+from shardinit.checkpoint import TensorToWrite, open_saved, safetensors_reader, write_folder, writer
 from shardinit.checkpoint.lazy import Held
 from shardinit.checkpoint.safetensors_reader import DTYPES
 from tests.support.bits import same_bits
@@ -18,7 +18,7 @@ from tests.support.ranks import run_alone
 
 
 def entries(tensors):
-    return [Entry(key, tensor.dtype, Held(tensor)) for key, tensor in tensors.items()]
+    return [TensorToWrite(key, tensor.dtype, Held(tensor)) for key, tensor in tensors.items()]
 
 
 def write(folder, value, count=3, **options):
@@ -33,7 +33,7 @@ def contents(folder):
 @pytest.mark.parametrize("slice_bytes", [16, 2**20], ids=["mapped", "read whole"])
 def test_every_dtype_and_shape_comes_back(tmp_path, monkeypatch, slice_bytes):
     monkeypatch.setattr(safetensors_reader, "_SLICE_BYTES", slice_bytes)
-    monkeypatch.setattr(writer, "_TILE_BYTES", 16)
+    monkeypatch.setattr(writer, "_CHUNK_BYTES", 16)
     tensors = {
         code: torch.randint(
             2 if code == "BOOL" else 256, (3, 5 * dtype.itemsize), dtype=torch.uint8

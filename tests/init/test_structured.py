@@ -7,7 +7,7 @@ import torch
 from scipy import stats
 
 from shardinit import Key, Window, init
-from shardinit.init.threads import one_thread
+from shardinit.kernels.threads import one_thread
 from tests.init.cases import KEY
 
 

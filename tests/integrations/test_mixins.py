@@ -8,7 +8,7 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 
 import shardinit
 from shardinit import FSDP2Mixin, WeightInitMixin
-from shardinit.names import canonical
+from shardinit.model.paths import canonical
 from tests.parallel import models
 from tests.parallel.training import assert_same_training, optimiser_for, train, train_alone
 from tests.support.bits import model_bytes

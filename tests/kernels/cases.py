@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from hypothesis import strategies as st
 
-from shardinit.kernels.job import Job
+from shardinit.kernels.interface import KernelArgs
 from shardinit.stream import Bits, Distribution, Normal, Window
 from shardinit.stream.formula import formula_of
 from shardinit.stream.philox import words_at
@@ -43,7 +43,7 @@ class Case:
     def job(self, device="cpu"):
         starts = self.row_starts and torch.tensor(self.row_starts, device=device)
         formula = formula_of(self.distribution, self.dtype)
-        return Job(formula, self.key, self.start, self.steps, starts)
+        return KernelArgs(formula, self.key, self.start, self.steps, starts)
 
     def filled(self, kernel, device="cpu"):
         """All of the memory, so that a stray write shows too."""

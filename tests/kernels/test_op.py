@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardinit import Key, Window, init
-from shardinit.kernels import DRAW_OP, allocate, check_draw, decode_draw, draw_
+from shardinit.kernels import DRAW_OP, allocate, decode_draw, draw_
+from shardinit.kernels.arguments import check_draw
 from shardinit.stream import Normal, TruncNormal
 from tests.kernels.cases import cases, first_difference
 

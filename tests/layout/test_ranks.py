@@ -7,7 +7,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import Replicate, zeros
 
 from shardinit.errors import CheckpointError
-from shardinit.layout import Ranks
+from shardinit.layout import ranks_of
 from tests.support.ranks import fake_rank, run_ranks
 
 
@@ -34,8 +34,8 @@ def agree():
     rank = dist.get_rank()
     grid = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
     line, pair = init_device_mesh("cpu", (4,)), DeviceMesh("cpu", [2, 3])
-    ranks = Ranks.of([torch.ones(1), on(grid), on(grid["tp"]), on(grid)])
-    mixed = Ranks.of([on(pair), on(grid["tp"]), on(line)])
+    ranks = ranks_of([torch.ones(1), on(grid), on(grid["tp"]), on(grid)])
+    mixed = ranks_of([on(pair), on(grid["tp"]), on(line)])
     mine = torch.tensor([2**60 + rank, -rank])
     locked = RuntimeError("holds a lock")
     locked.lock = threading.Lock()
@@ -97,9 +97,9 @@ def check_alone(ranks, rank):
 
 
 def test_without_a_process_group_a_rank_agrees_with_itself():
-    check_alone(Ranks.of([torch.ones(1)]), 0)
+    check_alone(ranks_of([torch.ones(1)]), 0)
 
 
 def test_on_the_fake_group_a_rank_agrees_with_itself():
     with fake_rank(777, 1024):
-        check_alone(Ranks.of([on(init_device_mesh("cpu", (32, 32)))]), 777)
+        check_alone(ranks_of([on(init_device_mesh("cpu", (32, 32)))]), 777)

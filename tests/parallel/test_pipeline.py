@@ -40,7 +40,7 @@ class Stages(nn.Module):
         return x if self.head is None else self.head(x)
 
 
-class Whole(Stages):
+class FullTensorOp(Stages):
     def forward(self, tokens):
         return loss_of(super().forward(tokens), tokens)
 
@@ -76,7 +76,7 @@ def _in_a_group():
     ours = dist.new_group([0, 1, 2, 3])
     dist.new_group([0, 1])
     config = CONFIGS[0] | {"sharding_size": 2, "reshard_local_experts": False}
-    model = shardinit.shard(shardinit.defer(Whole), config, process_group=ours)
+    model = shardinit.shard(shardinit.defer(FullTensorOp), config, process_group=ours)
     shardinit.materialize(model, seed=0)
     return train(model, optimiser_for(model), range(3), dist.get_rank(), 4)
 
@@ -86,7 +86,7 @@ def _on_four_ranks():
 
 
 def test_stages_with_their_own_configs_and_groups():
-    alone = shardinit.defer(Whole)
+    alone = shardinit.defer(FullTensorOp)
     shardinit.materialize(alone, seed=0)
     initial, expected = model_bytes(alone), train_alone(alone)
     stages, grouped = zip(*run_ranks(4, _on_four_ranks), strict=True)

@@ -13,7 +13,7 @@ from torch.distributed.checkpoint.state_dict import (
 )
 
 import shardinit
-from shardinit.names import canonical
+from shardinit.model.paths import canonical
 from tests.parallel import models
 from tests.parallel.training import batch
 from tests.support.bits import whole

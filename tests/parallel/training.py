@@ -3,7 +3,7 @@
 import torch
 
 import shardinit
-from shardinit.names import canonical
+from shardinit.model.paths import canonical
 from tests.parallel.models import VOCAB
 from tests.support.bits import whole
 

@@ -7,8 +7,8 @@ import torch
 from scipy import stats
 
 import shardinit
+from shardinit.cli.plan import plan
 from shardinit.layout import Piece
-from shardinit.weights.plan import plan
 from tests.support.bits import same_bits, tensors_of
 
 BUILDS = 3

@@ -9,7 +9,7 @@ from torch import nn
 
 import shardinit
 from shardinit import ConfigError, Key, RecordingError, UninitializedError, init
-from tests.recipe.constructors import holding
+from tests.deferred.constructors import holding
 from tests.support.bits import model_bytes, same_bits
 from tests.support.eager import materialized
 from tests.support.models import Net, llama

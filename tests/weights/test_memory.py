@@ -6,7 +6,7 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 import shardinit
-from tests.recipe.constructors import holding
+from tests.deferred.constructors import holding
 from tests.support.memory import MiB, peak_growth
 from tests.support.models import LLAMA_405B, llama, shard_llama
 from tests.support.ranks import fake_rank, run_alone

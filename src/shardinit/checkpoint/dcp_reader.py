@@ -15,9 +15,10 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, TensorSt
 from torch.distributed.checkpoint.planner import LoadPlan, ReadItem
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
+from shardinit.checkpoint.lazy import Index
 from shardinit.checkpoint.saved import Checkpoint, Saved, file_inside
-from shardinit.checkpoint.tiles import Index
 from shardinit.errors import CheckpointError
+from shardinit.layout import Chunk
 
 
 def open_dcp(metadata_path: Path) -> Checkpoint:
@@ -61,8 +62,7 @@ class _IntoWindow(DefaultLoadPlanner):
         self._out = out
 
     def resolve_tensor(self, read_item: ReadItem) -> Tensor:
-        box = zip(read_item.dest_offsets, read_item.lengths, strict=True)
-        return self._out[tuple(slice(start, start + length) for start, length in box)]
+        return self._out[Chunk(read_item.dest_offsets, read_item.lengths).slices]
 
 
 def _read_(

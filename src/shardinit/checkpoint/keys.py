@@ -3,9 +3,10 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
 
-from shardinit.checkpoint.saved import Saved, brief
+from shardinit.checkpoint.saved import Saved
 from shardinit.errors import CheckpointError
-from shardinit.names import canonical
+from shardinit.messages import listed
+from shardinit.model import canonical
 
 KeyMap = Mapping[str, str | None] | Callable[[str], str | None]
 
@@ -71,8 +72,8 @@ def _prefix_renamer(
     heads = {parts[:n] for parts in map(_parts, keys) for n in range(len(parts) + 1)}
     if idle := [repr(old) for old in key_map if _parts(old) not in heads]:
         raise CheckpointError(
-            f"key_map has prefixes that begin no key of the checkpoint: {brief(idle)}. A prefix is "
-            f"whole dotted parts, not a regular expression. The keys are {brief(keys)}."
+            f"key_map has prefixes that begin no key of the checkpoint: {listed(idle)}. A prefix "
+            f"is whole dotted parts, not a regular expression. The keys are {listed(keys)}."
         )
     table = {_parts(old): new for old, new in key_map.items()}
 

@@ -13,7 +13,10 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from shardinit.checkpoint.tiles import Index, copy_, shifted
+from shardinit.dtypes import copy_
+from shardinit.layout import Chunk
+
+Index = tuple[int, ...]
 
 _STAGING_BYTES = 4 * 2**20
 _WORTH_A_READ_BYTES = 64 * 2**10
@@ -29,7 +32,7 @@ class Lazy(ABC):
 
     @abstractmethod
     def read_(self, out: Tensor, offsets: Index) -> None:
-        """Overwrite `out`, which is not empty, with the box at `offsets`, cast to its dtype."""
+        """Overwrite `out`, which is not empty, with the window at `offsets`, cast to its dtype."""
 
     def leaves(self) -> Iterator["Lazy"]:
         """The tensors that this one is arranged from."""
@@ -47,8 +50,7 @@ class Held(Lazy):
         return tuple(self.tensor.shape)
 
     def read_(self, out: Tensor, offsets: Index) -> None:
-        box = shifted([slice(0, size) for size in out.shape], offsets)
-        copy_(out, self.tensor.detach()[box])
+        copy_(out, self.tensor.detach()[Chunk(offsets, tuple(out.shape)).slices])
 
 
 @dataclass(frozen=True)
@@ -151,10 +153,10 @@ class _Flattened(_Rearranged):
         while left := out.shape[dim] - done:  # the end of a row, whole rows, the start of a row
             row, column = divmod(offsets[dim] + done, width)
             whole_rows = column == 0 and left >= width
-            box = (left // width, width) if whole_rows else (1, min(left, width - column))
-            part = out.narrow(dim, done, math.prod(box)).unflatten(dim, box)
+            sizes = (left // width, width) if whole_rows else (1, min(left, width - column))
+            part = out.narrow(dim, done, math.prod(sizes)).unflatten(dim, sizes)
             self.base.read_(part, _spliced(offsets, dim, 1, row, column))
-            done += math.prod(box)
+            done += math.prod(sizes)
 
 
 @dataclass(frozen=True)
@@ -180,7 +182,7 @@ class _Unflattened(_Rearranged):
             self._read_halves_(out, offsets, next(d for d, n in enumerate(out.shape) if n > 1))
         elif skipped_per_row >= _WORTH_A_READ_BYTES:
             self._read_halves_(out, offsets, dim)
-        else:  # `out` is no view of one box of `base`, so whole rows go through a buffer
+        else:  # `out` is no view of one window of `base`, so whole rows go through a buffer
             sizes = _spliced(out.shape, dim, 2, rows * self.width)
             staged = torch.empty(sizes, dtype=out.dtype, device="cpu")
             self.base.read_(staged, _spliced(offsets, dim, 2, row * self.width))

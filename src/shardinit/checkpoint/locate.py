@@ -6,8 +6,9 @@ from pathlib import Path
 
 from shardinit.checkpoint import safetensors_reader
 from shardinit.checkpoint.safetensors_reader import INDEX_NAME, SINGLE_NAME, weight_map
-from shardinit.checkpoint.saved import Checkpoint, brief
+from shardinit.checkpoint.saved import Checkpoint
 from shardinit.errors import CheckpointError
+from shardinit.messages import listed
 
 _DCP_METADATA = ".metadata"
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
@@ -64,7 +65,7 @@ def _open_folder(folder: Path) -> Checkpoint:
     paths = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
     indexes = [path for path in paths if path.name.endswith(".safetensors.index.json")]
     if len(indexes) > 1:
-        names = brief(path.name for path in indexes)
+        names = listed(path.name for path in indexes)
         raise CheckpointError(f"{folder} has several indexes: {names}. Pass the one to load.")
     if indexes:
         return _open_file(indexes[0])
@@ -91,7 +92,7 @@ def _advice(paths: list[Path]) -> str:
     if any(path.suffix in _PICKLES for path in paths):
         return _NO_PICKLES
     if folders := [path.name for path in paths if path.is_dir()]:
-        return f"Did you mean one of its folders: {brief(folders)}?"
+        return f"Did you mean one of its folders: {listed(folders)}?"
     return f"It needs *.safetensors files, or the {_DCP_METADATA} of torch.distributed.checkpoint."
 
 

@@ -12,10 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardinit.checkpoint.lazy import Held
-from shardinit.checkpoint.saved import Checkpoint, Saved, brief, file_inside
-from shardinit.checkpoint.tiles import Index, copy_, shifted, tiles
+from shardinit.checkpoint.lazy import Held, Index
+from shardinit.checkpoint.saved import Checkpoint, Saved, file_inside
+from shardinit.dtypes import copy_
 from shardinit.errors import CheckpointError
+from shardinit.layout import chunks
+from shardinit.messages import listed
 
 INDEX_NAME = "model.safetensors.index.json"
 SINGLE_NAME = "model.safetensors"
@@ -75,7 +77,7 @@ def open_index(index: Path) -> Checkpoint:
     checkpoint = open_files(list(paths.values()), {key: paths[n] for key, n in names.items()})
     if absent := [f"{key} ({n})" for key, n in names.items() if key not in checkpoint.tensors]:
         raise CheckpointError(
-            f"{index} lists tensors that their files do not hold: {brief(absent)}. "
+            f"{index} lists tensors that their files do not hold: {listed(absent)}. "
             "The index and the files come from different checkpoints."
         )
     return checkpoint
@@ -146,11 +148,11 @@ def _read_(path: Path, kept_open: _Opener, saved: Saved, out: Tensor, offsets: I
             whole = _unchanged(kept_open(path), path, saved).get_tensor(saved.key)
             Held(whole).read_(out, offsets)
             return
-        for tile in tiles(out.shape, saved.shape, limit):
+        for chunk in chunks(out.shape, limit, within=saved.shape):
             # Pages stay resident for as long as the file is mapped, so each slice maps it anew.
             with _open(path, "mmap") as file:
-                box = shifted(tile, offsets)
-                copy_(out[tile], _mapped(_unchanged(file, path, saved), saved, box))
+                index = chunk.shifted(offsets).slices
+                copy_(out[chunk.slices], _mapped(_unchanged(file, path, saved), saved, index))
 
 
 def _is_read_whole(saved: Saved, out: Tensor, limit: int) -> bool:
@@ -166,9 +168,9 @@ def _unchanged(file: Any, path: Path, saved: Saved) -> Any:
     return file
 
 
-def _mapped(file: Any, saved: Saved, box: tuple[slice, ...]) -> Tensor:
+def _mapped(file: Any, saved: Saved, index: tuple[slice, ...]) -> Tensor:
     is_sliceable = saved.dtype != DTYPES["F4"]
-    values: Tensor = (file.get_slice if is_sliceable else file.get_tensor)(saved.key)[box]
+    values: Tensor = (file.get_slice if is_sliceable else file.get_tensor)(saved.key)[index]
     return values
 
 

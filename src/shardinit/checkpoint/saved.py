@@ -1,17 +1,14 @@
 """What a reader of any format returns."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
 
 import torch
 from torch import Tensor
 
-from shardinit.checkpoint.lazy import Lazy
-from shardinit.checkpoint.tiles import Index
+from shardinit.checkpoint.lazy import Index, Lazy
 from shardinit.errors import CheckpointError
-
-_LISTED = 8
 
 
 @dataclass(frozen=True)
@@ -58,10 +55,3 @@ def file_inside(index: Path, name: str) -> Path:
             f"{index} points at {name!r}, which is missing. Copy or download the checkpoint again."
         )
     return path
-
-
-def brief(items: Iterable[str], separator: str = ", ") -> str:
-    """The first few of `items`, and a count of the rest."""
-    items = list(items)
-    rest = [f"and {len(items) - _LISTED} more"] if len(items) > _LISTED else []
-    return separator.join(items[:_LISTED] + rest)

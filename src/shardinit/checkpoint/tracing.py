@@ -5,27 +5,27 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from shardinit._torch import TorchDispatchMode
 from shardinit.checkpoint.lazy import Concatenated, Lazy, Narrowed, Permuted, reshaped
 from shardinit.errors import CheckpointError
 
 
 class Tracer(TorchDispatchMode):
-    """While active, follows its stand-ins through every op that only moves elements."""
+    """While active, follows its meta tensors through every op that only moves elements."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._known: dict[int, tuple[Tensor, Lazy]] = {}  # holding the tensor keeps its id taken
 
-    def stand_in(self, lazy: Lazy, dtype: torch.dtype) -> Tensor:
+    def meta_tensor(self, lazy: Lazy, dtype: torch.dtype) -> Tensor:
         """A meta tensor that stands for `lazy`."""
         tensor = torch.empty(lazy.shape, dtype=dtype, device="meta")
         self._known[id(tensor)] = tensor, lazy
         return tensor
 
     def lazy(self, tensor: Tensor) -> Lazy:
-        """What `tensor`, a stand-in or something made from stand-ins, stands for."""
+        """What `tensor`, which was made from those, stands for."""
         if id(tensor) not in self._known:
             raise CheckpointError("it adds values that are in no saved tensor")
         return self._known[id(tensor)][1]

@@ -24,18 +24,19 @@ from shardinit.checkpoint.safetensors_reader import (
     INDEX_NAME,
     SINGLE_NAME,
 )
-from shardinit.checkpoint.saved import brief
-from shardinit.checkpoint.tiles import raw_bytes, tiles
+from shardinit.dtypes import raw_bytes
 from shardinit.errors import CheckpointError
+from shardinit.layout import chunks
+from shardinit.messages import listed
 
 MAX_FILE_BYTES = 5 * 10**9
-_TILE_BYTES = 64 * 2**20
+_CHUNK_BYTES = 64 * 2**20
 _STAGING_PREFIX = ".shardinit-partial-"
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 
 @dataclass(frozen=True)
-class Entry:
+class TensorToWrite:
     """A tensor to write."""
 
     key: str
@@ -55,13 +56,13 @@ def check_destination(folder: Path, *, force: bool) -> None:
         names = sorted(p.name for p in folder.iterdir() if not p.name.startswith(_STAGING_PREFIX))
         if names:
             raise CheckpointError(
-                f"{folder} is not empty ({brief(names)}). Pass --force to overwrite its weights."
+                f"{folder} is not empty ({listed(names)}). Pass --force to overwrite its weights."
             )
 
 
 def write_folder(
     folder: Path,
-    entries: Sequence[Entry],
+    entries: Sequence[TensorToWrite],
     *,
     texts: Mapping[str, str] | None = None,
     metadata: Mapping[str, str] | None = None,
@@ -71,11 +72,11 @@ def write_folder(
 ) -> list[str]:
     """Write `entries`, their index, and `texts` by file name. Return the names of the files.
 
-    `metadata` goes into the index and each file. Holds one tile in memory. Nothing in `folder`
+    `metadata` goes into the index and each file. Holds one chunk in memory. Nothing in `folder`
     changes until all is on the disk, and the index appears last.
     """
     if odd := [f"{entry.key} ({entry.dtype})" for entry in entries if entry.dtype not in _CODES]:
-        raise CheckpointError(f"safetensors cannot store the dtypes of {brief(odd)}.")
+        raise CheckpointError(f"safetensors cannot store the dtypes of {listed(odd)}.")
     files = _split(entries, max_file_bytes)
     total = sum(entry.nbytes for entry in entries)
     metadata = {FORMAT_KEY: FORMAT_VERSION, **(metadata or {})}
@@ -101,8 +102,8 @@ def write_folder(
     return list(contents)
 
 
-def _split(entries: Sequence[Entry], max_file_bytes: int) -> dict[str, list[Entry]]:
-    groups: list[list[Entry]] = [[]]
+def _split(entries: Sequence[TensorToWrite], max_file_bytes: int) -> dict[str, list[TensorToWrite]]:
+    groups: list[list[TensorToWrite]] = [[]]
     size = 0
     for entry in entries:
         if groups[-1] and size + entry.nbytes > max_file_bytes:
@@ -150,22 +151,21 @@ def _write(path: Path, blocks: Iterable[bytes | memoryview]) -> None:
 
 
 def _file_blocks(
-    entries: Sequence[Entry], metadata: Mapping[str, str], advance: Callable[[int], object]
+    entries: Sequence[TensorToWrite], metadata: Mapping[str, str], advance: Callable[[int], object]
 ) -> Iterator[bytes | memoryview]:
     entries = sorted(entries, key=lambda entry: -entry.dtype.itemsize)  # keeps each one aligned
     yield _header(entries, metadata)
-    buffer = torch.empty(_TILE_BYTES, dtype=torch.uint8, device="cpu")
+    buffer = torch.empty(_CHUNK_BYTES, dtype=torch.uint8, device="cpu")
     for entry in entries:
         shape, elements = entry.values.shape, buffer.view(entry.dtype)
-        for tile in tiles(shape, shape, len(elements)):
-            sizes = [cut.stop - cut.start for cut in tile]
-            out = elements[: math.prod(sizes)].view(sizes)
-            entry.values.read_(out, tuple(cut.start for cut in tile))
+        for chunk in chunks(shape, len(elements)):
+            out = elements[: math.prod(chunk.shape)].view(chunk.shape)
+            entry.values.read_(out, chunk.offsets)
             yield raw_bytes(out)
             advance(out.nbytes)
 
 
-def _header(entries: Sequence[Entry], metadata: Mapping[str, str]) -> bytes:
+def _header(entries: Sequence[TensorToWrite], metadata: Mapping[str, str]) -> bytes:
     fields: dict[str, object] = {"__metadata__": {"format": "pt", **metadata}}
     start = 0
     for entry in entries:

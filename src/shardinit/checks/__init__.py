@@ -4,14 +4,3 @@ from shardinit.checks.allocation import deterministic, empty
 from shardinit.checks.audits import Finding, audit
 from shardinit.checks.fingerprints import fingerprint
 from shardinit.checks.syncs import Sync, detect_syncs, forbid_syncs
-
-__all__ = [
-    "Finding",
-    "Sync",
-    "audit",
-    "detect_syncs",
-    "deterministic",
-    "empty",
-    "fingerprint",
-    "forbid_syncs",
-]

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardinit.checks.torch_internals import (
+from shardinit._torch import (
     TorchDispatchMode,
     has_own_data,
     inner_tensors,

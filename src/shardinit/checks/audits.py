@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from shardinit.checks import outliers, state
-from shardinit.checks.hashing import identify
 from shardinit.checks.meshes import sum_over_meshes
 from shardinit.checks.summaries import JUDGES, RECORD, Records, record
-from shardinit.layout import Ranks, layout_of
+from shardinit.layout import Ranks, identify, layout_of, ranks_of
+from shardinit.model import slots, state_dict_tensors
 
 
 @dataclass(frozen=True, order=True)
@@ -38,21 +38,22 @@ def audit(model: nn.Module, *, process_group: ProcessGroup | None = None) -> lis
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
-    tensors = state.first_names(
-        [*state.saved_tensors(model).items(), *state.unsaved_buffers(model)]
-    )
+    unsaved = [
+        slot for slot in slots(model) if not (slot.is_persistent or slot.is_second_reference)
+    ]
+    buffers = [(slot.name, slot.tensor) for slot in unsaved if slot.kind == "buffer"]
+    attributes = [(slot.name, slot.tensor) for slot in unsaved if slot.kind == "attribute"]
+    tensors = state.first_names([*state_dict_tensors(model).items(), *buffers])
     replicated = [
         module.process_group
         for module in model.modules()
         if isinstance(module, nn.parallel.DistributedDataParallel)
     ]
-    everyone = state.ranks_of(
-        map(tensors.__getitem__, sorted(tensors)), [*replicated, process_group]
-    )
+    everyone = ranks_of(map(tensors.__getitem__, sorted(tensors)), [*replicated, process_group])
     records = np.concatenate([theirs for _, theirs in everyone.gather(_records(tensors, everyone))])
     findings = [
         Finding(name, "meta", "it has no values")
-        for name, tensor in state.first_names([*tensors.items(), *state.attributes(model)]).items()
+        for name, tensor in state.first_names([*tensors.items(), *attributes]).items()
         if state.has_no_values(tensor)
     ]
     findings += _judge(tensors, records)

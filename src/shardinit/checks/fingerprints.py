@@ -9,16 +9,19 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from shardinit.checks.hashing import MODULUS, signed, window_sum
-from shardinit.checks.meshes import all_agree, sum_over_meshes
-from shardinit.checks.state import first_names, has_no_values, is_readable, ranks_of, saved_tensors
+from shardinit.checks.meshes import sum_over_meshes
+from shardinit.checks.state import first_names, has_no_values, is_readable
+from shardinit.dtypes import dtype_name
 from shardinit.errors import UninitializedError
-from shardinit.layout import Layout, Ranks, layout_of
+from shardinit.layout import Layout, Ranks, layout_of, ranks_of
+from shardinit.messages import listed
+from shardinit.model import state_dict_tensors
 
 _VERSION = "v1"
 
 
 @dataclass(frozen=True)
-class _Entry:
+class _Summary:
     dtype: str
     global_shape: tuple[int, ...]
     total: int | None  # None on a rank outside the tensor's mesh.
@@ -42,18 +45,18 @@ def fingerprint(
         sums = {name: np.array([_local_sum(layout)], np.int64) for name, layout in layouts.items()}
     totals = sum_over_meshes(layouts, sums, everyone)
     by_id = {
-        id(tensor): _entry(tensor, layouts[name], int(totals[name][0]))
+        id(tensor): _summary(tensor, layouts[name], int(totals[name][0]))
         for name, tensor in distinct.items()
     }
-    entries = {name: by_id[id(tensors[name])] for name in sorted(tensors)}
-    return _digest(entries if all_agree(everyone, entries) else _merge(everyone, entries))
+    summaries = {name: by_id[id(tensors[name])] for name in sorted(tensors)}
+    return _digest(summaries if everyone.all_equal(summaries) else _merge(everyone, summaries))
 
 
 def _tensors_of(subject: nn.Module | Tensor) -> dict[str, Tensor]:
     if isinstance(subject, Tensor):
         return {"": subject}
     if isinstance(subject, nn.Module):
-        return saved_tensors(subject)
+        return state_dict_tensors(subject)
     raise TypeError(f"fingerprint takes a module or a tensor, not {type(subject).__name__}.")
 
 
@@ -71,8 +74,7 @@ def _check_readable(tensors: Mapping[str, Tensor]) -> None:
 
 
 def _listed(names: Sequence[str]) -> str:
-    shown = ", ".join(name or "the tensor" for name in names[:5])
-    return f"{shown} and {len(names) - 5} more" if names[5:] else shown
+    return listed(name or "the tensor" for name in names)
 
 
 def _local_sum(layout: Layout) -> int:
@@ -80,38 +82,38 @@ def _local_sum(layout: Layout) -> int:
     return signed(sum(window_sum(piece.tensor, piece.window) for piece in pieces))
 
 
-def _entry(tensor: Tensor, layout: Layout, total: int) -> _Entry:
+def _summary(tensor: Tensor, layout: Layout, total: int) -> _Summary:
     is_outside = not (layout.is_first_replica or layout.ranks.groups)
-    dtype = str(tensor.dtype).removeprefix("torch.")
-    return _Entry(dtype, layout.global_shape, None if is_outside else total % MODULUS)
+    dtype = dtype_name(tensor.dtype)
+    return _Summary(dtype, layout.global_shape, None if is_outside else total % MODULUS)
 
 
-def _merge(everyone: Ranks, entries: dict[str, _Entry]) -> dict[str, _Entry]:
+def _merge(everyone: Ranks, summaries: dict[str, _Summary]) -> dict[str, _Summary]:
     """Every rank's names, each with the entry of the lowest rank that knows its values."""
-    merged: dict[str, _Entry] = {}
-    for rank, theirs in everyone.gather(entries):
-        for name, entry in theirs.items():
-            first = merged.setdefault(name, entry)
-            if (first.dtype, first.global_shape) != (entry.dtype, entry.global_shape):
+    merged: dict[str, _Summary] = {}
+    for rank, theirs in everyone.gather(summaries):
+        for name, summary in theirs.items():
+            first = merged.setdefault(name, summary)
+            if (first.dtype, first.global_shape) != (summary.dtype, summary.global_shape):
                 raise ValueError(
-                    f"{_listed([name])} is {entry.dtype} {entry.global_shape} on rank {rank}, but "
-                    f"{first.dtype} {first.global_shape} on an earlier one. "
+                    f"{_listed([name])} is {summary.dtype} {summary.global_shape} on rank "
+                    f"{rank}, but {first.dtype} {first.global_shape} on an earlier one. "
                     "Give different tensors different names."
                 )
             if first.total is None:
-                merged[name] = entry
+                merged[name] = summary
     return merged
 
 
-def _digest(entries: Mapping[str, _Entry]) -> str:
-    if names := [name for name, entry in entries.items() if entry.total is None]:
+def _digest(summaries: Mapping[str, _Summary]) -> str:
+    if names := [name for name, summary in summaries.items() if summary.total is None]:
         raise ValueError(
             f"This rank is outside the mesh of {_listed(names)}. Call fingerprint only on the "
             "mesh's ranks, or on every rank with process_group=torch.distributed.group.WORLD."
         )
     digest = hashlib.blake2b(digest_size=16)
-    for name, entry in sorted(entries.items()):  # Code points sort as their UTF-8 bytes do.
-        shape = ",".join(map(str, entry.global_shape))
-        line = f"{len(name.encode())}:{name} {entry.dtype} [{shape}] {entry.total:016x}\n"
+    for name, summary in sorted(summaries.items()):  # Code points sort as their UTF-8 bytes do.
+        shape = ",".join(map(str, summary.global_shape))
+        line = f"{len(name.encode())}:{name} {summary.dtype} [{shape}] {summary.total:016x}\n"
         digest.update(line.encode())
     return f"{_VERSION}:{digest.hexdigest()}"

@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import hashlib
 import struct
 import warnings
 from collections.abc import Callable, Sequence
@@ -10,16 +9,16 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from shardinit.checks.blocks import blocks
-from shardinit.kernels.backends import forced_backend
-from shardinit.kernels.library import PATHS, load_library, supported_paths
+from shardinit.dtypes import as_bits
+from shardinit.kernels import PATHS, forced_backend, load_library, supported_paths
+from shardinit.layout import chunks
 from shardinit.stream import Window
 
 MODULUS = 2**64
 GAMMA = 0x9E3779B97F4A7C15
 _ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
 _LAST_SHIFT = 31
-_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+CHUNK_NUMEL = 2**17
 
 
 def window_sum(tensor: Tensor, window: Window | None = None) -> int:
@@ -28,8 +27,14 @@ def window_sum(tensor: Tensor, window: Window | None = None) -> int:
         return 0
     window = window or Window(tensor.shape, (0,) * tensor.dim())
     if tensor.is_conj() or tensor.is_neg():
-        parts = blocks(tensor, window.steps, window.start)
-        sums = (_sum(part.resolve_conj().resolve_neg(), at, window.steps) for part, at in parts)
+        sums = (
+            _sum(
+                tensor[c.slices].resolve_conj().resolve_neg(),
+                window.start + c.start(window.steps),
+                window.steps,
+            )
+            for c in chunks(tensor.shape, CHUNK_NUMEL)
+        )
         return signed(sum(sums))
     return signed(_sum(tensor, window.start, window.steps))
 
@@ -39,15 +44,10 @@ def signed(value: int) -> int:
     return (value + MODULUS // 2) % MODULUS - MODULUS // 2
 
 
-def identify(*parts: object) -> int:
-    """A non-negative int64 that stands for `parts` on every rank. It is never stored."""
-    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest())
-
-
 def _sum(tensor: Tensor, start: int, steps: Sequence[int]) -> int:
     if tensor.dtype == torch.complex128:  # The one dtype with two words in an element.
         tensor, start, steps = torch.view_as_real(tensor), 2 * start, [*(2 * s for s in steps), 1]
-    words = tensor.view(_WORDS[tensor.dtype.itemsize])
+    words = as_bits(tensor)
     is_native = words.is_cpu and forced_backend() != "reference" and _entry_point() is not None
     return (native_sum if is_native else torch_sum)(words, start, steps)
 
@@ -85,14 +85,14 @@ def _entry_point() -> Callable[[bytes], int] | None:
 def torch_sum(words: Tensor, start: int, steps: Sequence[int]) -> int:
     """The sum in torch ops, for any device. They wrap around, as the definition does."""
     total = torch.zeros((), dtype=torch.int64, device=words.device)
-    for block, first in blocks(words, steps, start):
-        state = block.to(torch.int64, copy=True)
+    for chunk in chunks(words.shape, CHUNK_NUMEL):
+        state = words[chunk.slices].to(torch.int64, copy=True)
         if words.dtype.itemsize < 8:
             state &= 2 ** (8 * words.dtype.itemsize) - 1
-        state += signed((first + 1) * GAMMA)
-        for dim, (size, step) in enumerate(zip(block.shape, steps, strict=True)):
+        state += signed((start + chunk.start(steps) + 1) * GAMMA)
+        for dim, (size, step) in enumerate(zip(chunk.shape, steps, strict=True)):
             along = torch.arange(size, device=words.device).mul_(signed(step * GAMMA))
-            state += along.view(size, *[1] * (block.dim() - dim - 1))
+            state += along.view(size, *[1] * (words.dim() - dim - 1))
         for shift, multiplier in _ROUNDS:
             _xorshift_(state, shift).mul_(signed(multiplier))
         total += _xorshift_(state, _LAST_SHIFT).sum()

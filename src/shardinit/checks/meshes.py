@@ -6,17 +6,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from shardinit.checks.hashing import identify
 from shardinit.layout import Layout, Ranks
 
 Numbers = NDArray[np.int64]
-
-
-def all_agree(ranks: Ranks, *parts: object) -> bool:
-    """Whether every rank passed the same `parts`."""
-    mine = identify(*parts)
-    highest, lowest = ranks.max(torch.tensor([mine, -mine], device="cpu")).tolist()
-    return bool(highest == -lowest)
 
 
 def sum_over_meshes(
@@ -29,7 +21,7 @@ def sum_over_meshes(
     totals: dict[str, Numbers] = {}
     unmatched: list[str] = []
     for ranks, names in meshes.items():
-        if all_agree(ranks, [(name, layouts[name].global_shape) for name in names]):
+        if ranks.all_equal([(name, layouts[name].global_shape) for name in names]):
             stacked = torch.from_numpy(np.stack([numbers[name] for name in names]))
             totals.update(zip(names, ranks.sum(stacked).numpy(), strict=True))
         else:

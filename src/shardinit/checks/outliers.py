@@ -10,10 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardinit.checks.blocks import blocks
-from shardinit.checks.hashing import GAMMA
+from shardinit.checks.hashing import CHUNK_NUMEL, GAMMA
 from shardinit.checks.meshes import Numbers
-from shardinit.layout import Layout
+from shardinit.layout import Layout, chunks
 
 _SAMPLE = 256
 _TRIM = 8  # Left out at each end of the sample: the bulk of a normal is 3.7 sigma wide.
@@ -70,13 +69,13 @@ def bulk_of(sample: Numbers) -> Bulk | None:
 
 
 def count(tensor: Tensor, bulk: Bulk | None) -> Counts:
-    """Count a plain tensor's odd values. A block with none costs one pass."""
+    """Count a plain tensor's odd values. A chunk with none costs one pass."""
     if tensor.is_complex():
         return count(torch.view_as_real(tensor.conj() if tensor.is_conj() else tensor), None)
     nan = near = far = 0
     farthest = 0.0
-    for block, _ in blocks(tensor, [0] * tensor.dim()) if _is_real(tensor.dtype) else ():
-        values = block if block.dtype == torch.float64 else block.float()
+    for chunk in chunks(tensor.shape, CHUNK_NUMEL) if _is_real(tensor.dtype) else ():
+        values = tensor[chunk.slices].to(torch.float64 if tensor.itemsize == 8 else torch.float32)
         ends = torch.stack(torch.aminmax(values)).tolist()
         if any(map(math.isnan, ends)):
             nan += int(values.isnan().sum())

@@ -8,8 +8,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from shardinit.checks import outliers
-from shardinit.checks.hashing import identify, window_sum
-from shardinit.layout import Piece
+from shardinit.checks.hashing import window_sum
+from shardinit.layout import Piece, identify
+from shardinit.messages import listed
 
 Records = NDArray[np.void]
 
@@ -125,5 +126,5 @@ def _total(records: Records, field: str) -> int:
 
 def _ranks(ranks: Iterable[int]) -> str:
     distinct = sorted(set(map(int, ranks)))
-    shown = ", ".join(map(str, distinct[:8])) + (", ..." if distinct[8:] else "")
+    shown = listed(map(str, distinct))
     return f"ranks {shown}" if distinct[1:] else f"rank {shown}"

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardinit.checks.torch_internals import OpOverload, argument_names
+from shardinit._torch import Operator
 
 # Reads that never reach the dispatcher when the tensor is already on the CPU.
 _HOST_READS: Mapping[Callable[..., Any], str] = {
@@ -37,15 +37,11 @@ def host_read_name(
 
 
 def sync_name(
-    op: OpOverload, args: tuple[Any, ...], kwargs: Mapping[str, Any], device_type: str
+    op: Operator, args: tuple[Any, ...], kwargs: Mapping[str, Any], device_type: str
 ) -> str | None:
     """The name to report if this call waits for a device of `device_type`."""
-    if (rule := _rule_for(op)) is None:
-        return None
-    if not rule(dict(zip(argument_names(op), args, strict=False)) | dict(kwargs), device_type):
-        return None
-    name = op.overloadpacket.__name__
-    return _FAMILIAR_NAMES.get(name, name.lstrip("_"))
+    rule = _rule_for(op)
+    return op.public_name if rule and rule(op.bind(args, kwargs), device_type) else None
 
 
 def _is_on(value: object, device_type: str) -> bool:
@@ -59,11 +55,10 @@ def _holds(value: object, device_type: str) -> bool:
 
 
 @functools.cache
-def _rule_for(op: OpOverload) -> _Rule | None:
-    if op.namespace == "aten" and op.overloadpacket.__name__ in _RULES:
-        return _RULES[op.overloadpacket.__name__]
-    tags = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
-    return _always if any(tag in op.tags for tag in tags) else None
+def _rule_for(op: Operator) -> _Rule | None:
+    if op.op.namespace == "aten" and op.public_name in _RULES:
+        return _RULES[op.public_name]
+    return _always if op.returns_value or op.has_dynamic_shape else None
 
 
 def _always(arguments: Mapping[str, Any], device_type: str) -> bool:
@@ -102,15 +97,13 @@ def _copies_to_host(arguments: Mapping[str, Any], device_type: str) -> bool:
 
 
 # These check LAPACK's status on the host, without an op that a mode could see.
-_LINALG = "_linalg_check_errors _linalg_eigh _linalg_svd linalg_eig _linalg_eigvals linalg_pinv"
+_LINALG = "linalg_check_errors linalg_eigh linalg_svd linalg_eig linalg_eigvals linalg_pinv"
 
 # Ops that torch's tags miss or judge too broadly.
 _RULES: Mapping[str, _Rule] = {
     **dict.fromkeys([*_LINALG.split(), "cholesky"], _always),
-    **dict.fromkeys(["index_put", "index_put_", "_index_put_impl_"], _writes_through_mask),
-    **dict.fromkeys(["_to_copy", "copy_"], _copies_to_host),
+    **dict.fromkeys(["index_put", "index_put_"], _writes_through_mask),
+    **dict.fromkeys(["to_copy", "copy_"], _copies_to_host),
     "index": _has_mask,
     "repeat_interleave": _lacks_output_size,
 }
-
-_FAMILIAR_NAMES = {"_local_scalar_dense": "item", "_unique2": "unique"}

@@ -7,28 +7,21 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from types import FrameType
 from typing import Any, TypeVar, overload
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from shardinit._torch import OpOverload, TorchDispatchMode, operator, without_overrides
 from shardinit.checks.sync_ops import host_read_name, sync_name
-from shardinit.checks.torch_internals import (
-    OpOverload,
-    TorchDispatchMode,
-    is_composite,
-    run_composite,
-    without_overrides,
-)
 from shardinit.errors import SyncError
-from shardinit.init.keys import read_generator
+from shardinit.init import read_generator
+from shardinit.user_frame import frames_outwards, is_user_frame
 
 F = TypeVar("F", bound=Callable[..., Any])
 _Device = torch.device | str | None
 
-_LIBRARIES = {"torch", "numpy", "shardinit", *sys.stdlib_module_names}
 _BACKWARD = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 _RUN_LATER = (
     inspect.isclass,
@@ -130,12 +123,12 @@ class _Watch:
     def report(self, op: str) -> None:
         if self.call.judged:
             return
-        frames = list(_outwards(inspect.currentframe()))
+        frames = list(frames_outwards(inspect.currentframe()))
         if self.device_type == "cpu" and any(f.f_code is read_generator.__code__ for f in frames):
             return  # That number is on the host with a GPU too, so it stands for no device tensor.
         if threading.get_ident() != self._thread:
-            frames += _outwards(sys._current_frames().get(self._thread))
-        frame = next(filter(_is_users, frames), frames[-1])
+            frames += frames_outwards(sys._current_frames().get(self._thread))  # noqa: SLF001
+        frame = next(filter(is_user_frame, frames), frames[-1])
         self._on_sync(Sync(op, frame.f_code.co_filename, frame.f_lineno))
 
     def run_judged(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -144,16 +137,6 @@ class _Watch:
             return function(*args, **kwargs)
         finally:
             self.call.judged = before
-
-
-def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
-
-
-def _is_users(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).partition(".")[0] not in _LIBRARIES
 
 
 class _FunctionMode(TorchFunctionMode):
@@ -192,13 +175,13 @@ class _DispatchMode(TorchDispatchMode):
         kwargs, watch = kwargs or {}, self._watch
         if not isinstance(func, OpOverload):
             return func(*args, **kwargs)
-        if is_composite(func):
+        if (op := operator(func)).is_composite:
             with self:
-                return run_composite(func, args, kwargs)
-        if name := sync_name(func, args, kwargs, watch.device_type):
+                return op.decompose(args, kwargs)
+        if name := sync_name(op, args, kwargs, watch.device_type):
             watch.report(name)
             return watch.run_judged(func, args, kwargs)
-        before, watch.call.op = watch.call.op, func.overloadpacket.__name__
+        before, watch.call.op = watch.call.op, str(op)
         try:
             return func(*args, **kwargs)
         finally:

@@ -4,11 +4,12 @@ from importlib import metadata
 from pathlib import Path
 from typing import Annotated
 
+import torch
 import typer
 
-from shardinit.checkpoint.writer import MAX_FILE_BYTES
+from shardinit.checkpoint import MAX_FILE_BYTES
 from shardinit.cli import export, plan, selftest, verify
-from shardinit.cli.models import Dtype, ModelChoice, parse_dtype
+from shardinit.cli.models import DTYPES, ModelChoice, parse_dtype
 from shardinit.cli.output import run
 
 app = typer.Typer(
@@ -24,9 +25,9 @@ _MODEL_HELP = "A transformers config (file, folder or hub name), or package.modu
 _Model = Annotated[str, typer.Argument(metavar="MODEL", help=_MODEL_HELP, show_default=False)]
 _Config = Annotated[Path | None, typer.Option("--config", help="A sharding config, in YAML.")]
 _Dtype = Annotated[
-    Dtype | None,
+    torch.dtype | None,
     typer.Option(
-        "--dtype", parser=parse_dtype, metavar="|".join(Dtype), help="Instead of the model's own."
+        "--dtype", parser=parse_dtype, metavar="|".join(DTYPES), help="Instead of the model's own."
     ),
 ]
 _Seed = Annotated[int, typer.Option("--seed", help="The seed of the draws.")]
@@ -65,8 +66,10 @@ def _verify(
     if not all(size.isdecimal() and int(size) > 0 for size in sizes):
         message = f"{world_sizes!r} is not a list of positive numbers, such as 1,2,3."
         raise typer.BadParameter(message, param_hint="--world-sizes")
-    job = verify.Job(ModelChoice(verify.BUILT_IN if model is None else model, dtype), config, seed)
-    run(lambda: verify.verify(job, [int(size) for size in sizes]), verify.show, as_json)
+    setup = verify.Setup(
+        ModelChoice(verify.BUILT_IN if model is None else model, dtype), config, seed
+    )
+    run(lambda: verify.verify(setup, [int(size) for size in sizes]), verify.show, as_json)
 
 
 @app.command("plan")

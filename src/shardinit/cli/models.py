@@ -1,7 +1,5 @@
 """The MODEL argument."""
 
-import enum
-import importlib
 import os
 import pkgutil
 import re
@@ -16,37 +14,29 @@ import torch
 import typer
 from torch import nn
 
+from shardinit.deferred import defer
+from shardinit.dtypes import parse_float_dtype
 from shardinit.errors import ConfigError, Error
-from shardinit.integrations.transformers import configs
-from shardinit.recipe import defer
+from shardinit.integrations.transformers import builder_from_config
+from shardinit.user_frame import is_user_frame
 
 _FUNCTION = re.compile(r"[\w.]+:[\w.]+")
 
 
-class Dtype(enum.StrEnum):
-    """The values of --dtype."""
-
-    BF16 = "bf16"
-    FP16 = "fp16"
-    FP32 = "fp32"
-    FP64 = "fp64"
-
-
+DTYPES = ("bf16", "fp16", "fp32", "fp64")
 # Unlike Module.to, these methods leave complex tensors alone.
-_DTYPES: dict[Dtype, tuple[torch.dtype, Callable[[nn.Module], nn.Module]]] = {
-    Dtype.BF16: (torch.bfloat16, nn.Module.bfloat16),
-    Dtype.FP16: (torch.float16, nn.Module.half),
-    Dtype.FP32: (torch.float32, nn.Module.float),
-    Dtype.FP64: (torch.float64, nn.Module.double),
+_CASTS: dict[torch.dtype, Callable[[nn.Module], nn.Module]] = {
+    torch.bfloat16: nn.Module.bfloat16,
+    torch.float16: nn.Module.half,
+    torch.float32: nn.Module.float,
+    torch.float64: nn.Module.double,
 }
 
 
-def parse_dtype(text: str) -> Dtype:
-    """Takes torch's names too, which are those of a transformers config."""
-    for choice, (dtype, _) in _DTYPES.items():
-        if text.lower() in (choice, str(dtype), str(dtype).removeprefix("torch.")):
-            return choice
-    raise typer.BadParameter(f"{text!r} is not one of {', '.join(Dtype)}.")
+def parse_dtype(text: str) -> torch.dtype:
+    if (dtype := parse_float_dtype(text)) is None:
+        raise typer.BadParameter(f"{text!r} is not one of {', '.join(DTYPES)}.")
+    return dtype
 
 
 @dataclass(frozen=True)
@@ -54,7 +44,7 @@ class ModelChoice:
     """A model as the command line names it."""
 
     text: str
-    dtype: Dtype | None
+    dtype: torch.dtype | None
 
     @property
     def is_function(self) -> bool:
@@ -65,7 +55,7 @@ class ModelChoice:
         try:
             if self.is_function:
                 return defer(self._call, _function(self.text))
-            return defer(configs.builder(self.text, _DTYPES[self.dtype][0] if self.dtype else None))
+            return defer(builder_from_config(self.text, self.dtype))
         except Error:
             raise
         except Exception as error:
@@ -77,7 +67,7 @@ class ModelChoice:
             raise ConfigError(
                 f"{self.text} returned {type(model).__name__}, not a torch.nn.Module."
             )
-        return _DTYPES[self.dtype][1](model) if self.dtype else model
+        return _CASTS[self.dtype](model) if self.dtype else model
 
 
 def _function(text: str) -> Any:
@@ -99,13 +89,10 @@ def _function(text: str) -> Any:
 
 
 def _summary(error: Exception) -> str:
-    """The exception, and the last line that led to it outside torch, shardinit and importing."""
-    libraries = [Path(__file__).parents[1], Path(pkgutil.__file__)]
-    libraries += [Path(package.__path__[0]) for package in (torch, importlib)]
+    """The exception, and the last line that led to it in the user's code."""
     places = [
-        f" ({frame.filename}:{frame.lineno})"
-        for frame in traceback.extract_tb(error.__traceback__)
-        if Path(frame.filename).is_file()
-        and not any(map(Path(frame.filename).is_relative_to, libraries))
+        f" ({frame.f_code.co_filename}:{line})"
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if is_user_frame(frame)
     ]
     return f"{type(error).__name__}: {error}{places[-1] if places else ''}"

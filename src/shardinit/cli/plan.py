@@ -13,15 +13,15 @@ from rich.console import Console
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from shardinit._torch import init_fake_process_group
 from shardinit.cli.models import ModelChoice
 from shardinit.cli.output import MISTAKES, UNLIMITED, size, table
-from shardinit.layout.splits import runs_held
-from shardinit.layout.torch_internals import splits_by_dim
-from shardinit.names import without_indices
+from shardinit.deferred import recipe_of
+from shardinit.dtypes import dtype_name
+from shardinit.layout import runs_held, splits_by_dim
+from shardinit.model import Slot, slots, ties, without_indices
 from shardinit.parallel import shard
-from shardinit.recipe.ledger import recipe_of
-from shardinit.recipe.slots import Slot, slots, ties
-from shardinit.weights.plan import plan as plan_weights
+from shardinit.weights import plan_sources
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def plan(choice: ModelChoice, config: Path | None, world_size: int, rank: int) -
     with _as_rank(rank, world_size):
         shard(model, config)
         problems = _problems(model)
-        tied = [group for group in ties(slots(model)) if _counts(group[0])]
+        tied = [group for group in ties(slots(model)) if not group[0].is_second_reference]
         rows = [_row(group) for group in tied]
         tensors = [group[0].tensor for group in tied]
         held = _bytes_by_rank(tensors, world_size)
@@ -84,9 +84,7 @@ def plan(choice: ModelChoice, config: Path | None, world_size: int, rank: int) -
 
 @contextlib.contextmanager
 def _as_rank(rank: int, world_size: int) -> Iterator[None]:
-    from torch.testing._internal.distributed.fake_pg import FakeStore  # registers the backend
-
-    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=world_size)
+    init_fake_process_group(rank, world_size)
     try:
         yield
     finally:
@@ -95,15 +93,10 @@ def _as_rank(rank: int, world_size: int) -> Iterator[None]:
 
 def _problems(model: nn.Module) -> list[str]:
     try:
-        plan_weights(model, seed=0)
+        plan_sources(model, seed=0)
     except MISTAKES as error:
         return [f"{type(error).__name__}: {error}"]
     return []
-
-
-def _counts(slot: Slot) -> bool:
-    """A parameter in a plain attribute is a second reference, from before sharding."""
-    return slot.kind != "attribute" or not isinstance(slot.tensor, nn.Parameter)
 
 
 def _row(tied: Sequence[Slot]) -> Row:
@@ -116,7 +109,7 @@ def _row(tied: Sequence[Slot]) -> Row:
         count=1,
         shape=tuple(tensor.shape),
         local_shape=_local_shape(tensor, coordinate or ()),
-        dtype=str(tensor.dtype).removeprefix("torch."),
+        dtype=dtype_name(tensor.dtype),
         placement=_placement(tensor),
         recipe=recipe.describe() if recipe else "none" if tensor.is_meta else "has values already",
         tied=tuple(others),

@@ -80,7 +80,7 @@ def _rank(
     np.random.seed()  # forks share these states, and the ranks of a real job would not
     torch.seed()
     try:
-        meeting = dist.FileStore(str(store), world_size)  # type: ignore[attr-defined]
+        meeting = dist.FileStore(str(store), world_size)
         dist.init_process_group("gloo", store=meeting, rank=rank, world_size=world_size)
         result = function()
         dist.barrier()

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from rich.console import Console
 from torch import nn
 
+from shardinit._torch import COMPILER_MODULE
 from shardinit.checks import Finding, audit, fingerprint
 from shardinit.cli.models import ModelChoice
 from shardinit.cli.output import console, size, table
@@ -25,12 +26,12 @@ from shardinit.weights import materialize
 
 BUILT_IN = "shardinit.cli.demo_model:Transformer"
 
-_PRELOAD = (__name__, "torch._dynamo", "torch.distributed.fsdp")
+_PRELOAD = (__name__, COMPILER_MODULE, "torch.distributed.fsdp")
 _PRELOAD_FOR_CONFIGS = ("transformers.modeling_utils", "transformers.models.auto.modeling_auto")
 
 
 @dataclass(frozen=True)
-class Job:
+class Setup:
     model: ModelChoice
     config: Path | None
     seed: int
@@ -56,15 +57,15 @@ class Verification:
     runs: list[Run]
 
 
-def verify(job: Job, world_sizes: Sequence[int]) -> Verification:
-    """Run `job` at each world size in turn."""
-    if job.config is not None:
-        ShardConfig.load(job.config)  # a mistake in it need not wait for ranks
-    preload = _PRELOAD if job.model.is_function else _PRELOAD + _PRELOAD_FOR_CONFIGS
+def verify(setup: Setup, world_sizes: Sequence[int]) -> Verification:
+    """Run `setup` at each world size in turn."""
+    if setup.config is not None:
+        ShardConfig.load(setup.config)  # a mistake in it need not wait for ranks
+    preload = _PRELOAD if setup.model.is_function else _PRELOAD + _PRELOAD_FOR_CONFIGS
     runs = []
     for world_size in world_sizes:
         with console(stderr=True).status(f"World size {world_size}"):
-            ranks = on_ranks(world_size, partial(_run, job), preload)
+            ranks = on_ranks(world_size, partial(_run, setup), preload)
         if len({run.fingerprint for run in ranks}) > 1:
             raise Error(
                 f"The {world_size} ranks hold different models. Does the constructor use NumPy's "
@@ -74,30 +75,30 @@ def verify(job: Job, world_sizes: Sequence[int]) -> Verification:
         runs.append(replace(ranks[0], seconds=seconds, peak_bytes=peak_bytes))
     agree = len({run.fingerprint for run in runs}) == 1
     ok = agree and not any(run.findings for run in runs)
-    return Verification(ok, agree, job.model.text, job.seed, runs)
+    return Verification(ok, agree, setup.model.text, setup.seed, runs)
 
 
-def _run(job: Job) -> Run:
-    model, world_size = job.model.deferred(), dist.get_world_size()
+def _run(setup: Setup) -> Run:
+    model, world_size = setup.model.deferred(), dist.get_world_size()
     if world_size > 1:  # one rank stays unsharded, as the reference
-        shard(model, job.config)
-    _check_memory(model, job)
+        shard(model, setup.config)
+    _check_memory(model, setup)
     start = time.perf_counter()
-    materialize(model, seed=job.seed, device="cpu", progress=False)
+    materialize(model, seed=setup.seed, device="cpu", progress=False)
     seconds = time.perf_counter() - start
     unit = 1 if sys.platform == "darwin" else 1024
     peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
     return Run(world_size, fingerprint(model), seconds, peak_bytes, audit(model))
 
 
-def _check_memory(model: nn.Module, job: Job) -> None:
+def _check_memory(model: nn.Module, setup: Setup) -> None:
     """Refuse a model that would bring the machine down. The ranks leave this call together."""
     tensors = (*model.parameters(), *model.buffers())
     needed = torch.tensor(sum(p.tensor.nbytes for t in tensors for p in layout_of(t).pieces))
     dist.all_reduce(needed)
     if needed > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
         raise Error(
-            f"{job.model.text} takes {size(int(needed))} at world size {dist.get_world_size()}, "
+            f"{setup.model.text} takes {size(int(needed))} at world size {dist.get_world_size()}, "
             f"and this machine has {size(memory)}. Verify it with fewer layers; `shardinit plan` "
             "checks the whole model without allocating it."
         )

@@ -13,11 +13,12 @@ from shardinit.init.draws import (
     xavier_normal_,
     xavier_uniform_,
 )
-from shardinit.init.legacy import legacy_trunc_normal_
+from shardinit.init.keys import deferred_keys, read_generator
+from shardinit.init.legacy import LAYOUT_DEPENDENT, USE_TRUNC_NORMAL, legacy_trunc_normal_
 from shardinit.init.orthogonal import orthogonal_
+from shardinit.init.redirect import patched_init
 from shardinit.init.sparse import sparse_
-from shardinit.init.stand_ins import patched_init
-from shardinit.init.strings import create_init_fn
+from shardinit.init.strings import create_init_fn, is_legacy
 
 __all__ = [
     "bits_",

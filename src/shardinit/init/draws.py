@@ -11,9 +11,18 @@ import torch
 from torch import Generator, Tensor
 
 from shardinit.init.filling import check_pieces, draw_piece_, number, overwriting, scale
-from shardinit.init.keys import check_key, choose_key
+from shardinit.init.keys import choose_key
 from shardinit.layout import Layout, Piece
-from shardinit.stream import Bits, Distribution, Key, Normal, TruncNormal, Uniform, Window
+from shardinit.stream import (
+    Bits,
+    Distribution,
+    Key,
+    Normal,
+    TruncNormal,
+    Uniform,
+    Window,
+    check_key,
+)
 
 
 def uniform_(

@@ -8,10 +8,9 @@ from numbers import Real
 import torch
 from torch import Tensor
 
-from shardinit import kernels
-from shardinit.init.keys import check_key
+from shardinit.kernels import check_draw, draw_
 from shardinit.layout import Layout, Piece, layout_of
-from shardinit.stream import Distribution, Key, Normal, Window
+from shardinit.stream import Distribution, Key, Normal, Window, check_key
 
 
 @contextmanager
@@ -44,7 +43,7 @@ def check_pieces(layout: Layout, dtype: torch.dtype, distribution: Distribution)
     """Raise if the draw cannot be made. A rank with no piece raises too, so that none waits."""
     held = [piece.tensor for piece in layout.pieces]
     for tensor in held or [torch.empty(0, dtype=dtype, device="meta")]:
-        kernels.check_draw(tensor, distribution)
+        check_draw(tensor, distribution)
 
 
 def check_no_overlap(layout: Layout) -> None:
@@ -53,10 +52,10 @@ def check_no_overlap(layout: Layout) -> None:
         if not piece.tensor.is_contiguous():
             shape, strides = piece.tensor.shape, piece.tensor.stride()
             twin = torch.empty_strided(shape, strides, dtype=torch.float32, device="meta")
-            kernels.check_draw(twin, Normal(0.0, 1.0))
+            check_draw(twin, Normal(0.0, 1.0))
 
 
 def draw_piece_(piece: Piece, distribution: Distribution, key: Key | None) -> None:
     """Overwrite `piece` with its window of the draw. No collectives, no host syncs."""
     value = None if key is None else key.value
-    kernels.draw_(piece.tensor, distribution, value, piece.window.start, piece.window.steps)
+    draw_(piece.tensor, distribution, value, piece.window.start, piece.window.steps)

@@ -39,12 +39,6 @@ def has_no_data(tensor: Tensor) -> bool:
     return tensor.untyped_storage().device.type == "meta"
 
 
-def check_key(key: object) -> None:
-    """Raise unless `key` is a `Key`."""
-    if not isinstance(key, Key):
-        raise TypeError(f"key must be a shardinit.Key(seed, name), not {type(key).__name__}.")
-
-
 def choose_key(key: Key | None, generator: Generator | None, layout: Layout) -> Key | None:
     """The key of one call's draw, or None if the recorder will name it.
 

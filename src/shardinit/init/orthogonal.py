@@ -7,7 +7,7 @@ from torch import Generator, Tensor
 
 from shardinit.init.filling import check_pieces, draw_piece_, number, overwriting
 from shardinit.init.keys import choose_key, has_no_data, keys_are_deferred
-from shardinit.init.threads import one_thread
+from shardinit.kernels import one_thread
 from shardinit.layout import Piece
 from shardinit.stream import Key, Normal, Window
 
@@ -43,7 +43,8 @@ def orthogonal_(
         if layout.pieces and (keys_are_deferred() or not on_meta):
             whole = _orthogonal_matrix(rows, columns, dtype, key).mul_(gain).view(shape)
             for piece in layout.pieces:
-                _copy_window_(piece, whole)
+                # CUDA stages pageable memory before the call returns, so it may be freed at once.
+                piece.tensor.copy_(whole[piece.slices], non_blocking=piece.tensor.is_cuda)
     return tensor
 
 
@@ -68,10 +69,3 @@ def _orthogonal_matrix(rows: int, columns: int, dtype: torch.dtype, key: Key | N
     q.mul_(r.diagonal().sign())
     result: Tensor = q.t() if wide else q
     return result
-
-
-def _copy_window_(piece: Piece, whole: Tensor) -> None:
-    spans = zip(piece.window.offsets, piece.tensor.shape, strict=True)
-    box = whole[tuple(slice(offset, offset + size) for offset, size in spans)]
-    # CUDA stages pageable memory before the call returns, so the source may be freed at once.
-    piece.tensor.copy_(box, non_blocking=piece.tensor.is_cuda)

@@ -6,19 +6,18 @@ An element is zero if its row's place in that permutation is below the count.
 
 import math
 from collections.abc import Iterator
-from itertools import product
 
 import torch
 from torch import Generator, Tensor
 
 from shardinit.init.filling import check_pieces, draw_piece_, number, overwriting
 from shardinit.init.keys import choose_key, has_no_data
-from shardinit.layout import Piece
+from shardinit.layout import Piece, chunks_of_shape
 from shardinit.stream import Bits, Key, Normal, Window
 
 _WORDS_PER_ROUND = 6
-_TILE_ELEMENTS = 2**16  # a few int64 temporaries of 512 KiB each
-_TILE_COLUMNS = 2**10
+_CHUNK_NUMEL = 2**16  # a few int64 temporaries of 512 KiB each
+_CHUNK_COLUMNS = 2**10
 
 
 def sparse_(
@@ -48,28 +47,25 @@ def sparse_(
         zeros = math.ceil(sparsity * shape[0])
         for piece in layout.pieces:
             draw_piece_(piece, normal, key)
-            for tile in _tiles(piece):
-                tile.tensor.masked_fill_(_places(tile, second_key) < zeros, 0)
+            for part in _in_chunks(piece):
+                part.tensor.masked_fill_(_places(part, second_key) < zeros, 0)
     return tensor
 
 
-def _tiles(piece: Piece) -> Iterator[Piece]:
+def _in_chunks(piece: Piece) -> Iterator[Piece]:
     if has_no_data(piece.tensor):  # a recording must hold one draw, however large the tensor
         yield piece
         return
-    rows, columns = piece.tensor.shape
-    width = min(columns, _TILE_COLUMNS)
-    height = _TILE_ELEMENTS // width
-    top, left = piece.window.offsets
-    for row, column in product(range(0, rows, height), range(0, columns, width)):
-        window = Window(piece.window.global_shape, (top + row, left + column))
-        yield Piece(piece.tensor[row : row + height, column : column + width], window)
+    width = min(piece.tensor.shape[1], _CHUNK_COLUMNS)
+    for chunk in chunks_of_shape(piece.tensor.shape, (_CHUNK_NUMEL // width, width)):
+        window = Window(piece.window.global_shape, chunk.shifted(piece.window.offsets).offsets)
+        yield Piece(piece.tensor[chunk.slices], window)
 
 
-def _places(tile: Piece, key: Key | None) -> Tensor:
+def _places(part: Piece, key: Key | None) -> Tensor:
     """For each element, its row's place in its column's permutation of all the rows."""
-    (global_rows, global_columns), (top, left) = tile.window.global_shape, tile.window.offsets
-    (rows, columns), device = tile.tensor.shape, tile.tensor.device
+    (global_rows, global_columns), (top, left) = part.window.global_shape, part.window.offsets
+    (rows, columns), device = part.tensor.shape, part.tensor.device
     count = _rounds(global_rows) * _WORDS_PER_ROUND
     words = torch.empty(count, columns, dtype=torch.int32, device=device)
     draw_piece_(Piece(words, Window((count, global_columns), (0, left))), Bits(), key)
@@ -82,10 +78,10 @@ def _places(tile: Piece, key: Key | None) -> Tensor:
 
 def _count(size: int, device: torch.device) -> Tensor:
     """`arange(size)`, from short ranges: a recording would replay a long one whole."""
-    low = torch.arange(min(size, _TILE_ELEMENTS), device=device)
-    if size <= _TILE_ELEMENTS:
+    low = torch.arange(min(size, _CHUNK_NUMEL), device=device)
+    if size <= _CHUNK_NUMEL:
         return low
-    high = _count(-(-size // _TILE_ELEMENTS), device) * _TILE_ELEMENTS
+    high = _count(-(-size // _CHUNK_NUMEL), device) * _CHUNK_NUMEL
     return (high.unsqueeze(1) + low).view(-1)[:size]
 
 

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardinit.init import expressions
-from shardinit.init.expressions import Constant
+from shardinit import expressions
+from shardinit.expressions import Constant
 from shardinit.init.legacy import legacy_trunc_normal_
-from shardinit.init.stand_ins import INITIALISERS
+from shardinit.init.redirect import INITIALISERS
 from shardinit.stream import Key
 
 _NOT_IN_STRINGS = ("tensor", "generator", "key", "window", "max_scratch_bytes")

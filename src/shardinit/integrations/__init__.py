@@ -1,11 +1,13 @@
-"""All that is specific to another library."""
+"""All that is specific to another library. Importing this imports none of those libraries."""
 
 import importlib
 from types import ModuleType
 
-from shardinit.integrations import transformers
+from shardinit.adapters import ADAPTERS
+from shardinit.integrations.mixins import FSDP2Mixin, WeightInitMixin
+from shardinit.integrations.transformers import TransformersAdapter
 
-__all__ = ["transformers"]
+ADAPTERS.append(TransformersAdapter())
 
 
 def __getattr__(name: str) -> ModuleType:

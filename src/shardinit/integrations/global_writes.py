@@ -15,13 +15,13 @@ from torch.overrides import TorchFunctionMode
 
 from shardinit import init
 from shardinit.errors import Error
-from shardinit.init.keys import keys_are_deferred
+from shardinit.recording import is_recording
 
 
 @contextlib.contextmanager
 def global_writes() -> Iterator[None]:
     """Inside, in-place writes give the same global values for every layout, or raise."""
-    if keys_are_deferred():  # the recorder works on global shapes
+    if is_recording():  # the recorder works on global shapes
         yield
         return
     mode = _GlobalWrites()

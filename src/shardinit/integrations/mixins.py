@@ -10,15 +10,21 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from shardinit import init, weights
+from shardinit import init
+from shardinit._torch import parameter_dict, reset_method
 from shardinit.integrations.global_writes import global_writes
 from shardinit.layout import is_distributed, layout_of
-from shardinit.parallel.blocks import is_norm
-from shardinit.parallel.config import ConfigLike, ShardConfig, as_config
-from shardinit.parallel.holders import slots_of
-from shardinit.parallel.selection import select
-from shardinit.parallel.sharding import prepare
-from shardinit.parallel.units import wrap_units
+from shardinit.model import parameter_slots
+from shardinit.parallel import (
+    ConfigLike,
+    ShardConfig,
+    as_config,
+    is_norm,
+    prepare,
+    select,
+    wrap_units,
+)
+from shardinit.weights import materialize
 
 _Scheme = Callable[[nn.Module], object]
 
@@ -55,7 +61,7 @@ class FSDP2Mixin:
         self._fully_shard(options, config)
         if is_meta:
             try:
-                weights.materialize(model, **materialize_options)
+                materialize(model, **materialize_options)
             except Exception as error:
                 error.add_note(
                     "The model is sharded, and still on meta. To go on, call "
@@ -92,7 +98,9 @@ class WeightInitMixin:
         `_is_initialized` set is skipped. On a sharded model, every rank makes this call.
         """
         model = _as_module(self)
-        shared = {id(parameter) for parameter, held in slots_of(model).items() if len(held) > 1}
+        shared = {
+            id(parameter) for parameter, held in parameter_slots(model).items() if len(held) > 1
+        }
         tied = []
         with torch.no_grad():
             for module, scheme in _schemes(model, self._init_weights, set()):
@@ -109,10 +117,10 @@ class WeightInitMixin:
         if getattr(module, "_is_initialized", False):
             return
         with torch.no_grad(), global_writes():
-            if isinstance(module, nn.MultiheadAttention):
-                module._reset_parameters()
+            if isinstance(module, nn.MultiheadAttention) and (reset := reset_method(module)):
+                reset()
                 return
-            for name, parameter in module._parameters.items():
+            for name, parameter in parameter_dict(module).items():
                 if parameter is not None and parameter.is_floating_point():
                     _init_parameter(module, name, parameter, std)
             if isinstance(module, nn.Embedding | nn.EmbeddingBag):
@@ -128,7 +136,7 @@ def _as_module(model: object) -> nn.Module:
 
 
 def _check_options(model: nn.Module, options: dict[str, Any], is_meta: bool) -> None:
-    inspect.signature(weights.materialize).bind(model, **options)
+    inspect.signature(materialize).bind(model, **options)
     sources = [name for name in ("checkpoint", "init", "rules") if options.get(name)]
     if sources and not is_meta:
         raise ValueError(
@@ -142,7 +150,7 @@ def _schemes(
 ) -> Iterator[tuple[nn.Module, _Scheme]]:
     """Each module once, children first, with the nearest `_init_weights` at or above it."""
     seen.add(module)
-    own = module._init_weights if hasattr(type(module), "_init_weights") else None
+    own = module._init_weights if hasattr(type(module), "_init_weights") else None  # noqa: SLF001
     takes_module = callable(own) and bool(inspect.signature(own).parameters)
     scheme = cast(_Scheme, own) if takes_module else scheme
     for child in module.children():

@@ -6,10 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardinit.stream import Distribution
-from shardinit.stream.forms import Formula
-from shardinit.stream.formula import formula_of
-from shardinit.stream.window import INDEX_LIMIT
+from shardinit.dtypes import dtype_name
+from shardinit.layout import StridedRegion
+from shardinit.stream import INDEX_LIMIT, Distribution, Formula, formula_of
 
 _MOST_OFFSETS_TO_LIST = 2**19
 
@@ -20,7 +19,7 @@ def check_draw(out: Tensor, distribution: Distribution) -> None:
 
 
 def checked_formula(out: Tensor, distribution: Distribution) -> Formula:
-    formula = formula_of(distribution, str(out.dtype).removeprefix("torch."))
+    formula = formula_of(distribution, dtype_name(out.dtype))
     if out.layout != torch.strided:
         raise TypeError(f"tensor must be dense, but its layout is {out.layout}.")
     if out.is_neg():
@@ -35,10 +34,10 @@ def checked_formula(out: Tensor, distribution: Distribution) -> Formula:
 
 def check_storage(out: Tensor) -> None:
     """Kernels write through a raw pointer, and FSDP frees storage under live tensors."""
-    last = out.storage_offset()
-    for size, stride in zip(out.shape, out.stride(), strict=True):
-        last += (size - 1) * stride
-    needed, held = (last + 1) * out.element_size(), out.untyped_storage().nbytes()
+    needed, held = (
+        (StridedRegion.of(out).last + 1) * out.element_size(),
+        out.untyped_storage().nbytes(),
+    )
     if held < needed:
         raise ValueError(
             f"tensor needs {needed} bytes, but its storage was resized to {held}. "
@@ -67,17 +66,11 @@ def check_indices(out: Tensor, start: int, steps: Sequence[int], row_starts: Ten
 
 
 def _may_overlap(tensor: Tensor) -> bool:
-    dims = sorted(dim for dim in zip(tensor.stride(), tensor.shape, strict=True) if dim[1] > 1)
-    span = 0
-    for stride, size in dims:
-        if stride <= span:
-            return tensor.numel() > _MOST_OFFSETS_TO_LIST or _offsets_repeat(dims)
-        span += stride * (size - 1)
-    return False
-
-
-def _offsets_repeat(dims: Sequence[tuple[int, int]]) -> bool:
+    if StridedRegion.of(tensor).is_nested:
+        return False
+    if tensor.numel() > _MOST_OFFSETS_TO_LIST:
+        return True
     offsets = np.zeros(1, np.int64)
-    for stride, size in dims:
+    for stride, size in zip(tensor.stride(), tensor.shape, strict=True):
         offsets = np.add.outer(offsets, np.arange(size) * stride).ravel()
     return len(np.unique(offsets)) < len(offsets)

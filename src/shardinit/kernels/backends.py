@@ -10,7 +10,7 @@ import torch
 
 from shardinit.errors import ConfigError, Error
 from shardinit.kernels import gpu, native, reference
-from shardinit.kernels.job import Kernel
+from shardinit.kernels.interface import Kernel
 from shardinit.kernels.library import load_library
 from shardinit.kernels.probing import fault_of
 from shardinit.kernels.staging import fill_staged_

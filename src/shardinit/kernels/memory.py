@@ -9,6 +9,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from shardinit.stream import contiguous_strides
+
 _HUGE_PAGE = 2**21
 
 
@@ -19,7 +21,7 @@ def allocate(
     strides: Sequence[int] | None = None,
 ) -> Tensor:
     """An uninitialised tensor of any dtype, which torch's deterministic mode does not fill."""
-    shape, strides = tuple(shape), tuple(_row_major(shape) if strides is None else strides)
+    shape, strides = tuple(shape), tuple(contiguous_strides(shape) if strides is None else strides)
     if torch.are_deterministic_algorithms_enabled():
         tensor = _on_raw_storage(shape, dtype, device, strides)
     else:
@@ -37,13 +39,6 @@ def _on_raw_storage(
     # In deterministic mode, `torch.empty` refuses some dtypes even with no elements.
     blank = torch.empty(0, dtype=torch.uint8, device=device).view(dtype)
     return blank.set_(storage, 0, shape, strides).data  # no view, and version 0
-
-
-def _row_major(shape: Sequence[int]) -> list[int]:
-    strides = [1] * len(shape)
-    for dim in range(len(shape) - 1, 0, -1):
-        strides[dim - 1] = strides[dim] * max(shape[dim], 1)
-    return strides
 
 
 def _advise_huge_pages(address: int, length: int) -> None:

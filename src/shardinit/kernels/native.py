@@ -7,36 +7,35 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from shardinit.kernels.job import Job
+from shardinit.kernels.interface import KernelArgs
 from shardinit.kernels.library import PATHS, load_library, supported_paths
-from shardinit.stream.coefficients import BODY, LOG, TAIL, TAIL_SHIFT, TAIL_START
-from shardinit.stream.forms import Formula, scalars_of
+from shardinit.stream import BODY, LOG, TAIL, TAIL_SHIFT, TAIL_START, Formula, scalars_of
 
 
-def fill_(out: Tensor, job: Job, path: str | None = None) -> None:
+def fill_(out: Tensor, args: KernelArgs, path: str | None = None) -> None:
     """Fill `out` on torch's number of threads. `path` is by default the fastest supported."""
     paths = supported_paths()
     if path is not None and path not in paths:
         raise ValueError(f"path must be one that this processor runs, {paths}, not {path!r}.")
-    if job.row_starts is not None:
-        job = job._replace(row_starts=job.row_starts.contiguous())
-    _entry_point()(pack_formula(job.formula), pack_call(out, job, path or paths[-1]))
+    if args.row_starts is not None:
+        args = args._replace(row_starts=args.row_starts.contiguous())
+    _entry_point()(pack_formula(args.formula), pack_call(out, args, path or paths[-1]))
 
 
-def pack_call(out: Tensor, job: Job, path: str) -> bytes:
+def pack_call(out: Tensor, args: KernelArgs, path: str) -> bytes:
     """`Call` in native/draw.cpp."""
     return struct.pack(
         f"{7 + 3 * out.dim()}Q",
         out.data_ptr(),
-        job.key,
-        job.start,
-        0 if job.row_starts is None else job.row_starts.data_ptr(),
+        args.key,
+        args.start,
+        0 if args.row_starts is None else args.row_starts.data_ptr(),
         PATHS.index(path),
         torch.get_num_threads(),
         out.dim(),
         *out.shape,
         *out.stride(),
-        *job.steps,
+        *args.steps,
     )
 
 

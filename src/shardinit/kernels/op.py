@@ -1,16 +1,16 @@
 """The one custom op through which every draw goes."""
 
 import functools
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from shardinit._torch import is_compiler_imported
 from shardinit.kernels.arguments import check_draw, check_indices, check_storage, checked_formula
 from shardinit.kernels.backends import kernel_for
-from shardinit.kernels.job import Job
+from shardinit.kernels.interface import KernelArgs
 from shardinit.stream import Bits, Distribution, Normal, TruncNormal, Uniform
 
 _KINDS: dict[str, type[Distribution]] = {
@@ -95,7 +95,7 @@ def _draw(
     fill_ = kernel_for(out.device)
     if out.numel():
         check_storage(out)
-        fill_(out, Job(formula, key % 2**64, start, steps, row_starts))
+        fill_(out, KernelArgs(formula, key % 2**64, start, steps, row_starts))
     torch.autograd.graph.increment_version(out)
 
 
@@ -107,7 +107,7 @@ def _draw_hidden_from_dynamo() -> Callable[..., None]:
 
 def _draw_anywhere(*args: Any) -> None:
     """After a graph break dynamo would trace the kernel, and rewrite the reference's NumPy."""
-    (_draw_hidden_from_dynamo() if "torch._dynamo" in sys.modules else _draw)(*args)
+    (_draw_hidden_from_dynamo() if is_compiler_imported() else _draw)(*args)
 
 
 _LIBRARY.impl("draw_", _draw_anywhere, "CompositeExplicitAutograd")

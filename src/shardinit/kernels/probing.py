@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor
 
-from shardinit.kernels.job import Job, Kernel
-from shardinit.stream.formula import formula_of
-from shardinit.stream.vectors import DIGESTS, KEY, PROBES, Probe, digest
+from shardinit.kernels.interface import Kernel, KernelArgs
+from shardinit.stream import DIGESTS, KEY, PROBES, Probe, digest, formula_of
 
 
 def differences(kernel: Kernel, device: torch.device) -> list[str]:
@@ -22,7 +21,7 @@ def differences(kernel: Kernel, device: torch.device) -> list[str]:
         for probe, starts in zip(PROBES, row_starts, strict=True):
             out = torch.zeros(probe.shape, dtype=getattr(torch, dtype), device=device)
             formula = formula_of(distribution, dtype)
-            kernel(out, Job(formula, KEY.value, probe.start, (probe.row_step, 1), starts))
+            kernel(out, KernelArgs(formula, KEY.value, probe.start, (probe.row_step, 1), starts))
             parts.append(out.view(-1).view(torch.uint8))
 
     lengths = torch.tensor([len(part) for part in parts], device="cpu").view(len(cases), -1).sum(1)

@@ -7,7 +7,7 @@ import torch
 
 from shardinit.kernels import gpu, native, reference
 from shardinit.kernels.backends import cpu_kernel
-from shardinit.kernels.job import Kernel
+from shardinit.kernels.interface import Kernel
 from shardinit.kernels.library import supported_paths
 from shardinit.kernels.probing import fault_of
 from shardinit.kernels.staging import fill_staged_

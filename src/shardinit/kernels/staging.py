@@ -2,20 +2,20 @@
 
 from torch import Tensor
 
-from shardinit.kernels.job import Job, Kernel, split
+from shardinit.kernels.interface import Kernel, KernelArgs, in_chunks
 from shardinit.kernels.memory import allocate
 
 STAGING_BYTES = 4 * 2**20
 
 
-def fill_staged_(cpu_kernel: Kernel, out: Tensor, job: Job) -> None:
+def fill_staged_(cpu_kernel: Kernel, out: Tensor, args: KernelArgs) -> None:
     """Each copy waits for the device, since the next part reuses the buffer."""
     length = min(out.numel(), STAGING_BYTES // out.element_size())
-    if job.row_starts is not None:  # their copy on the CPU counts as scratch too
+    if args.row_starts is not None:  # their copy on the CPU counts as scratch too
         length = min(length, STAGING_BYTES // 8 * (out.numel() // len(out)))
     buffer = allocate((length,), out.dtype, "cpu")
-    for part, part_job in split(out.data, job, length):
+    for part, part_args in in_chunks(out.data, args, length):
         staged = buffer[: part.numel()].view(part.shape)
-        row_starts = None if part_job.row_starts is None else part_job.row_starts.cpu()
-        cpu_kernel(staged, part_job._replace(row_starts=row_starts))
+        row_starts = None if part_args.row_starts is None else part_args.row_starts.cpu()
+        cpu_kernel(staged, part_args._replace(row_starts=row_starts))
         part.copy_(staged)

@@ -1,7 +1,21 @@
-"""Which windows of a tensor this rank holds, and agreement between the ranks that hold it."""
+"""Where the elements of a tensor are: on which rank, and where in its storage.
 
-from shardinit.layout.pieces import Layout, Piece, layout_of
-from shardinit.layout.ranks import Ranks
-from shardinit.layout.torch_internals import is_distributed
+- A *window* is a rectangular part of a global tensor.
+- A *piece* is a plain tensor that holds one window. A rank's shard is usually one piece, but a
+  strided shard is several, and a rank may have none.
+- A *chunk* is a part of a tensor that is small enough to work on at once.
+- A *strided region* is an offset, a shape and strides: a view without its storage.
+"""
 
-__all__ = ["Layout", "Piece", "Ranks", "is_distributed", "layout_of"]
+from shardinit.layout.chunking import Chunk, chunks, chunks_of_shape
+from shardinit.layout.pieces import (
+    Layout,
+    Piece,
+    is_distributed,
+    layout_of,
+    local_tensors,
+    ranks_of,
+)
+from shardinit.layout.ranks import Ranks, backends_of, identify
+from shardinit.layout.regions import CopyRequest, StridedRegion, split, translate
+from shardinit.layout.splits import runs_held, splits_by_dim

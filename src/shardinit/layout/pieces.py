@@ -1,30 +1,33 @@
-"""A tensor's local data as boxes of its global shape."""
+"""A tensor's local data as windows of its global shape, for each kind of sharded tensor."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.distributed import ProcessGroup
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
+from shardinit._torch import ShardedTensor, group_of, local_tensor
+from shardinit.layout.chunking import Chunk
 from shardinit.layout.ranks import Ranks
-from shardinit.layout.splits import runs_held
-from shardinit.layout.torch_internals import (
-    ShardedTensor,
-    is_distributed,
-    listed_shards,
-    local_tensor,
-    splits_by_dim,
-)
+from shardinit.layout.splits import runs_held, splits_by_dim
 from shardinit.stream import Window
 
 
 @dataclass(frozen=True, eq=False)
 class Piece:
-    """A plain, detached view of live local data, and the box of the global tensor that it holds."""
+    """A plain, detached view of live local data, and the window that it holds."""
 
     tensor: Tensor
     window: Window
+
+    @property
+    def slices(self) -> tuple[slice, ...]:
+        """The index that cuts this piece out of the global tensor."""
+        return Chunk(self.window.offsets, tuple(self.tensor.shape)).slices
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,11 +45,44 @@ class Layout:
     @property
     def ranks(self) -> Ranks:
         """Looked up on demand: most callers never need it, and `torch.compile` cannot trace it."""
-        return Ranks.of([self._tensor])
+        return ranks_of([self._tensor])
+
+
+class ShardedKind(NamedTuple):
+    """How to read one class of sharded tensor. `SHARDED_KINDS` has an entry for each."""
+
+    layout: Callable[[Any], Layout]
+    local_tensors: Callable[[Any], Sequence[Tensor]]
+    spread_over: Callable[[Any], DeviceMesh | ProcessGroup]
+
+
+def is_distributed(tensor: Tensor) -> bool:
+    return isinstance(tensor, tuple(SHARDED_KINDS))
+
+
+def local_tensors(tensor: Tensor) -> Sequence[Tensor]:
+    """The tensors that hold this rank's data. Unlike `layout_of`, it takes any placement."""
+    return kind.local_tensors(tensor) if (kind := _kind_of(tensor)) else [tensor]
+
+
+def ranks_of(tensors: Iterable[Tensor], more: Iterable[ProcessGroup | None] = ()) -> Ranks:
+    """The ranks that share any of `tensors` with this one, and those of some `more` groups."""
+    more = [group for group in more if group is not None]
+    if not all(isinstance(group, ProcessGroup) for group in more):
+        raise TypeError("process_group must be a process group that this rank belongs to.")
+    spreads = [kind.spread_over(tensor) for tensor in tensors if (kind := _kind_of(tensor))]
+    groups: list[ProcessGroup | None] = []
+    for spread in {id(spread): spread for spread in spreads}.values():
+        if not isinstance(spread, DeviceMesh):
+            groups.append(spread)
+        elif spread.get_coordinate() is not None:
+            groups += spread.get_all_groups()
+    # Torch gives a rank outside a group a number in its place.
+    return Ranks(tuple(g for g in dict.fromkeys([*groups, *more]) if isinstance(g, ProcessGroup)))
 
 
 def layout_of(tensor: Tensor, window: Window | None = None) -> Layout:
-    """The layout of a plain tensor, `DTensor` or `ShardedTensor`. No collectives, no host syncs."""
+    """The layout of a plain or sharded tensor. No collectives, no host syncs."""
     if not isinstance(tensor, Tensor):
         raise TypeError(f"tensor must be a torch.Tensor, not {type(tensor).__name__}.")
     if window is not None and is_distributed(tensor):
@@ -54,13 +90,14 @@ def layout_of(tensor: Tensor, window: Window | None = None) -> Layout:
             f"window is for plain tensors: a {type(tensor).__name__} knows its own windows. "
             "Leave window out."
         )
-    if isinstance(tensor, DTensor):
-        if (shards := listed_shards(tensor)) is not None:
-            return _listed_layout(tensor, tuple(tensor.shape), shards)
-        return _dtensor_layout(tensor)
-    if isinstance(tensor, ShardedTensor):
-        return _sharded_tensor_layout(tensor)
-    return _plain_layout(tensor, window)
+    return kind.layout(tensor) if (kind := _kind_of(tensor)) else _plain_layout(tensor, window)
+
+
+def _kind_of(tensor: Tensor) -> ShardedKind | None:
+    for cls, kind in SHARDED_KINDS.items():
+        if isinstance(tensor, cls):
+            return kind
+    return None
 
 
 def _plain_layout(tensor: Tensor, window: Window | None) -> Layout:
@@ -106,13 +143,15 @@ def _listed_layout(
 
 def _dtensor_layout(tensor: DTensor) -> Layout:
     global_shape, mesh = tuple(tensor.shape), tensor.device_mesh
+    if (shards := _listed_shards(tensor)) is not None:
+        return _listed_layout(tensor, global_shape, shards)
     coordinate = mesh.get_coordinate()
     # Before the next line, so that ranks outside the mesh refuse a Partial too.
     splits = splits_by_dim(tensor, coordinate or (0,) * mesh.ndim)
     if coordinate is None:
         return Layout(global_shape, (), False, tensor)
     runs = [runs_held(size, splits.get(dim, ())) for dim, size in enumerate(global_shape)]
-    local = local_tensor(tensor)
+    local = local_tensor(tensor).detach()
     expected = tuple(sum(map(len, dim_runs)) for dim_runs in runs)
     _check_local_shape(local, expected, tensor)
     is_first = not any(
@@ -144,9 +183,34 @@ def _cut(
         zip(dim_runs, itertools.accumulate(map(len, dim_runs), initial=0), strict=False)
         for dim_runs in runs
     ]
-    for box in itertools.product(*placed):
+    for combination in itertools.product(*placed):
         view = local
-        for dim, (run, local_start) in enumerate(box):
+        for dim, (run, local_start) in enumerate(combination):
             if len(runs[dim]) > 1:
                 view = view.narrow(dim, local_start, len(run))
-        yield Piece(view, Window(global_shape, tuple(run.start for run, _ in box)))
+        yield Piece(view, Window(global_shape, tuple(run.start for run, _ in combination)))
+
+
+def _listed_shards(tensor: DTensor) -> list[tuple[Tensor, Sequence[int]]] | None:
+    """The shards and their offsets, if the local tensor lists them, as a `LocalShardsWrapper` does.
+
+    The placements of such a tensor are only nominal.
+    """
+    local: Any = local_tensor(tensor)
+    if not hasattr(local, "local_shards"):
+        return None
+    if tensor.device_mesh.ndim > 1:
+        raise TypeError(
+            f"A DTensor over a {type(local).__name__} needs a mesh of one axis, as it does not say "
+            "which ranks are replicas. Use a ShardedTensor (in TorchRec, output_dtensor=False)."
+        )
+    # With no shard, it still reports one offset.
+    return list(zip(local.local_shards(), local.local_offsets(), strict=False))
+
+
+SHARDED_KINDS: dict[type, ShardedKind] = {
+    DTensor: ShardedKind(_dtensor_layout, lambda t: [local_tensor(t)], lambda t: t.device_mesh),
+    ShardedTensor: ShardedKind(
+        _sharded_tensor_layout, lambda t: [shard.tensor for shard in t.local_shards()], group_of
+    ),
+}

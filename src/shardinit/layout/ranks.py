@@ -1,8 +1,9 @@
 """Agreement between the ranks that hold a tensor or a model."""
 
 import contextlib
+import hashlib
 import pickle
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -10,9 +11,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
-from torch.distributed.tensor import DTensor
-
-from shardinit.layout.torch_internals import ShardedTensor, group_of
 
 T = TypeVar("T")
 
@@ -26,22 +24,6 @@ class Ranks:
     """
 
     groups: tuple[ProcessGroup, ...] = ()
-
-    @classmethod
-    def of(cls, tensors: Iterable[Tensor]) -> "Ranks":
-        """The distinct groups of the tensors that this rank belongs to, in order of first use."""
-        groups: list[ProcessGroup] = []
-        seen = {}  # Holds the meshes, so that no id is used again.
-        for tensor in tensors:
-            if isinstance(tensor, DTensor):
-                mesh = tensor.device_mesh
-                if id(mesh) not in seen and mesh.get_coordinate() is not None:
-                    groups += mesh.get_all_groups()
-                seen[id(mesh)] = mesh
-            elif isinstance(tensor, ShardedTensor):
-                groups.append(group_of(tensor))
-        # Torch gives a rank outside a group a placeholder for it.
-        return cls(tuple(g for g in dict.fromkeys(groups) if isinstance(g, ProcessGroup)))
 
     def sum(self, values: Tensor) -> Tensor:
         """The sum of every rank's int64 `values`, on the CPU.
@@ -73,6 +55,29 @@ class Ranks:
             for part in parts:
                 known = part | known
         return sorted(known.items(), key=lambda item: item[0])
+
+    def all_equal(self, value: object) -> bool:
+        """Whether `repr(value)` is the same on every rank. One small all-reduce on each group."""
+        mine = identify(value)
+        highest, negated_lowest = self.max(torch.tensor([mine, -mine], device="cpu")).tolist()
+        return bool(highest == -negated_lowest)
+
+    def disagreements(
+        self, mine: Mapping[str, T], *, same_keys: bool = True
+    ) -> dict[str, dict[T | None, int]]:
+        """Each key on whose value the ranks differ, with the first rank that has each value.
+
+        With `same_keys`, a rank that lacks a key has None. Where all agree, it costs `all_equal`.
+        """
+        if not self.groups or self.all_equal(sorted(mine.items())):
+            return {}
+        everyone = self.gather(mine)
+        holders: dict[str, dict[T | None, int]] = {}
+        for key in dict.fromkeys(key for _, theirs in everyone for key in theirs):
+            for rank, theirs in everyone:
+                if same_keys or key in theirs:
+                    holders.setdefault(key, {}).setdefault(theirs.get(key), rank)
+        return {key: values for key, values in holders.items() if len(values) > 1}
 
     @contextlib.contextmanager
     def fail_together(self) -> Iterator[None]:
@@ -119,9 +124,20 @@ class Ranks:
         return result.to("cpu")
 
 
+def identify(*parts: object) -> int:
+    """A non-negative int64 that stands for `parts` on every rank. It is never stored."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest())
+
+
+def backends_of(group: ProcessGroup | None) -> dict[str, str]:
+    """The backend of each device type."""
+    pairs = (pair.partition(":") for pair in dist.get_backend_config(group).split(","))
+    return {device_type: backend for device_type, _, backend in pairs}
+
+
 def _device_type(group: ProcessGroup) -> str:
     """Where a group takes its tensors: the CPU if it can."""
-    types = [entry.partition(":")[0] for entry in dist.get_backend_config(group).split(",")]
+    types = list(backends_of(group))
     return "cpu" if "cpu" in types else types[0]
 
 

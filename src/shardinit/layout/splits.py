@@ -1,7 +1,12 @@
 """The arithmetic of sharding one dim, on runs of indices, at a cost that ignores their size."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+
+from torch.distributed.tensor import DTensor, Replicate
+
+from shardinit._torch import counted_shards, dim_and_stripes, shard_order
 
 
 @dataclass(frozen=True)
@@ -15,6 +20,36 @@ class Split:
     parts: int
     index: int
     stripes: int = 1
+
+
+def splits_by_dim(tensor: DTensor, coordinate: Sequence[int]) -> dict[int, list[Split]]:
+    """The splits of each sharded dim, in the order in which they apply."""
+    by_dim: dict[int, dict[int, Split]] = {}
+    for axis, placement in enumerate(tensor.placements):
+        if (cut := dim_and_stripes(placement)) is not None:
+            split = Split(tensor.device_mesh.size(axis), coordinate[axis], stripes=cut[1])
+            by_dim.setdefault(cut[0] % tensor.ndim, {})[axis] = split
+        elif not isinstance(placement, Replicate):
+            raise ValueError(
+                f"The tensor is placed as {placement!r} on mesh axis {axis}, so no rank holds its "
+                "values. Redistribute it to Shard or Replicate first."
+            )
+    if (order := shard_order(tensor)) is not None:
+        return {dim: [axes[axis] for axis in order.get(dim, axes)] for dim, axes in by_dim.items()}
+    for dim, axes in by_dim.items():
+        _check_stripes_counted(list(axes.values()), counted_shards(tensor, dim))
+    return {dim: in_order_applied(list(axes.values())) for dim, axes in by_dim.items()}
+
+
+def _check_stripes_counted(splits: Sequence[Split], counted: int) -> None:
+    """Torch 2.11 does not count strided shards, so `fully_shard` mislabels a cut of one."""
+    cuts = [split for split in splits if split.parts > 1]
+    if any(cut.stripes > 1 for cut in cuts[1:]) and counted < math.prod(c.parts for c in cuts):
+        raise ValueError(
+            "The tensor's strided shards are sharded again on the same dim, and this torch's "
+            "placements do not say in which order. Use torch 2.13 or later, or have fully_shard "
+            "cut another dim, with shard_placement_fn."
+        )
 
 
 def in_order_applied(splits: Sequence[Split]) -> list[Split]:

@@ -1,7 +1,8 @@
 """Apply FSDP2, HSDP and expert parallelism as a config says. Nothing here changes a value."""
 
+from shardinit.parallel.blocks import is_norm
 from shardinit.parallel.clip import clip_grad_norm_
-from shardinit.parallel.config import ShardConfig
-from shardinit.parallel.sharding import shard
-
-__all__ = ["ShardConfig", "clip_grad_norm_", "shard"]
+from shardinit.parallel.config import ConfigLike, ShardConfig, as_config
+from shardinit.parallel.selection import select
+from shardinit.parallel.sharding import prepare, shard
+from shardinit.parallel.units import wrap_units

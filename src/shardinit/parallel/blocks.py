@@ -6,7 +6,8 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from shardinit.names import join, named_modules
+from shardinit._torch import child_dict
+from shardinit.model import join, named_modules
 
 _NORM = re.compile(r"norm(?!al)", re.IGNORECASE)
 _ROUTER = re.compile(r"(Router|Gate|Gating)$")
@@ -67,7 +68,7 @@ def _blocks_among(container: nn.Module, parts: dict[str, nn.Module]) -> set[str]
 
 def _can_be_block(module: nn.Module) -> bool:
     # The weights of embeddings and norms are often read without a call.
-    is_read = isinstance(module, nn.Embedding) or (is_norm(module) and not module._modules)
+    is_read = isinstance(module, nn.Embedding) or (is_norm(module) and not child_dict(module))
     return has_forward(module) and _has_parameters(module) and not is_read
 
 

@@ -10,6 +10,9 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 
+from shardinit._torch import foreach_mul_
+from shardinit.parallel.mesh import to_local
+
 _Spread = tuple[DeviceMesh | None, tuple[int, ...]]  # a mesh, and the axes that split a tensor
 
 
@@ -50,7 +53,7 @@ def clip_grad_norm_(
             f"The total norm of order {norm_type} of the gradients is non-finite, so it cannot be "
             "clipped. Pass error_if_nonfinite=False to scale by it anyway."
         )
-    _scale_([_local(grad) for grad in grads], (max_norm / (total + 1e-6)).clamp(max=1.0), foreach)
+    _scale_([to_local(grad) for grad in grads], (max_norm / (total + 1e-6)).clamp(max=1.0), foreach)
     return total
 
 
@@ -81,7 +84,7 @@ def _spread(grad: Tensor) -> tuple[_Spread, Tensor]:
         placements = tuple(Replicate() if p.is_partial() else p for p in placements)
         grad = grad.redistribute(placements=placements)
     axes = [i for i, p in enumerate(placements) if not p.is_replicate() and mesh.size(i) > 1]
-    return (mesh, tuple(axes)), _local(grad)
+    return (mesh, tuple(axes)), to_local(grad)
 
 
 def _over_ranks(norm: Tensor, group: dist.ProcessGroup, norm_type: float) -> Tensor:
@@ -103,11 +106,7 @@ def _scale_(shards: Sequence[Tensor], factor: Tensor, foreach: bool | None) -> N
             for tensor in tensors:
                 tensor.mul_(local_factor)
         else:
-            torch._foreach_mul_(tensors, local_factor)
-
-
-def _local(tensor: Tensor) -> Tensor:
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+            foreach_mul_(tensors, local_factor)
 
 
 def _device_type(tensors: Sequence[Tensor]) -> str:

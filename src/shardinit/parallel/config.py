@@ -11,21 +11,16 @@ import pydantic
 import torch
 from pydantic import BeforeValidator, PlainSerializer
 
+from shardinit.dtypes import FLOATS_BY_NAME, parse_float_dtype
 from shardinit.errors import ConfigError
-from shardinit.names import Pattern, did_you_mean
+from shardinit.messages import did_you_mean, listed
+from shardinit.model import Pattern
 from shardinit.parallel.reader import Origin, Unreadable, read_yaml
 
-_DTYPES = {
-    **dict.fromkeys(["bf16", "bfloat16"], torch.bfloat16),
-    **dict.fromkeys(["fp16", "float16", "half"], torch.float16),
-    **dict.fromkeys(["fp32", "float32", "float"], torch.float32),
-    **dict.fromkeys(["fp64", "float64", "double"], torch.float64),
-}
 _FLAGS = {
     **dict.fromkeys(["true", "yes", "on", "1"], True),
     **dict.fromkeys(["false", "no", "off", "0"], False),
 }
-_MAX_SHOWN = 8
 
 
 def _word(value: object) -> str:
@@ -72,9 +67,9 @@ def _flag_or_size(value: object) -> bool | int:
 
 
 def _dtype(value: object) -> torch.dtype:
-    if (word := _word(value).removeprefix("torch.")) not in _DTYPES:
-        raise _expected("bf16, fp16, fp32 or torch's name for one", value, list(_DTYPES))
-    return _DTYPES[word]
+    if (dtype := parse_float_dtype(_word(value))) is None:
+        raise _expected("bf16, fp16, fp32 or torch's name for one", value, list(FLOATS_BY_NAME))
+    return dtype
 
 
 def _pattern(value: object) -> str:
@@ -176,8 +171,7 @@ def located(config: ShardConfig, key: str, message: str, item: str = "") -> str:
 def refuse(problems: Sequence[str]) -> None:
     """Raise one `ConfigError` for all the problems, if there are any."""
     if problems:
-        more = [f"... and {len(problems) - _MAX_SHOWN} more."] if problems[_MAX_SHOWN:] else []
-        raise ConfigError("\n".join([*problems[:_MAX_SHOWN], *more]))
+        raise ConfigError(listed(problems, "\n"))
 
 
 def _validate(values: Mapping[Any, object], origin: Origin, *, strict: bool) -> dict[str, Any]:

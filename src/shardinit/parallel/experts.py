@@ -13,13 +13,13 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard
 
-from shardinit.names import join, parents
+from shardinit.model import join, parameter_slots, parents
 from shardinit.parallel.blocks import is_norm
 from shardinit.parallel.config import ShardConfig, located, refuse
 from shardinit.parallel.dispatch import can_dispatch, dispatch
-from shardinit.parallel.forwards import Forward, depending_on, reading, wrap_forward
-from shardinit.parallel.holders import Slot, Slots, replace, slots_of
+from shardinit.parallel.forwards import Forward, Location, depending_on, reading, wrap_forward
 from shardinit.parallel.mesh import device_of
+from shardinit.parallel.owners import Slots, set_parameter
 from shardinit.parallel.selection import Modules
 
 _COUNT_NAMES = ("num_experts", "num_local_experts", "n_routed_experts", "n_experts")
@@ -28,7 +28,7 @@ _COUNT_NAMES = ("num_experts", "num_local_experts", "n_routed_experts", "n_exper
 @dataclass(frozen=True)
 class _Experts:
     module: nn.Module
-    slots: tuple[Slot, ...]
+    locations: tuple[Location, ...]
     count: int | None
     mesh: DeviceMesh  # the one axis that splits the experts
 
@@ -37,8 +37,8 @@ def expert_slots(module: nn.Module) -> Slots:
     """The parameters to split: all but scalars, and norms that the experts share."""
     return {
         parameter: held
-        for parameter, held in slots_of(module).items()
-        if parameter.ndim > (1 if held[0].path and is_norm(held[0].module) else 0)
+        for parameter, held in parameter_slots(module).items()
+        if parameter.ndim > (1 if held[0].module_name and is_norm(held[0].module) else 0)
     }
 
 
@@ -66,13 +66,13 @@ def shard_experts(module: nn.Module, mesh: DeviceMesh, options: Mapping[str, Any
     split, rest = mesh[mesh.mesh_dim_names[-1]], mesh[mesh.mesh_dim_names[:-1]]
     slots, count = expert_slots(module), _count(module)
     for parameter, held in slots.items():
-        replace(held, _split(parameter, split))
-    flat = tuple(slot for held in slots.values() for slot in held)
+        set_parameter(held, _split(parameter, split))
+    flat = tuple(Location(slot.module, slot.path) for held in slots.values() for slot in held)
     wrap_forward(module, _forward, _Experts(module, flat, count, split))
     placement = functools.partial(even_placement, ranks=rest.shape[-1])
     fully_shard(module, **{**options, "mesh": rest, "shard_placement_fn": placement})
-    for slot in flat:
-        getattr(slot.module, slot.name).allreduce = False  # Megatron's optimisers read this
+    for location in flat:
+        location.get().allreduce = False  # Megatron's optimisers read this
 
 
 def even_placement(parameter: Tensor, ranks: int) -> Shard:
@@ -128,7 +128,7 @@ def _size_problem(name: str, module: nn.Module, size: int) -> str | None:
     for parameter, (slot, *_) in expert_slots(module).items():
         if len(parameter) % (count or size):
             return (
-                f"dim 0 of {join(join(name, slot.path), slot.name)!r}, {len(parameter)}, does not "
+                f"dim 0 of {join(name, slot.name)!r}, {len(parameter)}, does not "
                 f"split into {count or size} equal parts. Keep only experts in that module."
             )
     return None
@@ -139,7 +139,7 @@ def _takes_ep_group(method: Forward) -> bool:
     return "ep_group" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
 
 
-def _split(parameter: nn.Parameter, mesh: DeviceMesh) -> nn.Parameter:
+def _split(parameter: Tensor, mesh: DeviceMesh) -> nn.Parameter:
     rows = len(parameter) // mesh.size()
     local = parameter.detach().narrow(0, rows * mesh.get_local_rank(), rows).contiguous()
     local = local if local.is_meta else local.to(device_of(mesh))
@@ -148,9 +148,9 @@ def _split(parameter: nn.Parameter, mesh: DeviceMesh) -> nn.Parameter:
 
 def _forward(experts: _Experts, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
     module, group = experts.module, experts.mesh.get_group()
-    weights = [getattr(slot.module, slot.name).to_local() for slot in experts.slots]
+    weights = [location.get().to_local() for location in experts.locations]
     link, *views = _scale(1 / group.size(), *weights)
-    with reading(dict(zip(experts.slots, views, strict=True))):
+    with reading(dict(zip(experts.locations, views, strict=True))):
         if callable(ep_forward := getattr(module, "ep_forward", None)):
             with _attributes(module, {"forward": forward}):  # so that it may call `self.forward`
                 output = _call_own(ep_forward, experts, args, kwargs)

@@ -3,13 +3,12 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from shardinit.parallel.holders import Slot
-from shardinit.parallel.torch_internals import flatten
+from shardinit._torch import flatten, parameter_dict
 
 Forward = Callable[..., Any]
 
@@ -24,17 +23,27 @@ def wrap_forward(module: nn.Module, wrapper: Forward, *leading: object) -> None:
     module.forward = functools.update_wrapper(functools.partial(wrapper, *leading, old), old)
 
 
+class Location(NamedTuple):
+    """Where a parameter is. Unlike a `Slot`, it does not keep the unsharded tensor alive."""
+
+    module: nn.Module
+    path: str
+
+    def get(self) -> Any:
+        return parameter_dict(self.module)[self.path]
+
+
 @contextlib.contextmanager
-def reading(views: Mapping[Slot, Tensor]) -> Iterator[None]:
-    """Inside, each slot holds its view in place of its parameter."""
-    held = {slot: slot.module._parameters[slot.name] for slot in views}
+def reading(views: Mapping[Location, Tensor]) -> Iterator[None]:
+    """Inside, each location holds its view in place of its parameter."""
+    held = {location: location.get() for location in views}
     try:
-        for slot, view in views.items():
-            slot.module._parameters[slot.name] = view  # type: ignore[assignment]
+        for location, view in views.items():
+            parameter_dict(location.module)[location.path] = view
         yield
     finally:
-        for slot, parameter in held.items():
-            slot.module._parameters[slot.name] = parameter
+        for location, parameter in held.items():
+            parameter_dict(location.module)[location.path] = parameter
 
 
 def needs_grad(value: object) -> bool:

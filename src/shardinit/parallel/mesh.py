@@ -5,12 +5,13 @@ from typing import Self
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
 
-from shardinit.layout import Ranks
+from shardinit._torch import naming_groups
+from shardinit.layout import Ranks, backends_of
 from shardinit.parallel.config import ShardConfig, located, refuse
-from shardinit.parallel.torch_internals import naming_groups
 
 _SERIALS = [0]  # of the meshes whose groups this process has made
 
@@ -111,7 +112,9 @@ class DataRanks:
     def _group(self, ranks: list[int], label: str) -> dist.ProcessGroup:
         if ranks == dist.get_process_group_ranks(self.group):
             return self.group
-        backend = None if _backends(self.group) == _backends(None) else dist.get_backend(self.group)
+        backend = (
+            None if backends_of(self.group) == backends_of(None) else dist.get_backend(self.group)
+        )
         # A rank uses a label once, so with one member it names the group.
         with naming_groups(f"shardinit.{label}.{ranks[0]}"):
             group: dist.ProcessGroup = dist.new_group(
@@ -146,13 +149,8 @@ def _device_type(model: nn.Module, group: dist.ProcessGroup) -> str:
     if accelerator is None:
         return "cpu"
     is_there = any(parameter.device.type == accelerator.type for parameter in model.parameters())
-    is_served = _backends(group).get(accelerator.type, "gloo") not in ("gloo", "fake")
+    is_served = backends_of(group).get(accelerator.type, "gloo") not in ("gloo", "fake")
     return accelerator.type if is_there or is_served else "cpu"
-
-
-def _backends(group: dist.ProcessGroup | None) -> dict[str, str]:
-    pairs = (pair.partition(":") for pair in dist.get_backend_config(group).split(","))
-    return {device_type: backend for device_type, _, backend in pairs}
 
 
 def _undivided(config: ShardConfig, key: str, total: int, what: str) -> list[str]:
@@ -162,3 +160,7 @@ def _undivided(config: ShardConfig, key: str, total: int, what: str) -> list[str
     nearest = min((n for n in range(total, 0, -1) if total % n == 0), key=lambda n: abs(n - value))
     message = f"{value} does not divide the {total} {what}. Did you mean {nearest}?"
     return [located(config, key, message)]
+
+
+def to_local(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from shardinit._torch import flatten
+from shardinit.adapters import ADAPTERS
 from shardinit.parallel.forwards import Forward, needs_grad, wrap_forward
-from shardinit.parallel.torch_internals import flatten
 
 
 def recompute(module: nn.Module, *, use_reentrant: bool) -> None:
@@ -22,7 +23,7 @@ def _forward(
     values = [*args, *kwargs.values()]
     if not torch.is_grad_enabled() or (any(map(_is_cache, values)) and not module.training):
         return forward(*args, **kwargs)
-    # The second run would add to a key-value cache again. transformers drops it in the same way.
+    # The second run would add to a key-value cache again.
     values = [None if _is_cache(value) else value for value in values]
     count, keywords = len(args), list(kwargs)
 
@@ -35,7 +36,7 @@ def _forward(
 
 
 def _is_cache(value: object) -> bool:
-    return hasattr(type(value), "get_seq_length")
+    return any(adapter.is_cache(value) for adapter in ADAPTERS)
 
 
 def _reentrant(module: nn.Module, run: Forward, values: list[Any]) -> Any:

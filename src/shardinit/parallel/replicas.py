@@ -19,13 +19,14 @@ from torch.distributed.tensor import DTensor, Replicate
 from torch.utils.module_tracker import ModuleTracker
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from shardinit.names import named_modules, parents
+from shardinit._torch import flatten, uncompiled
+from shardinit.model import named_modules, parents
 from shardinit.parallel.blocks import has_forward
-from shardinit.parallel.forwards import Forward, depending_on, reading, wrap_forward
-from shardinit.parallel.holders import Slot, Slots, replace
-from shardinit.parallel.mesh import device_of
+from shardinit.parallel.forwards import Forward, Location, depending_on, reading, wrap_forward
+from shardinit.parallel.mesh import device_of, to_local
+from shardinit.parallel.owners import Slots, set_parameter
 from shardinit.parallel.selection import is_under
-from shardinit.parallel.torch_internals import flatten, uncompiled
+from shardinit.stream import contiguous_strides
 
 _UNCAST = WeakTensorKeyDictionary()  # for each view in `param_dtype`, the one it was cast from
 
@@ -34,13 +35,13 @@ _UNCAST = WeakTensorKeyDictionary()  # for each view in `param_dtype`, the one i
 class _Scope:
     """The replicated parameters below one module."""
 
-    slots: tuple[Slot, ...]
+    locations: tuple[Location, ...]
     mesh: DeviceMesh
     policy: MixedPrecisionPolicy
     is_ignored: bool
 
 
-def unshardable(owners: Mapping[nn.Parameter, nn.Module]) -> set[nn.Parameter]:
+def unshardable(owners: Mapping[Tensor, nn.Module]) -> set[Tensor]:
     """Scalars, and trainable parameters whose dtype is not the main one of their unit."""
     sizes: dict[nn.Module, Counter[torch.dtype]] = defaultdict(Counter)
     for parameter, unit in owners.items():
@@ -60,16 +61,16 @@ def replicate(
     ignored: Collection[str],
     mesh: DeviceMesh,
     policy: MixedPrecisionPolicy,
-) -> set[nn.Parameter]:
+) -> set[Tensor]:
     """Replicate the parameters of `slots` over `mesh`, and return those now in their places."""
     parameters = set()
-    below: dict[str, list[Slot]] = defaultdict(list)
+    below: dict[str, list[Location]] = defaultdict(list)
     for parameter, held in slots.items():
         parameters.add(replica := _replica(parameter, mesh))
-        replace(held, replica)
+        set_parameter(held, replica)
         for slot in held:
-            for name in (slot.path, *parents(slot.path)):
-                below[name].append(slot)
+            for name in (slot.module_name, *parents(slot.module_name)):
+                below[name].append(Location(slot.module, slot.path))
     # A module may read its descendants' parameters, and any module may be the first one called.
     modules = {module: name for name, module in dict(named_modules(model)).items()}
     for module, name in modules.items():
@@ -79,7 +80,7 @@ def replicate(
     return parameters
 
 
-def _replica(parameter: nn.Parameter, mesh: DeviceMesh) -> nn.Parameter:
+def _replica(parameter: Tensor, mesh: DeviceMesh) -> Tensor:
     if isinstance(parameter, DTensor):  # the user's tensor parallelism
         return parameter
     if not parameter.is_meta:
@@ -90,8 +91,8 @@ def _replica(parameter: nn.Parameter, mesh: DeviceMesh) -> nn.Parameter:
 
 
 def _forward(scope: _Scope, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-    current: dict[Slot, Any] = {slot: slot.module._parameters[slot.name] for slot in scope.slots}
-    # Where a module above has put in a view already, the slot holds no Parameter.
+    current = {location: location.get() for location in scope.locations}
+    # Where a module above has put in a view already, the location holds no Parameter.
     parameters = dict.fromkeys(t for t in current.values() if isinstance(t, nn.Parameter))
     views = {p: _view(p, scope.mesh) for p in parameters if not p.requires_grad}
     trainable, link = [p for p in parameters if p.requires_grad], None
@@ -103,7 +104,7 @@ def _forward(scope: _Scope, forward: Forward, /, *args: Any, **kwargs: Any) -> A
             views |= {tensor: _UNCAST[tensor] for tensor in current.values() if tensor in _UNCAST}
         else:
             views = {parameter: _cast(view, dtype) for parameter, view in views.items()}
-    with reading({slot: views[tensor] for slot, tensor in current.items() if tensor in views}):
+    with reading({where: views[tensor] for where, tensor in current.items() if tensor in views}):
         output = forward(*args, **kwargs)
     return output if link is None else depending_on(link, output)
 
@@ -126,11 +127,7 @@ def _cast(view: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _view(parameter: Tensor, mesh: DeviceMesh) -> Tensor:
     is_replica = isinstance(parameter, DTensor) and parameter.device_mesh == mesh
-    return (_local(parameter) if is_replica else parameter).detach()
-
-
-def _local(tensor: Tensor) -> Tensor:
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+    return (to_local(parameter) if is_replica else parameter).detach()
 
 
 class _Read(torch.autograd.Function):
@@ -159,7 +156,7 @@ def _average(
     parameters: Sequence[Tensor], grads: Sequence[Tensor | None], scope: _Scope
 ) -> list[Tensor | None]:
     """The mean of the ranks' gradients, or None for a parameter that no rank used."""
-    shards = [_local(parameter) for parameter in parameters]
+    shards = [to_local(parameter) for parameter in parameters]
     dtypes = [s.dtype if s.is_complex() else scope.policy.reduce_dtype or s.dtype for s in shards]
     sizes = [*(shard.numel() for shard in shards), len(shards)]
     bucket = shards[0].new_zeros(sum(sizes), dtype=functools.reduce(torch.promote_types, dtypes))
@@ -186,5 +183,5 @@ def _like(parameter: Tensor, local: Tensor) -> Tensor:
     if not isinstance(parameter, DTensor):
         return local
     mesh, placements = parameter.device_mesh, parameter.placements
-    stride = torch.empty(parameter.shape, device="meta").stride()
+    stride = contiguous_strides(parameter.shape)
     return DTensor.from_local(local, mesh, placements, shape=parameter.shape, stride=stride)

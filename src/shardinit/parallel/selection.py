@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
-from shardinit.names import join, match_modules, named_modules, parents
+from shardinit.model import join, match_modules, named_modules, parents
 from shardinit.parallel.blocks import has_forward, is_norm_or_router, repeated_blocks
 from shardinit.parallel.config import ShardConfig, located, refuse
 

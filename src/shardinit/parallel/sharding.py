@@ -9,14 +9,14 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy
 
-from shardinit.names import named_modules
+from shardinit._torch import make_contiguous
+from shardinit.model import named_modules, parameter_slots
 from shardinit.parallel.config import ConfigLike, ShardConfig, as_config
 from shardinit.parallel.experts import check_experts, expert_slots, shard_experts
-from shardinit.parallel.holders import Slots, owner, slots_of, units_above
 from shardinit.parallel.mesh import DataRanks
+from shardinit.parallel.owners import Slots, owner, units_above
 from shardinit.parallel.replicas import replicate, unshardable
 from shardinit.parallel.selection import Modules, Selection, is_under, select
-from shardinit.parallel.torch_internals import make_contiguous
 from shardinit.parallel.units import inner_options, wrap_units
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -63,7 +63,10 @@ def prepare(
     Returns the selected modules, and the keyword arguments of `fully_shard` for the units.
     """
     _check_model(model)
-    selection, slots = select(model, config, None if strict else warnings.warn), slots_of(model)
+    selection, slots = (
+        select(model, config, None if strict else warnings.warn),
+        parameter_slots(model),
+    )
     experts = selection.experts if config.expert_parallel_size > 1 else {}
     ranks = DataRanks.of(model, process_group, mesh)
     ranks.check(config)
@@ -102,10 +105,10 @@ def _check_model(model: nn.Module) -> None:
 def _kept_whole(model: nn.Module, slots: Slots, selection: Selection, experts: Modules) -> Slots:
     done = {name for name, module in named_modules(model) if isinstance(module, FSDPModule)}
     split = {parameter for module in experts.values() for parameter in expert_slots(module)}
-    dense = {p: held for p, held in slots.items() if not is_under(held[0].path, done)}
+    dense = {p: held for p, held in slots.items() if not is_under(held[0].module_name, done)}
     dense = {p: held for p, held in dense.items() if p not in split}
     closed = {*selection.ignored, *experts}
-    whole = {p for p, held in dense.items() if any(is_under(s.path, closed) for s in held)}
+    whole = {p for p, held in dense.items() if any(is_under(s.module_name, closed) for s in held)}
     units = [*selection.blocks.values(), *selection.aligned.values()]
     chains = units_above(model, dense, units)
     whole |= unshardable({p: owner(chains[p]) for p in dense if p not in whole})

@@ -10,10 +10,11 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard
 
-from shardinit.names import named_modules, parents
+from shardinit._torch import child_dict, parameter_dict
+from shardinit.model import named_modules, parameter_slots, parents
 from shardinit.parallel.config import ShardConfig
 from shardinit.parallel.experts import even_placement, expert_slots
-from shardinit.parallel.holders import owner, slots_of, units_above
+from shardinit.parallel.owners import owner, units_above
 from shardinit.parallel.recompute import recompute
 from shardinit.parallel.selection import Modules, Selection, is_under
 
@@ -65,12 +66,14 @@ def _stacked_placement(selection: Selection, config: ShardConfig, options: Optio
 
 
 def _tied_across_units(
-    model: nn.Module, units: list[nn.Module], whole: set[nn.Parameter]
-) -> dict[nn.Module, list[nn.Parameter]]:
+    model: nn.Module, units: list[nn.Module], whole: set[Tensor]
+) -> dict[nn.Module, list[Tensor]]:
     """The parameters that several units hold, by the unit around those, which takes them."""
-    tied = {p: held for p, held in slots_of(model).items() if len(held) > 1 and p not in whole}
+    tied = {
+        p: held for p, held in parameter_slots(model).items() if len(held) > 1 and p not in whole
+    }
     done = [module for module in model.modules() if isinstance(module, FSDPModule)]
-    lifted: dict[nn.Module, list[nn.Parameter]] = defaultdict(list)
+    lifted: dict[nn.Module, list[Tensor]] = defaultdict(list)
     for parameter, chains in units_above(model, tied, [*units, *done]).items():
         if len({chain[0] for chain in chains}) > 1:
             lifted[owner(chains)].append(parameter)
@@ -78,7 +81,7 @@ def _tied_across_units(
 
 
 @contextlib.contextmanager
-def _holding(unit: nn.Module, parameters: Sequence[nn.Parameter]) -> Iterator[None]:
+def _holding(unit: nn.Module, parameters: Sequence[Tensor]) -> Iterator[None]:
     """Show `fully_shard` parameters that lie only inside other units, where it does not search.
 
     Having found one, it takes charge of it at every place below `unit`.
@@ -86,11 +89,11 @@ def _holding(unit: nn.Module, parameters: Sequence[nn.Parameter]) -> Iterator[No
     if not parameters:
         yield
         return
-    unit._modules["_shardinit_tied"] = nn.ParameterList(parameters)
+    child_dict(unit)["_shardinit_tied"] = nn.ParameterList(parameters)
     try:
         yield
     finally:
-        del unit._modules["_shardinit_tied"]
+        del child_dict(unit)["_shardinit_tied"]
 
 
 def _children_first(model: nn.Module, units: Mapping[nn.Module, object]) -> list[nn.Module]:
@@ -109,7 +112,7 @@ def _cast_between_units(model: nn.Module, blocks: Modules, policy: MixedPrecisio
     around = {parent for name in blocks for parent in parents(name)}
     leaves = {name for name in blocks if name not in around}
     for name, module in named_modules(model):
-        is_between = module._parameters and not is_under(name, leaves)
+        is_between = parameter_dict(module) and not is_under(name, leaves)
         if policy.cast_forward_inputs and is_between and not isinstance(module, FSDPModule):
             module.register_forward_pre_hook(_cast_inputs)
 

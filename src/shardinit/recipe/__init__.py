@@ -1,19 +1,36 @@
-"""Record a constructor, and replay it on a window. Nothing here knows of ranks."""
+"""A recipe is the steps that give one tensor its values. Nothing here knows of modules or ranks.
 
-from shardinit.recipe.deferring import defer, prefix
-from shardinit.recipe.initialisers import record_init, record_initialiser
+- A *step* makes values: a constant, a literal, a draw, a copy, an elementwise op, or an op that
+  needs full tensors.
+- A *write* puts a step's values into a strided region of a storage, on top of the earlier writes.
+  So the latest write is the *state* of the storage.
+- A *view* is a strided region of one state: a tensor as it was at one moment. Steps read views,
+  which makes a graph without cycles. A recipe is a view.
+- To *replay* is to compute a window of a view. It goes backwards: a *copy request* is divided among
+  the writes that reach it, and translated into requests to their inputs.
+
+Replay is recursive, and a loop in a constructor can make the graph thousands of steps deep, which
+would overflow Python's stack. So its functions are generators that `yield` where they would call,
+and `trampoline.py` runs them on a stack of its own.
+"""
+
+from shardinit.recipe.calls import run_on_full_tensors
+from shardinit.recipe.coverage import unwritten_parts
+from shardinit.recipe.naming import Renamer, name_draws
 from shardinit.recipe.recipe import Recipe, check_scratch, check_written, replay_, replay_rows
+from shardinit.recipe.replay import evaluate
 from shardinit.recipe.schedule import MAX_SCRATCH_BYTES
-
-__all__ = [
-    "MAX_SCRATCH_BYTES",
-    "Recipe",
-    "check_scratch",
-    "check_written",
-    "defer",
-    "prefix",
-    "record_init",
-    "record_initialiser",
-    "replay_",
-    "replay_rows",
-]
+from shardinit.recipe.steps import (
+    Call,
+    Constant,
+    Copy,
+    Draw,
+    DrawName,
+    Elementwise,
+    FullTensorOp,
+    Literal,
+    Step,
+    TensorSpec,
+    View,
+    Write,
+)

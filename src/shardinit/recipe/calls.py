@@ -6,42 +6,46 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
+from shardinit._torch import map_leaves
 from shardinit.errors import RecordingError
 from shardinit.kernels import allocate
-from shardinit.recipe.operators import replace
-from shardinit.recipe.steps import Blank, Call, Label, View
+from shardinit.recipe.steps import Call, DrawName, TensorSpec, View
 from shardinit.stream import Key
 
 CPU = torch.device("cpu")
 LANES = 128  # a multiple of every unrolled vector loop in torch's CPU kernels
 
 
-def key_of(key: Label | int, seed: int | None) -> int:
+def key_of(key: DrawName | int, seed: int | None) -> int:
     if isinstance(key, int):
         return key
     assert seed is not None
-    return Key(seed, key.name or "").value
+    return Key(seed, key.text or "").value
 
 
-def run_whole(call: Call, inputs: Mapping[View, Tensor], seed: int | None) -> list[Tensor]:
+def run_on_full_tensors(
+    call: Call, inputs: Mapping[View, Tensor], seed: int | None
+) -> list[Tensor]:
     """The results of `call` on the CPU. It may write to `inputs`."""
-    arguments = replace(call.arguments, View, inputs.__getitem__)
-    arguments = replace(arguments, Blank, lambda blank: allocate(blank.shape, blank.dtype, CPU))
+    arguments = map_leaves(call.arguments, View, inputs.__getitem__)
+    arguments = map_leaves(
+        arguments, TensorSpec, lambda spec: allocate(spec.shape, spec.dtype, CPU)
+    )
     if "device" in arguments:
         arguments["device"] = CPU
     operator = call.operator
     with contextlib.ExitStack() as stack:
         stack.enter_context(_as_recorded(call))
-        if call.label is not None:
+        if call.draw_name is not None:
             if operator.with_generator is None:
                 stack.enter_context(torch.random.fork_rng(devices=()))
                 generator = torch.default_generator
             else:
                 operator = operator.with_generator
                 generator = arguments["generator"] = torch.Generator()
-            generator.manual_seed(key_of(call.label, seed))
+            generator.manual_seed(key_of(call.draw_name, seed))
         results = operator.run(arguments)[1]
-    found = tuple(Blank(tuple(result.shape), result.dtype) for result in results)
+    found = tuple(TensorSpec(tuple(result.shape), result.dtype) for result in results)
     if call.results and found != call.results:
         raise RecordingError(
             f"{call.line}: {operator} gave {found}, but was recorded as giving {call.results}. "
@@ -56,7 +60,7 @@ def run_elementwise(call: Call, inputs: Mapping[View, Tensor], size: int) -> Ten
     Torch's vector loop and its scalar tail can round differently. The caller pads to a multiple
     of `LANES` and runs on one thread, so that no element meets the tail.
     """
-    arguments = replace(call.arguments, View, inputs.__getitem__)
+    arguments = map_leaves(call.arguments, View, inputs.__getitem__)
     device = next(iter(inputs.values())).device if inputs else CPU
     for name in call.operator.written:
         if name in call.operator.unread:

@@ -3,38 +3,38 @@
 import torch
 from torch import Tensor
 
-from shardinit.init.threads import one_thread
-from shardinit.kernels import allocate, draw_
-from shardinit.recipe.boxes import Box, Place, translate
+from shardinit.dtypes import to_device
+from shardinit.kernels import allocate, draw_, one_thread
+from shardinit.layout import CopyRequest, StridedRegion, translate
 from shardinit.recipe.calls import key_of
-from shardinit.recipe.replay import Replay, compute, padded, tile_size, to_device
+from shardinit.recipe.replay import Replay, chunk_numel, compute, padded
 from shardinit.recipe.steps import Constant, Copy, Draw, Unwritten, View, Write
-from shardinit.recipe.tasks import Task, run
+from shardinit.recipe.trampoline import Task, run_task
 
 
-def gather_rows(view: View, rows: Tensor, row: Place, seed: int | None) -> Tensor:
-    """The elements of `view` at `row`, a part of its first row, moved down to each of `rows`."""
+def gather_rows(view: View, rows: Tensor, row: StridedRegion, seed: int | None) -> Tensor:
+    """The elements of `view` at each of `rows`. `row` gives the wanted columns of row 0."""
     out = allocate((len(rows), *row.shape), view.dtype, rows.device)
     if out.numel() == 0 or _draw_rows(out, view, rows, row, seed):
         return out
     replay = Replay(seed)
     columns = _addresses(row, rows.device)
     for write in replay.in_order(reversed(view.live)):
-        count = max(1, tile_size(write) // (4 * row.numel))
+        count = max(1, chunk_numel(write) // (4 * row.numel))
         for some_rows, values in zip(rows.split(count), out.split(count), strict=True):
-            index = (some_rows[:, None] * view.place.strides[0] + columns).view(-1)
+            index = (some_rows[:, None] * view.region.strides[0] + columns).view(-1)
             with one_thread():
-                run(_Gather(replay).overlay(write, index, values.view(-1)))
+                run_task(_Gather(replay).overlay(write, index, values.view(-1)))
     return out
 
 
-def _draw_rows(out: Tensor, view: View, rows: Tensor, row: Place, seed: int | None) -> bool:
+def _draw_rows(out: Tensor, view: View, rows: Tensor, row: StridedRegion, seed: int | None) -> bool:
     """Fill `out` in one pass, if `view` is one plain draw."""
     write, *others = view.live
     if others or not isinstance(step := write.step, Draw):
         return False
-    table = Place(row.offset, (view.place.shape[0], *row.shape), view.place.strides)
-    (_, stream), *more = translate(Box.of(table), write.region, step.stream)
+    table = StridedRegion(row.offset, (view.region.shape[0], *row.shape), view.region.strides)
+    (_, stream), *more = translate(CopyRequest.of(table), write.region, step.stream)
     if more or stream.shape != table.shape:
         return False
     key, starts = key_of(step.key, seed), rows * stream.strides[0]
@@ -47,7 +47,9 @@ class _Gather:
 
     def __init__(self, replay: Replay) -> None:
         self.replay = replay
-        self.known: dict[tuple[Write, Place, Place, Tensor, torch.dtype], Tensor] = {}
+        self.known: dict[
+            tuple[Write, StridedRegion, StridedRegion, Tensor, torch.dtype], Tensor
+        ] = {}
 
     def overlay(self, write: Write, index: Tensor, out: Tensor) -> Task[None]:
         """Overwrite those elements of `out` whose index lies in the region of `write`."""
@@ -69,19 +71,21 @@ class _Gather:
             source: Tensor = yield self._read(step.source, dtype, region, index)
             return source[: len(index)]
         if (table := (yield self.replay.table(write))) is not None:
-            flat = _readdress(index, region, Place.contiguous(region.shape))
+            flat = _readdress(index, region, StridedRegion.contiguous(region.shape))
             return to_device(table, index.device)[flat]
         values: Tensor = yield compute(
             write, len(index), lambda view, dtype: self._read(view, dtype, region, index)
         )
         return values
 
-    def _read(self, view: View, dtype: torch.dtype, region: Place, index: Tensor) -> Task[Tensor]:
-        key = (view.state, view.place, region, index, dtype)
+    def _read(
+        self, view: View, dtype: torch.dtype, region: StridedRegion, index: Tensor
+    ) -> Task[Tensor]:
+        key = (view.state, view.region, region, index, dtype)
         if key not in self.known:
-            if view.place != region or not region.shape:  # of a scalar, only the first is read
-                index = _readdress(index, region, view.place.expand(region.shape))
-            # Ones stand in for padding and for indices outside the region: no op fails on them.
+            if view.region != region or not region.shape:  # of a scalar, only the first is read
+                index = _readdress(index, region, view.region.expand(region.shape))
+            # Padding, and indices outside the region, get ones: no op fails on those.
             values = torch.ones(padded(len(index)), dtype=dtype, device=index.device)
             for write in reversed(view.live):
                 yield self.overlay(write, index, values[: len(index)])
@@ -89,7 +93,7 @@ class _Gather:
         return self.known[key]
 
 
-def _readdress(index: Tensor, region: Place, target: Place) -> Tensor:
+def _readdress(index: Tensor, region: StridedRegion, target: StridedRegion) -> Tensor:
     """Where `target` keeps the elements at `index` of `region`. Others get some element of it."""
     rest, total = index - region.offset, torch.full_like(index, target.offset)
     dims = zip(region.strides, region.shape, target.strides, strict=True)
@@ -101,8 +105,8 @@ def _readdress(index: Tensor, region: Place, target: Place) -> Tensor:
     return total
 
 
-def _addresses(place: Place, device: torch.device) -> Tensor:
-    total = torch.full((), place.offset, dtype=torch.int64, device=device)
-    for size, stride in zip(place.shape, place.strides, strict=True):
+def _addresses(region: StridedRegion, device: torch.device) -> Tensor:
+    total = torch.full((), region.offset, dtype=torch.int64, device=device)
+    for size, stride in zip(region.shape, region.strides, strict=True):
         total = total[..., None] + torch.arange(size, device=device) * stride
     return total.view(-1)

@@ -5,35 +5,35 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from shardinit.recipe.boxes import Box, split
-from shardinit.recipe.operators import replace
+from shardinit._torch import map_leaves
+from shardinit.layout import CopyRequest, split
 from shardinit.recipe.steps import (
     Call,
     Copy,
     Draw,
+    DrawName,
     Elementwise,
-    Label,
+    FullTensorOp,
     View,
-    Whole,
     Write,
     reachable,
 )
-from shardinit.recipe.tasks import Task, run
+from shardinit.recipe.trampoline import Task, run_task
 
 
 def name_draws(tensors: Sequence[tuple[str, View]]) -> None:
     """Name each new draw after the first of `tensors` that depends on it."""
-    labels = [
-        {write.label for write in reachable(view, _history) if write.label is not None}
+    draw_names = [
+        {write.draw_name for write in reachable(view, _history) if write.draw_name is not None}
         for _, view in tensors
     ]
-    taken = {label.name for found in labels for label in found}
-    for (name, _), found in zip(tensors, labels, strict=True):
+    taken = {draw_name.text for found in draw_names for draw_name in found}
+    for (name, _), found in zip(tensors, draw_names, strict=True):
         spellings = (f"{name}#{n}" if n else name for n in itertools.count())
-        for label in sorted(found, key=lambda label: label.order):
-            if label.name is None:
-                label.name = next(spelling for spelling in spellings if spelling not in taken)
-                taken.add(label.name)
+        for draw_name in sorted(found, key=lambda draw_name: draw_name.order):
+            if draw_name.text is None:
+                draw_name.text = next(spelling for spelling in spellings if spelling not in taken)
+                taken.add(draw_name.text)
 
 
 def _history(view: View) -> Iterator[Write]:
@@ -42,8 +42,8 @@ def _history(view: View) -> Iterator[Write]:
     Unlike `View.live`, this must never get cleverer, or values would change.
     """
     state = view.state
-    while state.previous is not None and view.place.numel:
-        inside, outside = split(Box(view.place, view.place), state.region)
+    while state.previous is not None and view.region.numel:
+        inside, outside = split(CopyRequest(view.region, view.region), state.region)
         if inside:
             yield state
         if not outside:
@@ -52,14 +52,14 @@ def _history(view: View) -> Iterator[Write]:
 
 
 class Renamer:
-    """Copies writes with a prefix on each named draw. What they shared, the copies share."""
+    """Copies a graph with a prefix before each draw's name, and keeps shared nodes shared."""
 
     def __init__(self, prefix: str) -> None:
         self._prefix = prefix
-        self._copies: dict[Write | Call | Label, Any] = {}
+        self._copies: dict[Write | Call | DrawName, Any] = {}
 
     def state(self, state: Write) -> Write:
-        return run(self._write(state))
+        return run_task(self._write(state))
 
     def _write(self, write: Write) -> Task[Write]:
         if write.previous is None:
@@ -67,25 +67,27 @@ class Renamer:
         if write not in self._copies:
             views = {}
             for view in write.inputs:
-                views[view] = View((yield self._write(view.state)), view.place)
+                views[view] = View((yield self._write(view.state)), view.region)
             match step := write.step:
-                case Draw(key=Label() as label):
-                    step = dataclasses.replace(step, key=self._label(label))
+                case Draw(key=DrawName() as draw_name):
+                    step = dataclasses.replace(step, key=self._draw_name(draw_name))
                 case Copy():
                     step = Copy(views[step.source])
-                case Elementwise() | Whole():
+                case Elementwise() | FullTensorOp():
                     step = dataclasses.replace(step, call=self._call(step.call, views))
             previous = yield self._write(write.previous)
             self._copies[write] = Write(write.dtype, write.region, step, previous)
         return self._copies[write]  # type: ignore[no-any-return]
 
     def _call(self, call: Call, views: dict[View, View]) -> Any:
-        arguments = replace(call.arguments, View, views.__getitem__)
-        label = call.label and self._label(call.label)
-        copy = dataclasses.replace(call, arguments=arguments, label=label)
+        arguments = map_leaves(call.arguments, View, views.__getitem__)
+        draw_name = call.draw_name and self._draw_name(call.draw_name)
+        copy = dataclasses.replace(call, arguments=arguments, draw_name=draw_name)
         return self._copies.setdefault(call, copy)
 
-    def _label(self, label: Label) -> Any:
-        if label.name is None:
-            return label
-        return self._copies.setdefault(label, Label(f"{self._prefix}.{label.name}", label.order))
+    def _draw_name(self, draw_name: DrawName) -> Any:
+        if draw_name.text is None:
+            return draw_name
+        return self._copies.setdefault(
+            draw_name, DrawName(f"{self._prefix}.{draw_name.text}", draw_name.order)
+        )

@@ -7,27 +7,26 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from shardinit._torch import map_leaves
 from shardinit.errors import RecordingError, UninitializedError
-from shardinit.layout import Piece
-from shardinit.recipe.boxes import Place
+from shardinit.layout import Piece, StridedRegion
+from shardinit.recipe.coverage import describe_unwritten, unwritten_parts
+from shardinit.recipe.describe import describe
 from shardinit.recipe.gather import gather_rows
-from shardinit.recipe.holes import describe_holes, holes
-from shardinit.recipe.operators import replace
 from shardinit.recipe.replay import Replay
 from shardinit.recipe.schedule import MAX_SCRATCH_BYTES, schedule, scratch_bytes
 from shardinit.recipe.steps import (
     Constant,
     Copy,
     Draw,
+    DrawName,
     Elementwise,
-    Label,
+    FullTensorOp,
     Literal,
     View,
-    Whole,
     Write,
     reachable,
 )
-from shardinit.recipe.words import describe
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,8 +35,10 @@ class Recipe:
 
     @staticmethod
     def lost(tensor: Tensor, reason: str) -> "Recipe":
-        """Stands for values that the recording did not see."""
-        return Recipe(View(Write.nothing(tensor.dtype, reason), Place.contiguous(tensor.shape)))
+        """A recipe with no values, for a tensor that was changed where no recording saw it."""
+        return Recipe(
+            View(Write.nothing(tensor.dtype, reason), StridedRegion.contiguous(tensor.shape))
+        )
 
     def __deepcopy__(self, memo: object) -> "Recipe":
         return self
@@ -47,7 +48,7 @@ class Recipe:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.view.place.shape
+        return self.view.region.shape
 
     @property
     def dtype(self) -> torch.dtype:
@@ -64,8 +65,8 @@ class Recipe:
     def cast(self, dtype: torch.dtype) -> "Recipe":
         return self if dtype == self.dtype else Recipe(View.of(Copy(self.view), self.shape, dtype))
 
-    def draws(self) -> list[Label]:
-        return [write.label for write in reachable(self.view) if write.label is not None]
+    def draws(self) -> list[DrawName]:
+        return [write.draw_name for write in reachable(self.view) if write.draw_name is not None]
 
     def digest(self) -> bytes:
         """Equal in two processes if the values will be."""
@@ -73,7 +74,7 @@ class Recipe:
         numbers = {write: number for number, write in enumerate(writes)}
 
         def refer(view: View) -> str:
-            return f"{view.place} of {[numbers[write] for write in view.live]}"
+            return f"{view.region} of {[numbers[write] for write in view.live]}"
 
         digest = hashlib.blake2b(refer(self.view).encode(), digest_size=16)
         for write in writes:
@@ -84,15 +85,15 @@ class Recipe:
                 case Literal() if step.values.numel():
                     digest.update(step.values.view(-1).view(torch.uint8).numpy().data)
                 case Draw():
-                    detail = step.distribution, step.stream, write.label or step.key
+                    detail = step.distribution, step.stream, write.draw_name or step.key
                 case Copy():
                     detail = refer(step.source)
-                case Elementwise() | Whole():
-                    arguments = replace(step.call.arguments, View, refer)
+                case Elementwise() | FullTensorOp():
+                    arguments = map_leaves(step.call.arguments, View, refer)
                     detail = (
                         str(step.call.operator),
                         arguments,
-                        write.label,
+                        write.draw_name,
                         getattr(step, "index", 0),
                     )
             digest.update(repr((write.dtype, write.region, detail)).encode())
@@ -106,20 +107,20 @@ def check_written(recipes: Iterable[tuple[str, Recipe]], advice: str) -> None:
     """
     lost, unwritten = {}, {}
     for name, recipe in recipes:
-        found = holes(recipe.view)
-        if reasons := [hole.reason for hole in found if hole.reason]:
+        found = unwritten_parts(recipe.view)
+        if reasons := [part.reason for part in found if part.reason]:
             lost[name] = reasons[0]
         elif found:
-            unwritten[name] = describe_holes(found, recipe.shape)
+            unwritten[name] = describe_unwritten(found, recipe.shape)
     if lost:
         raise RecordingError(
-            f"{_listed(lost, 'has', 'have')} no valid recipe: {_details(lost)}.\n"
+            f"{_counted(lost, 'has', 'have')} no valid recipe: {_details(lost)}.\n"
             "Make such changes with shardinit.defer(edit, model), where edit(model) makes them, "
             f"or pass rules={{{next(iter(lost))!r}: ...}}."
         )
     if unwritten:
         raise UninitializedError(
-            f"{_listed(unwritten, 'is', 'are')} never fully written: {_details(unwritten)}.\n"
+            f"{_counted(unwritten, 'is', 'are')} never fully written: {_details(unwritten)}.\n"
             + advice.format(name=next(iter(unwritten)))
         )
 
@@ -145,8 +146,8 @@ def replay_(
 ) -> None:
     """Overwrite each piece with its window of `recipe`. No collectives, no host syncs."""
     check_scratch("The tensor", recipe, max_scratch_bytes)
-    place = recipe.view.place
-    requests = [(p.tensor, place.window(p.window.offsets, p.tensor.shape)) for p in pieces]
+    region = recipe.view.region
+    requests = [(p.tensor, region.window(p.window.offsets, p.tensor.shape)) for p in pieces]
     with torch.no_grad():
         Replay(seed).fill_(recipe.view.state, requests)
 
@@ -161,15 +162,15 @@ def replay_rows(
 ) -> Tensor:
     """`whole[rows][:, *columns]`, at a cost that follows the number of rows. No host syncs."""
     check_scratch("The table", recipe, max_scratch_bytes)
-    place = recipe.view.place
-    row = Place(place.offset, place.shape[1:], place.strides[1:])
+    region = recipe.view.region
+    row = StridedRegion(region.offset, region.shape[1:], region.strides[1:])
     for dim, part in enumerate(columns):
         row = row.narrow(dim, *part.indices(row.shape[dim])[:2])
     with torch.no_grad():
         return gather_rows(recipe.view, rows, row, seed)
 
 
-def _listed(tensors: dict[str, str], singular: str, plural: str) -> str:
+def _counted(tensors: dict[str, str], singular: str, plural: str) -> str:
     return f"1 tensor {singular}" if len(tensors) == 1 else f"{len(tensors)} tensors {plural}"
 
 

@@ -1,4 +1,4 @@
-"""Compute any box of a recorded tensor, and no more of it than the box needs."""
+"""Compute any window of a recorded tensor, and no more of it than the window needs."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable, Iterator
 import torch
 from torch import Tensor
 
-from shardinit.init.threads import one_thread
-from shardinit.kernels import allocate, draw_
-from shardinit.recipe.boxes import Box, Place, tiles, translate
-from shardinit.recipe.calls import CPU, LANES, key_of, run_elementwise, run_whole, wide
+from shardinit.dtypes import as_bits, copy_, to_device
+from shardinit.kernels import allocate, draw_, one_thread
+from shardinit.layout import CopyRequest, StridedRegion, translate
+from shardinit.recipe.calls import CPU, LANES, key_of, run_elementwise, run_on_full_tensors, wide
 from shardinit.recipe.schedule import schedule
 from shardinit.recipe.steps import (
     Call,
@@ -17,20 +17,19 @@ from shardinit.recipe.steps import (
     Copy,
     Draw,
     Elementwise,
+    FullTensorOp,
     Literal,
     Unwritten,
     View,
-    Whole,
     Write,
     reachable,
     trace,
 )
-from shardinit.recipe.tasks import Task, run
+from shardinit.recipe.trampoline import Task, run_task
 from shardinit.stream import Normal
 
-_TILE_BYTES = 8 * 2**20  # all the tiles of one chain together
+_CHUNK_BYTES = 8 * 2**20  # all the chunks of one chain together
 _SMALL = 2**16  # elements
-_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
 
 
 class Replay:
@@ -40,25 +39,29 @@ class Replay:
         self.seed = seed
         self._unwritten = Constant(unwritten)
         self.results: dict[Call, list[Tensor]] = {}
-        self._tiles: dict[object, Tensor] | None = None  # what the current outermost tile has read
+        self._chunks: dict[object, Tensor] | None = (
+            None  # what the current outermost chunk has read
+        )
 
-    def fill_(self, state: Write, requests: Iterable[tuple[Tensor, Place]]) -> None:
-        """Overwrite each tensor with the elements of `state` at its place."""
-        parts: dict[Write, list[tuple[Box, Tensor]]] = {}
-        for out, index in requests:
-            for write, boxes in trace(state, Box(Place.of(out), index)):
-                parts.setdefault(write, []).extend((box, out) for box in boxes)
+    def fill_(self, state: Write, outputs: Iterable[tuple[Tensor, StridedRegion]]) -> None:
+        """Overwrite each tensor with the elements of `state` in its region."""
+        parts: dict[Write, list[tuple[CopyRequest, Tensor]]] = {}
+        for out, index in outputs:
+            for write, requests in trace(state, CopyRequest(StridedRegion.of(out), index)):
+                parts.setdefault(write, []).extend((request, out) for request in requests)
         for write in self.in_order(parts):
-            for box, out in parts[write]:
-                run(self._write(write, box, out))
+            for request, out in parts[write]:
+                run_task(self._write(write, request, out))
 
     def in_order(self, writes: Iterable[Write]) -> Iterator[Write]:
         """Yield each write while `results` holds what it reads."""
         for work, frees in schedule(writes):
             if isinstance(work, Call):
-                inputs = {view: run(self._whole(view)) for view in work.inputs}
+                inputs = {view: run_task(self._full_tensor(view)) for view in work.inputs}
                 with one_thread():
-                    self.results[work] = [_flat(t) for t in run_whole(work, inputs, self.seed)]
+                    self.results[work] = [
+                        _flat(t) for t in run_on_full_tensors(work, inputs, self.seed)
+                    ]
                 del inputs
             else:
                 yield work
@@ -66,94 +69,99 @@ class Replay:
                 del self.results[call]
 
     def table(self, write: Write) -> Task[Tensor | None]:
-        """All the values of `write`, flat and on the CPU, if it is not computed box by box."""
+        """All the values of `write`, flat and on the CPU, unless it is computed by windows."""
         match step := write.step:
             case Literal():
                 return _flat(step.values)
-            case Whole():
+            case FullTensorOp():
                 return self.results[step.call][step.index]
             case Elementwise() if not write.traits.is_random and write.region.numel <= _SMALL:
                 # In its own shape, it meets the same loops as in eager mode and gets the same bits.
-                with self._sharing_tiles() as known, one_thread():
+                with self._sharing_chunks() as known, one_thread():
                     if write not in known:
                         inputs = {}
                         for view in step.call.inputs:
-                            inputs[view] = yield self._whole(view)
-                        known[write] = _flat(run_whole(step.call, inputs, self.seed)[0])
+                            inputs[view] = yield self._full_tensor(view)
+                        known[write] = _flat(run_on_full_tensors(step.call, inputs, self.seed)[0])
                     return known[write]
         return None
 
-    def _whole(self, view: View) -> Task[Tensor]:
+    def _full_tensor(self, view: View) -> Task[Tensor]:
         out = _allocate_like(view)
-        yield self._box(view.state, Box(Place.of(out), view.place), out)
+        yield self._fill_request(view.state, CopyRequest(StridedRegion.of(out), view.region), out)
         return out
 
-    def _box(self, state: Write, box: Box, out: Tensor) -> Task[None]:
-        for write, parts in trace(state, box):
+    def _fill_request(self, state: Write, request: CopyRequest, out: Tensor) -> Task[None]:
+        for write, parts in trace(state, request):
             for part in parts:
                 yield self._write(write, part, out)
 
-    def _write(self, write: Write, box: Box, out: Tensor) -> Task[None]:
+    def _write(self, write: Write, request: CopyRequest, out: Tensor) -> Task[None]:
         step, region = write.step, write.region
         if isinstance(step, Unwritten | Constant):
             _fill_constant(
-                box.out.within(out),
+                request.out.view_of(out),
                 step if isinstance(step, Constant) else self._unwritten,
                 write.dtype,
             )
         elif isinstance(step, Draw):
             key = key_of(step.key, self.seed)
-            for to, index in translate(box, region, step.stream):
-                draw_(to.within(out), step.distribution, key, index.offset, index.strides)
+            for to, index in translate(request, region, step.stream):
+                draw_(to.view_of(out), step.distribution, key, index.offset, index.strides)
         elif isinstance(step, Copy) and _rounds_alike(step.source, write.dtype, out.dtype):
-            for part in translate(box, region, step.source.place.expand(region.shape)):
-                yield self._box(step.source.state, part, out)
+            for part in translate(request, region, step.source.region.expand(region.shape)):
+                yield self._fill_request(step.source.state, part, out)
         elif (table := (yield self.table(write))) is not None:
-            flat = Place.contiguous(region.shape)._replace(offset=table.storage_offset())
-            for part in translate(box, region, flat):
-                for to, index in tiles(part, _TILE_BYTES // 16):
-                    _copy(to.within(out), index.within(table))
+            flat = StridedRegion.contiguous(region.shape)._replace(offset=table.storage_offset())
+            for part in translate(request, region, flat):
+                for to, index in part.chunks(_CHUNK_BYTES // 16):
+                    copy_(to.view_of(out), index.view_of(table))
         else:
-            yield self._in_tiles(write, box, out)
+            yield self._in_chunks(write, request, out)
 
-    def _in_tiles(self, write: Write, box: Box, out: Tensor) -> Task[None]:
-        outermost = self._tiles is None
+    def _in_chunks(self, write: Write, request: CopyRequest, out: Tensor) -> Task[None]:
+        outermost = self._chunks is None
         serial = isinstance(write.step, Elementwise) and out.device == CPU
         with one_thread() if serial else contextlib.nullcontext():
-            for tile in tiles(box, tile_size(write) if outermost else box.index.numel):
-                with self._sharing_tiles():
+            for chunk in request.chunks(chunk_numel(write) if outermost else request.source.numel):
+                with self._sharing_chunks():
                     values = yield compute(
                         write,
-                        tile.index.numel,
-                        lambda view, dtype, at=tile.index: self._read(  # type: ignore[misc]
+                        chunk.source.numel,
+                        lambda view, dtype, at=chunk.source: self._read(  # type: ignore[misc]
                             view, dtype, write.region, at, out.device
                         ),
                     )
-                    _copy(tile.out.within(out), values.reshape(tile.out.shape))
+                    copy_(chunk.out.view_of(out), values.reshape(chunk.out.shape))
 
     def _read(
-        self, view: View, dtype: torch.dtype, region: Place, at: Place, device: torch.device
+        self,
+        view: View,
+        dtype: torch.dtype,
+        region: StridedRegion,
+        at: StridedRegion,
+        device: torch.device,
     ) -> Task[Tensor]:
         """The elements of `view` that meet the elements `at` of `region`: flat, and padded."""
-        assert self._tiles is not None
-        parts = tuple(translate(Box.of(at), region, view.place.expand(region.shape)))
+        assert self._chunks is not None
+        parts = tuple(translate(CopyRequest.of(at), region, view.region.expand(region.shape)))
         key = (view.state, parts, dtype, device)
-        if key not in self._tiles:
+        if key not in self._chunks:
             values = allocate((padded(at.numel),), dtype, device)
             for part in parts:
-                yield self._box(view.state, part, values)
+                yield self._fill_request(view.state, part, values)
             if values.numel() > at.numel:  # a real value, so that no op fails on the padding
-                _copy(values[at.numel :], values[:1].clone())
-            self._tiles[key] = values
-        return self._tiles[key]
+                copy_(values[at.numel :], values[:1].clone())
+            self._chunks[key] = values
+        return self._chunks[key]
 
     @contextlib.contextmanager
-    def _sharing_tiles(self) -> Iterator[dict[object, Tensor]]:
-        """Compute what several steps read only once, and free it all with the outermost tile."""
-        before = self._tiles
-        self._tiles = {} if before is None else before
-        yield self._tiles
-        self._tiles = before
+    def _sharing_chunks(self) -> Iterator[dict[object, Tensor]]:
+        """Compute what several steps read only once, and free it all with the outermost chunk."""
+        before = self._chunks
+        self._chunks = {} if before is None else before
+        yield self._chunks
+        self._chunks = before
 
 
 def compute(
@@ -171,7 +179,7 @@ def compute(
     for view in step.call.inputs:
         values = yield read(view, wide(view.dtype) if rounds_once else view.dtype)
         # A tensor with no dims has less say in the result's dtype, so it has to stay one.
-        inputs[view] = values if view.place.shape else values[0]
+        inputs[view] = values if view.region.shape else values[0]
     result = run_elementwise(step.call, inputs, padded(numel))
     return result[:numel] if result.dim() else result.expand(numel)
 
@@ -180,12 +188,12 @@ def padded(numel: int) -> int:
     return -(-numel // LANES) * LANES
 
 
-def tile_size(write: Write) -> int:
+def chunk_numel(write: Write) -> int:
     """How many elements of `write` can be computed at once within the scratch budget."""
-    count = write.traits.tiles
+    count = write.traits.chunks
     if count > 32:  # it counts a shared input once for each reader, and may be far too high
         count = min(count, sum(len(w.inputs) for w in reachable(View(write, write.region))))
-    return padded(_TILE_BYTES // (8 * (count + 3)) + 1)
+    return padded(_CHUNK_BYTES // (8 * (count + 3)) + 1)
 
 
 def _rounds_alike(source: View, dtype: torch.dtype, out_dtype: torch.dtype) -> bool:
@@ -200,32 +208,17 @@ def _rounds_alike(source: View, dtype: torch.dtype, out_dtype: torch.dtype) -> b
 
 def _allocate_like(view: View) -> Tensor:
     """Strides can change the order of a sum, so keep those of a dense view."""
-    place = view.place
-    return allocate(place.shape, view.dtype, CPU, place.strides if place.is_dense else None)
+    region = view.region
+    return allocate(region.shape, view.dtype, CPU, region.strides if region.is_dense else None)
 
 
 def _fill_constant(out: Tensor, constant: Constant, dtype: torch.dtype) -> None:
     if constant.is_zero and out.dtype != torch.float8_e8m0fnu:
-        out.view(_WORDS[out.itemsize]).zero_()  # packed dtypes have no fill of their own
+        as_bits(out).zero_()  # packed dtypes have no fill of their own
     elif out.dtype == dtype:
         out.fill_(constant.value)
     else:
         out.copy_(torch.full((), constant.value, dtype=dtype, device=out.device))
-
-
-def _copy(out: Tensor, values: Tensor) -> None:
-    if out.dtype == values.dtype:
-        out, values = out.view(_WORDS[out.itemsize]), values.view(_WORDS[out.itemsize])
-    out.copy_(to_device(values, out.device))
-
-
-def to_device(values: Tensor, device: torch.device) -> Tensor:
-    """Move values without making the host wait, where the device allows that."""
-    if values.device == device:
-        return values
-    if device.type == "cuda":
-        return values.contiguous().pin_memory().to(device, non_blocking=True)
-    return values.to(device)
 
 
 def _flat(values: Tensor) -> Tensor:
@@ -235,5 +228,5 @@ def _flat(values: Tensor) -> Tensor:
 def evaluate(view: View, seed: int | None = None, unwritten: int = 0) -> Tensor:
     """All of `view`, on the CPU, with `unwritten` for the elements that nothing wrote."""
     out = _allocate_like(view)
-    Replay(seed, unwritten).fill_(view.state, [(out, view.place)])
+    Replay(seed, unwritten).fill_(view.state, [(out, view.region)])
     return out

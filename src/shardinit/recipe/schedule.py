@@ -5,43 +5,45 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from shardinit.recipe.steps import Call, Write
-from shardinit.recipe.tasks import Task, run
+from shardinit.recipe.trampoline import Task, run_task
 
 MAX_SCRATCH_BYTES = 2 * 2**30
 
 
-class Job(NamedTuple):
+class Stage(NamedTuple):
+    """Run a call or replay a write, then free the results that nothing later reads."""
+
     work: Call | Write
     frees: list[Call]
 
 
-def schedule(writes: Iterable[Write]) -> list[Job]:
+def schedule(writes: Iterable[Write]) -> list[Stage]:
     """Each write after the calls that it needs. A result lives until its last reader has run."""
-    jobs: dict[Call | Write, Job] = {}
-    last_reader: dict[Call, Job] = {}
+    stages: dict[Call | Write, Stage] = {}
+    last_reader: dict[Call, Stage] = {}
 
     def add(work: Call | Write) -> Task[None]:
         needed = sorted(work.traits.calls, key=lambda call: call.order)
         for call in needed:
-            if call not in jobs:
+            if call not in stages:
                 yield add(call)
-        jobs[work] = Job(work, [])
-        last_reader.update(dict.fromkeys(needed, jobs[work]))
+        stages[work] = Stage(work, [])
+        last_reader.update(dict.fromkeys(needed, stages[work]))
 
     for write in writes:
-        run(add(write))
-    for call, job in last_reader.items():
-        job.frees.append(call)
-    return list(jobs.values())
+        run_task(add(write))
+    for call, stage in last_reader.items():
+        stage.frees.append(call)
+    return list(stages.values())
 
 
-def scratch_bytes(jobs: Iterable[Job]) -> dict[Call, int]:
+def scratch_bytes(stages: Iterable[Stage]) -> dict[Call, int]:
     """What whole tensors take while each call runs."""
     held, needs = 0, {}
-    for work, frees in jobs:
+    for work, frees in stages:
         if isinstance(work, Call):
             held += _result_bytes(work)
-            inputs = sum(view.place.numel * view.dtype.itemsize for view in work.inputs)
+            inputs = sum(view.region.numel * view.dtype.itemsize for view in work.inputs)
             needs[work] = held + inputs
         held -= sum(map(_result_bytes, frees))
     return needs

@@ -1,8 +1,4 @@
-"""What a recording is made of: the writes to a storage, and the step behind each write.
-
-A `Write` is the state of a storage: one step, put into one region, on top of the state before.
-A `View` is a tensor at one moment. Steps read views, so the whole is a graph without cycles.
-"""
+"""The graph: steps, the writes that store their values, and the views that steps read."""
 
 import functools
 import itertools
@@ -12,16 +8,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shardinit.recipe.boxes import Box, Place, split
-from shardinit.recipe.operators import Operator, leaves
+from shardinit._torch import Operator, leaves
+from shardinit.layout import CopyRequest, StridedRegion, split
 from shardinit.stream import Distribution
 
 
 @dataclass(eq=False, slots=True)
-class Label:
-    """Stands for one draw. It is named once, when the recording ends."""
+class DrawName:
+    """The name of one draw. Its text is set once, when the recording ends."""
 
-    name: str | None = None
+    text: str | None = None
     order: int = field(default_factory=itertools.count().__next__, repr=False)
 
 
@@ -29,18 +25,20 @@ class Traits(NamedTuple):
     """What is known of a step without running it."""
 
     is_random: bool = False
-    needs_seed: bool = False
-    has_holes: bool = False  # some element that it reads was never written
-    calls: frozenset["Call"] = frozenset()  # the whole-tensor results that it reads
-    tiles: int = 0  # at most this many scratch tiles go into one tile of it
+    needs_seed: bool = False  # a draw with a key of its own is random, but needs none
+    has_unwritten: bool = False  # some element that it reads was never written
+    calls: frozenset["Call"] = frozenset()  # the ops on full tensors whose results it reads
+    chunks: int = 0  # at most this many scratch chunks go into one chunk of it
 
     @staticmethod
-    def join(parts: Iterable["Traits"], tiles: Callable[[Iterable[int]], int]) -> "Traits":
-        random, seed, holes, calls, counts = zip(Traits(), *parts, strict=True)
-        return Traits(any(random), any(seed), any(holes), frozenset().union(*calls), tiles(counts))
+    def join(parts: Iterable["Traits"], chunks: Callable[[Iterable[int]], int]) -> "Traits":
+        random, seed, unwritten, calls, counts = zip(Traits(), *parts, strict=True)
+        return Traits(
+            any(random), any(seed), any(unwritten), frozenset().union(*calls), chunks(counts)
+        )
 
 
-class Blank(NamedTuple):
+class TensorSpec(NamedTuple):
     """A tensor's shape and dtype: an `out=` argument, or a result."""
 
     shape: tuple[int, ...]
@@ -49,14 +47,14 @@ class Blank(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Call:
-    """One call of a torch op, with a `View` or a `Blank` in place of each tensor."""
+    """One call of a torch op, with a `View` or a `TensorSpec` in place of each tensor."""
 
     operator: Operator
     arguments: dict[str, Any]
-    results: tuple[Blank, ...]
+    results: tuple[TensorSpec, ...]
     default_dtype: torch.dtype
     line: str
-    label: Label | None = None
+    draw_name: DrawName | None = None
     order: int = field(default_factory=itertools.count().__next__, repr=False)
 
     @functools.cached_property
@@ -65,7 +63,9 @@ class Call:
 
     @functools.cached_property
     def traits(self) -> Traits:
-        own = Traits(self.label is not None, self.label is not None, tiles=len(self.inputs))
+        own = Traits(
+            self.draw_name is not None, self.draw_name is not None, chunks=len(self.inputs)
+        )
         return Traits.join([own, *(view.traits for view in self.inputs)], sum)
 
 
@@ -88,14 +88,16 @@ class Constant:
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Literal:
+    """Values that were in memory during the recording."""
+
     values: torch.Tensor
 
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Draw:
     distribution: Distribution
-    key: Label | int  # an int where the constructor passed a key of its own
-    stream: Place
+    key: DrawName | int  # an int where the constructor passed a key of its own
+    stream: StridedRegion  # each element's global index in the draw
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -111,22 +113,24 @@ class Elementwise:
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Whole:
-    """Result number `index` of a call that needs its inputs whole."""
+class FullTensorOp:
+    """Result number `index` of a call that needs all of each input."""
 
     call: Call
     index: int
 
 
-Step = Unwritten | Constant | Literal | Draw | Copy | Elementwise | Whole
+Step = Unwritten | Constant | Literal | Draw | Copy | Elementwise | FullTensorOp
 
 
 @dataclass(frozen=True, eq=False, slots=True, repr=False)
 class Write:
+    """The state of a storage: `step`, put into `region`, on top of the state before."""
+
     dtype: torch.dtype
-    region: Place
+    region: StridedRegion
     step: Step
-    previous: "Write | None"  # None at the bottom, which lies under every element
+    previous: "Write | None"  # None for the first state, whose step covers every element
     traits: Traits = field(init=False)
 
     def __post_init__(self) -> None:
@@ -134,31 +138,33 @@ class Write:
 
     @staticmethod
     def nothing(dtype: torch.dtype, reason: str | None = None) -> "Write":
-        return Write(dtype, Place(0, (0,), (1,)), Unwritten(reason), None)
+        return Write(dtype, StridedRegion(0, (0,), (1,)), Unwritten(reason), None)
 
     @property
     def inputs(self) -> tuple["View", ...]:
-        if isinstance(self.step, Elementwise | Whole):
+        if isinstance(self.step, Elementwise | FullTensorOp):
             return self.step.call.inputs
         return (self.step.source,) if isinstance(self.step, Copy) else ()
 
     @property
-    def label(self) -> Label | None:
-        if isinstance(self.step, Draw) and isinstance(self.step.key, Label):
+    def draw_name(self) -> DrawName | None:
+        if isinstance(self.step, Draw) and isinstance(self.step.key, DrawName):
             return self.step.key
-        return self.step.call.label if isinstance(self.step, Whole) else None
+        return self.step.call.draw_name if isinstance(self.step, FullTensorOp) else None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class View:
+    """A tensor at one moment."""
+
     state: Write
-    place: Place
+    region: StridedRegion
 
     @staticmethod
     def of(step: Step, shape: tuple[int, ...], dtype: torch.dtype) -> "View":
         """A new tensor that holds the values of `step`."""
-        place = Place.contiguous(shape)
-        return View(Write(dtype, place, step, Write.nothing(dtype)), place)
+        region = StridedRegion.contiguous(shape)
+        return View(Write(dtype, region, step, Write.nothing(dtype)), region)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -167,7 +173,7 @@ class View:
     @functools.cached_property
     def live(self) -> tuple[Write, ...]:
         """The writes that give at least one element its value, newest first."""
-        return tuple(write for write, _ in trace(self.state, Box(self.place, self.place)))
+        return tuple(write for write, _ in trace(self.state, CopyRequest(self.region, self.region)))
 
     @functools.cached_property
     def traits(self) -> Traits:
@@ -176,10 +182,12 @@ class View:
         return Traits.join((write.traits for write in self.live), max)
 
 
-def trace(state: Write, box: Box) -> Iterator[tuple[Write, list[Box]]]:
-    """Give each element of `box` to the last write that reached it, so dead values cost nothing."""
+def trace(state: Write, request: CopyRequest) -> Iterator[tuple[Write, list[CopyRequest]]]:
+    """Divide `request` among the last writes to its elements. Overwritten values cost nothing."""
     # With each part, the span of storage that it lies in: most writes miss most parts.
-    remaining = {box: (box.index.offset, box.index.last)} if box.index.numel else {}
+    remaining = (
+        {request: (request.source.offset, request.source.last)} if request.source.numel else {}
+    )
     while remaining and state.previous is not None:
         first, last = state.region.offset, state.region.last
         reached = []
@@ -188,7 +196,7 @@ def trace(state: Write, box: Box) -> Iterator[tuple[Write, list[Box]]]:
             if inside:
                 reached += inside
                 del remaining[part]
-                remaining |= {rest: (rest.index.offset, rest.index.last) for rest in outside}
+                remaining |= {rest: (rest.source.offset, rest.source.last) for rest in outside}
         if reached:
             yield state, reached
         state = state.previous
@@ -213,13 +221,13 @@ def reachable(
 def _traits(step: Step) -> Traits:
     match step:
         case Unwritten():
-            return Traits(has_holes=True)
+            return Traits(has_unwritten=True)
         case Draw():
-            return Traits(is_random=True, needs_seed=isinstance(step.key, Label))
+            return Traits(is_random=True, needs_seed=isinstance(step.key, DrawName))
         case Copy():
-            return step.source.traits._replace(tiles=step.source.traits.tiles + 1)
+            return step.source.traits._replace(chunks=step.source.traits.chunks + 1)
         case Elementwise():
             return step.call.traits
-        case Whole():
-            return step.call.traits._replace(calls=frozenset([step.call]), tiles=0)
+        case FullTensorOp():
+            return step.call.traits._replace(calls=frozenset([step.call]), chunks=0)
     return Traits()

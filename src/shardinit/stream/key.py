@@ -24,3 +24,9 @@ class Key:
         """The 64-bit Philox key."""
         text = f"{self.seed:d}:{self.name}"  # no seed holds a colon, so the text is unambiguous
         return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
+
+
+def check_key(key: object) -> None:
+    """Raise unless `key` is a `Key`."""
+    if not isinstance(key, Key):
+        raise TypeError(f"key must be a shardinit.Key(seed, name), not {type(key).__name__}.")

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 INDEX_LIMIT = 2**63
@@ -10,7 +10,7 @@ INDEX_LIMIT = 2**63
 
 @dataclass(frozen=True, init=False)
 class Window:
-    """Says that a plain tensor is the box at `offsets` of a tensor of `global_shape`."""
+    """Says that a plain tensor is the part at `offsets` of a tensor of `global_shape`."""
 
     global_shape: tuple[int, ...]
     offsets: tuple[int, ...]
@@ -32,15 +32,20 @@ class Window:
     @property
     def steps(self) -> tuple[int, ...]:
         """How far the global index moves with one step along each dim."""
-        steps = [1] * len(self.global_shape)
-        for dim in range(len(steps) - 1, 0, -1):
-            steps[dim - 1] = steps[dim] * self.global_shape[dim]
-        return tuple(steps)
+        return contiguous_strides(self.global_shape)
 
     @property
     def start(self) -> int:
-        """The global index of the box's first element."""
+        """The global index of the window's first element."""
         return sum(map(operator.mul, self.offsets, self.steps))
+
+
+def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    """The strides of a row-major tensor, as torch gives them."""
+    strides = [1] * len(shape)
+    for dim in range(len(shape) - 1, 0, -1):
+        strides[dim - 1] = strides[dim] * max(shape[dim], 1)
+    return tuple(strides)
 
 
 def _naturals(argument: str, values: Iterable[int]) -> tuple[int, ...]:

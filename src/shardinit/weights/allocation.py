@@ -7,22 +7,22 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from shardinit._torch import FsdpShard, fsdp_shards, install_, local_tensor, placed_like
 from shardinit.kernels import allocate
-from shardinit.recipe.boxes import Place
-from shardinit.weights.targets import Target
-from shardinit.weights.torch_internals import FsdpShard, fsdp_shards, install, local_of, placed_like
+from shardinit.layout import StridedRegion
+from shardinit.model import ModelTensor
 
 
 @dataclass(frozen=True)
 class Allocation:
-    target: Target
+    target: ModelTensor
     values: Tensor  # laid out like the target, and not yet written
     local_bytes: int
     padded: tuple[FsdpShard, Tensor] | None = None
 
     def commit(self) -> None:
         """Hand the memory to the model's own tensor."""
-        install(self.target.tensor, self.values)
+        install_(self.target.tensor, self.values)
         if self.padded is not None:
             shard, memory = self.padded
             shard.use(memory)
@@ -35,18 +35,18 @@ def check_device(device: torch.device | str | int | None) -> torch.device | None
 
 
 def allocate_all(
-    model: nn.Module, targets: Sequence[Target], device: torch.device | None
-) -> dict[Target, Allocation]:
+    model: nn.Module, targets: Sequence[ModelTensor], device: torch.device | None
+) -> dict[ModelTensor, Allocation]:
     shards = fsdp_shards(model)
     allocations = {}
-    sharing: dict[object, list[Target]] = {}
+    sharing: dict[object, list[ModelTensor]] = {}
     for target in targets:
         tensor = target.tensor
         if isinstance(tensor, DTensor):
             where = device or torch.device(tensor.device_mesh.device_type)
             allocations[target] = _sharded(target, tensor, where, shards.get(id(tensor)))
         else:
-            owner = tensor.untyped_storage() if Place.of(tensor).is_nested else target
+            owner = tensor.untyped_storage() if StridedRegion.of(tensor).is_nested else target
             sharing.setdefault(owner, []).append(target)
     where = device or _model_device(model)
     for group in sharing.values():
@@ -67,9 +67,9 @@ def _model_device(model: nn.Module) -> torch.device:
 
 
 def _sharded(
-    target: Target, tensor: DTensor, device: torch.device, shard: FsdpShard | None
+    target: ModelTensor, tensor: DTensor, device: torch.device, shard: FsdpShard | None
 ) -> Allocation:
-    old = local_of(tensor)
+    old = local_tensor(tensor)
     if shard is None:
         local = allocate(old.shape, old.dtype, device)
         return Allocation(target, placed_like(tensor, local), local.nbytes)
@@ -86,15 +86,17 @@ def _sharded(
 
 def _plain(tensors: list[Tensor], device: torch.device) -> list[Tensor]:
     """Tensors that share a meta storage share the real one. One alone takes only its size."""
-    first, place = tensors[0], Place.of(tensors[0])
+    first, region = tensors[0], StridedRegion.of(tensors[0])
     if len(tensors) == 1:
         return [
-            allocate(first.shape, first.dtype, device, place.strides if place.is_dense else None)
+            allocate(first.shape, first.dtype, device, region.strides if region.is_dense else None)
         ]
     storage = allocate((first.untyped_storage().nbytes(),), torch.uint8, device)
-    if not any(Place.of(t).is_dense and t.nbytes == storage.nbytes for t in tensors):
+    if not any(StridedRegion.of(t).is_dense and t.nbytes == storage.nbytes for t in tensors):
         storage.zero_()  # the gaps would reach a checkpoint, which saves whole storages
     return [
-        Place.of(t).within(storage[: len(storage) - len(storage) % t.itemsize].view(t.dtype)).data
+        StridedRegion.of(t)
+        .view_of(storage[: len(storage) - len(storage) % t.itemsize].view(t.dtype))
+        .data
         for t in tensors
     ]

@@ -12,16 +12,16 @@ from torch import nn
 from torch.distributed import ProcessGroup
 
 from shardinit.checkpoint import KeyMap
+from shardinit.deferred import forget
 from shardinit.errors import RecordingError
-from shardinit.layout import Ranks, layout_of
+from shardinit.layout import Ranks, layout_of, ranks_of
+from shardinit.model import ModelTensor
 from shardinit.recipe import MAX_SCRATCH_BYTES
-from shardinit.recipe.ledger import forget
-from shardinit.recipe.recording import current
+from shardinit.recording import is_recording
 from shardinit.weights.agreement import check_agreement
 from shardinit.weights.allocation import Allocation, allocate_all, check_device
-from shardinit.weights.plan import Init, Plan, Rules, plan
+from shardinit.weights.plan import Init, Plan, Rules, plan_sources
 from shardinit.weights.report import Report, ReportEntry
-from shardinit.weights.targets import Target
 
 _ORDER = {"constructor": 0, "init": 0, "checkpoint": 1, "rule": 2}  # where tensors share memory
 
@@ -50,15 +50,14 @@ def materialize(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
-    if current() is not None:
+    if is_recording():
         raise RecordingError("materialize cannot run inside defer. Call it on defer's result.")
     start = time.perf_counter()
-    groups = Ranks.of(itertools.chain(model.parameters(), model.buffers())).groups
-    ranks = Ranks(groups if process_group is None else (*groups, process_group))
+    ranks = ranks_of(itertools.chain(model.parameters(), model.buffers()), [process_group])
     with torch.inference_mode(False), torch.no_grad():
         with ranks.fail_together():
             chosen = check_device(device)
-            planned = plan(
+            planned = plan_sources(
                 model,
                 seed=seed,
                 init=init,
@@ -68,7 +67,9 @@ def materialize(
                 allow_missing=allow_missing,
                 max_scratch_bytes=max_scratch_bytes,
             )
-        check_agreement(planned, ranks, same_tensors=process_group is None)
+        if ranks.groups:
+            digests = {target.name: source.digest() for target, source in planned.sources}
+            check_agreement(digests, planned.seed, ranks, same_tensors=process_group is None)
         with ranks.fail_together():
             allocations = allocate_all(model, [target for target, _ in planned.sources], chosen)
             _fill(planned, allocations, progress)
@@ -91,7 +92,7 @@ def materialize(
     return Report(entries, planned.unused, time.perf_counter() - start)
 
 
-def _fill(planned: Plan, allocations: dict[Target, Allocation], progress: bool | None) -> None:
+def _fill(planned: Plan, allocations: dict[ModelTensor, Allocation], progress: bool | None) -> None:
     # All at once: after a fill, which empties the processor's caches, Python is twice as slow.
     pieces = {target: layout_of(made.values).pieces for target, made in allocations.items()}
     with _progress(sum(a.local_bytes for a in allocations.values()), progress) as advance:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from shardinit._torch import assert_async
 from shardinit.layout import Piece, is_distributed, layout_of
 from shardinit.stream import Window
 
@@ -45,7 +46,7 @@ def index_put_(
     flat = _flat_values(values, table.dtype, rows.shape, layout.global_shape[1:])
     for piece in layout.pieces:
         device = piece.tensor.device
-        local_values = _moved(flat[(slice(None), *columns_of(piece))], device)
+        local_values = _moved(flat[(slice(None), *piece.slices[1:])], device)
         write_ = _add_rows_ if accumulate else _put_last_rows_
         if len(flat):
             write_(piece, checked.to(device), local_values)
@@ -62,14 +63,8 @@ def check_rows(rows: Tensor, global_shape: tuple[int, ...]) -> Rows:
         raise TypeError(f"rows must be int64 or int32 row numbers, not {rows.dtype}.")
     size, numbers = global_shape[0], rows.reshape(-1).long()
     in_range = ((numbers >= -size) & (numbers < size)).all()
-    torch._assert_async(in_range, "rows holds a number that is out of range for the global table.")
+    assert_async(in_range, "rows holds a number that is out of range for the global table.")
     return Rows(numbers.remainder(max(size, 1)), in_range)
-
-
-def columns_of(piece: Piece) -> tuple[slice, ...]:
-    """The part of a global row that `piece` holds."""
-    spans = zip(piece.window.offsets[1:], piece.tensor.shape[1:], strict=True)
-    return tuple([slice(offset, offset + size) for offset, size in spans])
 
 
 def put_rows_(piece: Piece, rows: Rows, values_at: Callable[[Tensor], Tensor]) -> None:

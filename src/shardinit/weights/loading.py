@@ -1,55 +1,32 @@
 """Match a checkpoint's tensors to a model's. No collectives; only a fill reads values."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 import warnings
 import zlib
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
-from shardinit.checkpoint import Checkpoint, KeyMap, Lazy, Saved, open_saved
-from shardinit.checkpoint.keys import renamed, suggest_key_map
-from shardinit.checkpoint.saved import brief, saved_in
-from shardinit.checkpoint.tiles import raw_bytes, tiles
+from shardinit.adapters import ADAPTERS, Conversion
+from shardinit.checkpoint import (
+    Checkpoint,
+    KeyMap,
+    Lazy,
+    open_saved,
+    renamed,
+    saved_in,
+    suggest_key_map,
+)
+from shardinit.dtypes import raw_bytes
 from shardinit.errors import CheckpointError
-from shardinit.layout import Piece
-from shardinit.names import join, match_tensors, named_modules
-
-if TYPE_CHECKING:
-    from shardinit.weights.targets import Target
+from shardinit.layout import Piece, chunks
+from shardinit.messages import listed
+from shardinit.model import ModelTensor, match_tensors, persistent_tensors
 
 _CHECKSUM_BYTES = 8 * 2**20
-
-
-@dataclass(frozen=True)
-class Conversion:
-    """Saved tensors under the names, and in the shapes, that a model has for them."""
-
-    tensors: Mapping[str, Lazy]
-    never_saved: Collection[str] = ()  # the model's library leaves these to the constructor
-
-
-# Takes the model, the saved tensors by key, and the names that are to be loaded.
-Converter = Callable[[nn.Module, Mapping[str, Saved], Collection[str]], Conversion]
-
-
-def _as_saved(model: nn.Module, saved: Mapping[str, Saved], wanted: Collection[str]) -> Conversion:
-    return Conversion(saved)
-
-
-_converter: Converter = _as_saved
-
-
-def set_converter(converter: Converter) -> None:
-    """Let a higher layer translate from the layout in which its library publishes weights."""
-    global _converter
-    _converter = converter
 
 
 @dataclass(frozen=True)
@@ -76,7 +53,7 @@ class CheckpointSource:
             if len(checksums) > 1:
                 keys = [saved_in(copy)[0].key for copy in self.copies]
                 raise CheckpointError(
-                    f"The model ties {brief(keys)}, but the checkpoint has different values for "
+                    f"The model ties {listed(keys)}, but the checkpoint has different values for "
                     f"them. Untie them, or leave one out, as in key_map={{{keys[-1]!r}: None}}."
                 )
 
@@ -91,14 +68,14 @@ class Loading:
 
 def open_checkpoint(
     model: nn.Module,
-    targets: Sequence[Target],
+    targets: Sequence[ModelTensor],
     checkpoint: str | os.PathLike[str],
     *,
     key_map: KeyMap | None = None,
     allow_missing: str | Iterable[str] = (),
 ) -> Loading:
     """Find the persistent `targets` in `checkpoint`, or raise `CheckpointError`."""
-    targets = [target for target in targets if target.persistent]
+    targets = [target for target in targets if target.is_persistent]
     wanted = {name for target in targets for name in target.names}
     allowed: set[str] = set()
     for pattern in [allow_missing] if isinstance(allow_missing, str) else allow_missing:
@@ -133,18 +110,8 @@ def open_checkpoint(
         raise CheckpointError(f"{checkpoint}: " + "\n".join(filter(None, problems)))
     if kept := [name for name in found if name in state and not state[name].is_meta]:
         message = f"These tensors already have values, so {checkpoint} is not loaded into them"
-        warnings.warn(f"{message}: {brief(kept)}.", stacklevel=2)
+        warnings.warn(f"{message}: {listed(kept)}.", stacklevel=2)
     return Loading(sources, unused)
-
-
-def persistent_tensors(model: nn.Module) -> dict[str, Tensor]:
-    """The tensors of the model's state dict by canonical name, without running its hooks."""
-    return {
-        join(path, name): tensor
-        for path, module in named_modules(model)
-        for name, tensor in (*module._parameters.items(), *module._buffers.items())
-        if tensor is not None and name not in module._non_persistent_buffers_set
-    }
 
 
 def _convert(
@@ -162,18 +129,20 @@ def _convert(
         if checkpoint.is_state_dict and name in state and state[name].shape == saved.shape
     }
     foreign = {name: saved for name, saved in by_name.items() if name not in native}
-    conversion = _converter(model, foreign, wanted - native.keys())
+    conversion = Conversion(foreign)
+    for adapter in ADAPTERS:
+        conversion = adapter.from_saved(model, conversion, wanted - native.keys())
     return Conversion({**conversion.tensors, **native}, conversion.never_saved)
 
 
 def _missing_message(missing: list[str], unused: Sequence[str]) -> str:
     if not missing:
         return ""
-    message = f"no values for {len(missing)} of the model's tensors: {brief(missing)}."
+    message = f"no values for {len(missing)} of the model's tensors: {listed(missing)}."
     if key_map := suggest_key_map(missing, unused):
         return f"{message} Did you mean key_map={key_map!r}?"
     message += f" To initialise them, pass allow_missing=[{missing[0]!r}, ...]."
-    return message + (f" To rename keys, pass key_map. Unused: {brief(unused)}." if unused else "")
+    return message + (f" To rename keys, pass key_map. Unused: {listed(unused)}." if unused else "")
 
 
 def _shape_message(state: Mapping[str, Tensor], found: Mapping[str, Lazy], wanted: set[str]) -> str:
@@ -184,7 +153,7 @@ def _shape_message(state: Mapping[str, Tensor], found: Mapping[str, Lazy], wante
     ]
     advice = "Check the model's config. To initialise a tensor instead, give it a rule, or"
     advice += " leave its key out with key_map={key: None} and allow it to be missing."
-    return f"wrong shapes: {brief(wrong, '; ')}. {advice}" if wrong else ""
+    return f"wrong shapes: {listed(wrong, '; ')}. {advice}" if wrong else ""
 
 
 def _dtype_message(
@@ -199,7 +168,7 @@ def _dtype_message(
         if not _casts(saved.dtype, tensor.dtype, has_scales)
     ]
     advice = "If the checkpoint is quantised, dequantise it first."
-    return f"a cast would change the meaning: {brief(wrong, '; ')}. {advice}" if wrong else ""
+    return f"a cast would change the meaning: {listed(wrong, '; ')}. {advice}" if wrong else ""
 
 
 def _casts(saved: torch.dtype, model: torch.dtype, has_scales: bool) -> bool:
@@ -214,6 +183,6 @@ def _casts(saved: torch.dtype, model: torch.dtype, has_scales: bool) -> bool:
 
 def _checksum(tensor: Tensor) -> int:
     checksum = 0
-    for tile in tiles(tensor.shape, tensor.shape, _CHECKSUM_BYTES // tensor.dtype.itemsize):
-        checksum = zlib.crc32(raw_bytes(tensor[tile]), checksum)
+    for chunk in chunks(tensor.shape, _CHECKSUM_BYTES // tensor.dtype.itemsize):
+        checksum = zlib.crc32(raw_bytes(tensor[chunk.slices]), checksum)
     return checksum

@@ -8,24 +8,19 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from shardinit._torch import reset_method
+from shardinit.adapters import ADAPTERS
 from shardinit.checkpoint import KeyMap
+from shardinit.deferred import Attributes, recipe_of, recipes_on, record_init, record_initialiser
 from shardinit.errors import RecordingError
 from shardinit.init import create_init_fn
-from shardinit.names import match_tensors
-from shardinit.recipe import (
-    MAX_SCRATCH_BYTES,
-    Recipe,
-    check_scratch,
-    check_written,
-    record_init,
-    record_initialiser,
-)
-from shardinit.recipe.initialisers import Attributes
-from shardinit.recipe.ledger import ledger_of, recipe_of
+from shardinit.messages import listed
+from shardinit.model import ModelTensor, match_tensors
+from shardinit.recipe import MAX_SCRATCH_BYTES, Recipe, check_scratch, check_written
 from shardinit.stream import Key
 from shardinit.weights.loading import Loading, open_checkpoint
 from shardinit.weights.sources import RecipeSource, Source
-from shardinit.weights.targets import Target, find_targets
+from shardinit.weights.targets import meta_tensors
 
 Init = Callable[[Any], object]
 Rules = Mapping[str, str | Callable[[Tensor], object]]
@@ -35,13 +30,13 @@ _ADVICE = 'Initialise them in {where}, or pass rules={{{{"{{name}}": "nn.init.ze
 
 @dataclass(frozen=True)
 class Plan:
-    sources: list[tuple[Target, Source]]
+    sources: list[tuple[ModelTensor, Source]]
     seed: int | None  # None if nothing is drawn
     unused: tuple[str, ...]  # keys of the checkpoint
     attributes: Attributes  # plain values that `init` sets
 
 
-def plan(
+def plan_sources(
     model: nn.Module,
     *,
     seed: int | None = None,
@@ -62,7 +57,7 @@ def plan(
     if checkpoint is None and (key_map is not None or allow_missing):
         raise ValueError("key_map and allow_missing are for loading. Pass checkpoint= too.")
 
-    targets = find_targets(model)
+    targets = meta_tensors(model)
     ruled = _apply_rules(model, targets, {} if rules is None else rules)
     rest = [target for target in targets if target not in ruled]
     loading = Loading({}, ())
@@ -78,7 +73,7 @@ def plan(
     drawn = next((target.name for target, recipe in recipes.items() if recipe.is_random), None)
     if drawn is not None and seed is None:
         raise ValueError(f"seed is required, since {drawn} is random. Pass the same on every rank.")
-    sources: dict[Target, Source] = {}
+    sources: dict[ModelTensor, Source] = {}
     for target in targets:
         if (recipe := recipes.get(target)) is None:
             sources[target] = loading.sources[target.name]
@@ -89,7 +84,9 @@ def plan(
     return Plan(list(sources.items()), None if drawn is None else seed, loading.unused, attributes)
 
 
-def _apply_rules(model: nn.Module, targets: list[Target], rules: Rules) -> dict[Target, Recipe]:
+def _apply_rules(
+    model: nn.Module, targets: list[ModelTensor], rules: Rules
+) -> dict[ModelTensor, Recipe]:
     if not isinstance(rules, Mapping):
         raise TypeError(f"rules must map patterns to initialisers, not be {rules!r}.")
     names = dict.fromkeys(name for target in targets for name in target.names) if rules else {}
@@ -111,10 +108,10 @@ def _apply_rules(model: nn.Module, targets: list[Target], rules: Rules) -> dict[
 
 
 def _find_recipes(
-    model: nn.Module, targets: list[Target], init: Init | None
-) -> tuple[str, dict[Target, Recipe], Attributes]:
+    model: nn.Module, targets: list[ModelTensor], init: Init | None
+) -> tuple[str, dict[ModelTensor, Recipe], Attributes]:
     attributes: Attributes = []
-    if not targets or (init is None and any(map(ledger_of, model.modules()))):
+    if not targets or (init is None and any(map(recipes_on, model.modules()))):
         kind, where = "constructor", "the constructor"
         recipes = {
             target: recipe_of(target.slots) or Recipe.lost(target.tensor, "not made by defer")
@@ -127,7 +124,7 @@ def _find_recipes(
         elif init is None:
             init, where = _reset_parameters, "reset_parameters()"
         makes_ties = init in (_init_weights, _reset_parameters) and any(
-            hasattr(module, "tie_weights") for module in model.modules()
+            adapter.ties_in_init(module) for module in model.modules() for adapter in ADAPTERS
         )
         by_id, attributes = record_init(model, init, makes_ties=makes_ties)
         recipes = {target: by_id[id(target.tensor)] for target in targets}
@@ -142,14 +139,13 @@ def _init_weights(model: Any) -> None:
 
 
 def _reset_parameters(model: nn.Module) -> None:
-    """Children first, as constructors run. Torch's attention keeps its reset private."""
+    """Children first, as constructors run."""
 
     def reset(module: nn.Module) -> None:
-        names = ("reset_parameters", "_reset_parameters")
-        if method := next(filter(None, (getattr(module, name, None) for name in names)), None):
+        if method := reset_method(module):
             method()
         if callable(scheme := getattr(module, "init_weights", None)) and _needs_nothing(scheme):
-            scheme()  # as of a transformers model inside one of the user's own
+            scheme()  # a library's model may sit inside one of the user's own
 
     model.apply(reset)
 
@@ -162,19 +158,18 @@ def _needs_nothing(function: Callable[..., object]) -> bool:
     return True
 
 
-def _check_names(recipes: Mapping[Target, Recipe]) -> None:
+def _check_names(recipes: Mapping[ModelTensor, Recipe]) -> None:
     """Two draws of one name would be copies of each other."""
     owners: dict[str | None, tuple[object, str]] = {}
     clashes = []
     for target, recipe in recipes.items():
-        for label in recipe.draws():
-            first, owner = owners.setdefault(label.name, (label, target.name))
-            if first is not label:
-                clashes.append(f"{owner} and {target.name} (both {label.name!r})")
+        for draw_name in recipe.draws():
+            first, owner = owners.setdefault(draw_name.text, (draw_name, target.name))
+            if first is not draw_name:
+                clashes.append(f"{owner} and {target.name} (both {draw_name.text!r})")
     if clashes:
-        more = f", and {len(clashes) - 5} more" if len(clashes) > 5 else ""
         raise RecordingError(
             f"Modules that were deferred apart have draws of the same name, and would be copies: "
-            f"{', '.join(clashes[:5])}{more}.\n"
+            f"{listed(clashes, limit=5)}.\n"
             "Rename each module's with shardinit.prefix(module, name), or defer them together."
         )

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from shardinit.names import without_indices
+from shardinit.model import without_indices
 
 
 @dataclass(frozen=True)

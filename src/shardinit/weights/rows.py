@@ -4,17 +4,11 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from shardinit.init.keys import check_key
+from shardinit.deferred import record_initialiser
 from shardinit.layout import Piece, layout_of
-from shardinit.recipe import (
-    MAX_SCRATCH_BYTES,
-    Recipe,
-    check_scratch,
-    record_initialiser,
-    replay_rows,
-)
-from shardinit.stream import Key, Window
-from shardinit.weights.index_put import Rows, check_rows, columns_of, mark_changed, put_rows_
+from shardinit.recipe import MAX_SCRATCH_BYTES, Recipe, check_scratch, replay_rows
+from shardinit.stream import Key, Window, check_key
+from shardinit.weights.index_put import Rows, check_rows, mark_changed, put_rows_
 
 
 def init_rows_(
@@ -53,7 +47,7 @@ def init_rows_(
 
 def _replay_rows_(piece: Piece, rows: Rows, recipe: Recipe, seed: int, limit: int) -> None:
     def values_at(places: Tensor) -> Tensor:
-        numbers, columns = rows.numbers[places], columns_of(piece)
+        numbers, columns = rows.numbers[places], piece.slices[1:]
         return replay_rows(recipe, numbers, columns, seed=seed, max_scratch_bytes=limit)
 
     put_rows_(piece, rows, values_at)

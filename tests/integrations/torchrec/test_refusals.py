@@ -15,14 +15,7 @@ import shardinit
 from shardinit import ConfigError, RecordingError, UninitializedError, create_init_fn, init
 from shardinit.integrations.torchrec import distribute
 from tests.integrations.torchrec import models
-from tests.integrations.torchrec.models import (
-    META,
-    ROWS,
-    SEED,
-    Recommender,
-    bags,
-    plan_for,
-)
+from tests.integrations.torchrec.models import META, ROWS, SEED, Recommender, bags, plan_for
 from tests.support.ranks import fake_rank
 
 

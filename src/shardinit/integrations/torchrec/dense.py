@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 from torchrec.modules.mc_modules import ManagedCollisionCollection
 
+from shardinit._torch import child_dict
 from shardinit.errors import ConfigError
 from shardinit.integrations.torchrec.tables import COLLECTIONS, Table
 
@@ -32,7 +33,7 @@ def dense_part(module: nn.Module, tables: list[Table]) -> Iterator[nn.Module]:
     """`module`, with an empty module in the place of each sparse one until the block ends."""
     with ExitStack() as undo:
         for parent in list(module.modules()):
-            for name, child in list(parent._modules.items()):
+            for name, child in list(child_dict(parent).items()):
                 if isinstance(child, _SPARSE):
                     undo.callback(parent.add_module, name, child)
                     parent.add_module(name, _Absent())

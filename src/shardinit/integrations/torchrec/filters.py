@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from torch import Tensor
 from torchrec.modules import mc_modules
 
-from shardinit.init import expressions
+from shardinit import expressions
 
 Admission = tuple[Tensor, Tensor | float]
 

@@ -10,7 +10,8 @@ from torch import nn
 from torchrec.distributed.model_parallel import DistributedModelParallel
 from torchrec.distributed.types import ShardedModule, ShardingPlan
 
-from shardinit.errors import ConfigError, RecordingError, UninitializedError
+from shardinit.deferred import forget
+from shardinit.errors import ConfigError, UninitializedError
 from shardinit.integrations.torchrec.dense import dense_part
 from shardinit.integrations.torchrec.tables import COLLECTIONS, Table, record_tables
 from shardinit.integrations.torchrec.torchrec_internals import (
@@ -20,12 +21,10 @@ from shardinit.integrations.torchrec.torchrec_internals import (
 )
 from shardinit.kernels import allocate
 from shardinit.layout import Piece, Ranks, layout_of
-from shardinit.names import join
+from shardinit.model import join
 from shardinit.recipe import MAX_SCRATCH_BYTES, replay_
-from shardinit.recipe.ledger import forget
 from shardinit.stream import Key
-from shardinit.weights import materialize
-from shardinit.weights.plan import Init, Rules
+from shardinit.weights import Init, Rules, check_agreement, check_device, materialize
 
 # The others are key-value stores, which make up a row when it is first read.
 _KERNELS_IN_MEMORY = ("dense", "fused", "fused_triton", "fused_uvm", "fused_uvm_caching")
@@ -55,7 +54,7 @@ def distribute(
         if dmp_arguments.get("plan") is not None:
             _check_paths(dmp_arguments["plan"], module)
             _check_plan(dmp_arguments["plan"], tables)
-    _check_agreement(tables, seed, ranks)
+    check_agreement({f"table {t.name!r}": t.recipe.digest() for t in tables}, seed, ranks)
 
     with dense_part(module, tables) as dense:
         materialize(
@@ -95,10 +94,7 @@ def _check_arguments(module: nn.Module, dmp_arguments: dict[str, Any]) -> torch.
     if any(isinstance(child, ShardedModule) for child in all_modules(module)):
         raise ConfigError("module is already sharded. Pass the model as it was built.")
     inspect.signature(DistributedModelParallel).bind(module, **dmp_arguments)
-    device = dmp_arguments.get("device")
-    if device is not None and torch.device(device).type == "meta":
-        raise ValueError("device must be one that can hold values, not meta.")
-    return torch.device("cpu" if device is None else device)
+    return check_device(dmp_arguments.get("device")) or torch.device("cpu")
 
 
 def _check_paths(plan: Any, module: nn.Module) -> None:
@@ -130,17 +126,6 @@ def _check_plan(plan: Any, tables: list[Table]) -> None:
                     f"Table {name!r} uses the {sharding.compute_kernel} kernel, whose rows cannot "
                     "be filled in advance. Plan it with a fused or dense kernel."
                 )
-
-
-def _check_agreement(tables: list[Table], seed: int, ranks: Ranks) -> None:
-    mine = {"the seed": seed} | {f"table {t.name!r}": t.recipe.digest() for t in tables}
-    (first_rank, first), *others = ranks.gather(mine)
-    for rank, theirs in others:
-        if disputed := [what for what in first | theirs if first.get(what) != theirs.get(what)]:
-            raise RecordingError(
-                f"Ranks {first_rank} and {rank} disagree on {', '.join(disputed)}. Pass the same "
-                "seed and the same tables on every rank: shards differ without help."
-            )
 
 
 def _pieces_of(

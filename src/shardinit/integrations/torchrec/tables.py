@@ -12,10 +12,10 @@ from torchrec.modules.embedding_modules import (
     EmbeddingCollectionInterface,
 )
 
+from shardinit.deferred import record_initialiser
 from shardinit.errors import ConfigError
-from shardinit.init.legacy import LAYOUT_DEPENDENT, USE_TRUNC_NORMAL
-from shardinit.init.strings import is_legacy
-from shardinit.recipe import Recipe, check_scratch, record_initialiser
+from shardinit.init import LAYOUT_DEPENDENT, USE_TRUNC_NORMAL, is_legacy
+from shardinit.recipe import Recipe, check_scratch
 
 COLLECTIONS = (EmbeddingBagCollectionInterface, EmbeddingCollectionInterface)
 

@@ -13,7 +13,7 @@ from torchrec.distributed.batched_embedding_kernel import (
 from torchrec.distributed.embedding import ShardedEmbeddingCollection
 from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
 
-from shardinit.init.patching import patched
+from shardinit._torch import child_dict, patched
 from shardinit.layout import Piece, layout_of
 
 _STATE_PREFIXES = {
@@ -53,7 +53,7 @@ def sharded_tables(module: nn.Module) -> dict[str, tuple[Piece, ...]]:
 def all_modules(module: nn.Module) -> Iterator[nn.Module]:
     """Like `module.modules()`, which sharded modules override to hide their children."""
     yield module
-    for child in module._modules.values():
+    for child in child_dict(module).values():
         if child is not None:
             yield from all_modules(child)
 

@@ -1,6 +1,4 @@
 """transformers' checkpoint layouts and configs. Importing this does not import transformers."""
 
-from shardinit.integrations.transformers.conversion import convert
-from shardinit.weights.loading import set_converter
-
-set_converter(convert)
+from shardinit.integrations.transformers.adapter import TransformersAdapter
+from shardinit.integrations.transformers.configs import builder_from_config

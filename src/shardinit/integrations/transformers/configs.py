@@ -10,11 +10,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardinit.checkpoint import Entry
-from shardinit.checkpoint.locate import is_hub_name
+from shardinit.checkpoint import TensorToWrite, is_hub_name
 from shardinit.errors import ConfigError
 from shardinit.integrations.transformers.conversion import for_publishing
-from shardinit.names import did_you_mean
+from shardinit.messages import did_you_mean
 
 _BAD_TEXT = (json.JSONDecodeError, UnicodeDecodeError)
 _FORMS = (
@@ -22,7 +21,7 @@ _FORMS = (
 )
 
 
-def builder(source: str, dtype: torch.dtype | None) -> Callable[[], nn.Module]:
+def builder_from_config(source: str, dtype: torch.dtype | None) -> Callable[[], nn.Module]:
     """A function that builds `architectures[0]` of a config file, folder or hub name.
 
     The model has `dtype`, else the config's. No code from the hub runs.
@@ -80,7 +79,7 @@ def config_text(model: Any) -> str:
     return str(config.to_json_string())
 
 
-def published(model: Any, tied_entries: Sequence[Sequence[Entry]]) -> list[Entry]:
+def published(model: Any, tied_entries: Sequence[Sequence[TensorToWrite]]) -> list[TensorToWrite]:
     """What to save, given each tensor under all its names: not what `from_pretrained` ties."""
     declared = model.get_expanded_tied_weights_keys(all_submodels=True)
     entries = [

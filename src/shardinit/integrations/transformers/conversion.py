@@ -12,19 +12,17 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from shardinit.checkpoint import Entry, Lazy, Saved, Tracer
-from shardinit.checkpoint.keys import clash
-from shardinit.checkpoint.saved import brief, saved_in
+from shardinit.adapters import Conversion
+from shardinit.checkpoint import Lazy, TensorToWrite, Tracer, clash, saved_in
 from shardinit.errors import CheckpointError
 from shardinit.integrations.transformers.outline import pretrained_models
-from shardinit.names import join
-from shardinit.weights.loading import Conversion, persistent_tensors
+from shardinit.messages import listed
+from shardinit.model import join, persistent_tensors
 
 
-def convert(model: nn.Module, saved: Mapping[str, Saved], wanted: Collection[str]) -> Conversion:
+def convert(model: nn.Module, given: Conversion, wanted: Collection[str]) -> Conversion:
     """Convert the keys under each transformers model in `model`, and leave the others alone."""
-    tensors: dict[str, Lazy] = dict(saved)
-    never_saved: set[str] = set()
+    saved, tensors, never_saved = given.tensors, dict(given.tensors), set(given.never_saved)
     for path, outline in pretrained_models(model).items():
         head = f"{path}." if path else ""
         own = {key.removeprefix(head): saved[key] for key in saved if key.startswith(head)}
@@ -40,7 +38,7 @@ def convert(model: nn.Module, saved: Mapping[str, Saved], wanted: Collection[str
     return Conversion(tensors, never_saved)
 
 
-def for_publishing(model: Any, entries: Sequence[Entry]) -> list[Entry]:
+def for_publishing(model: Any, entries: Sequence[TensorToWrite]) -> list[TensorToWrite]:
     """`entries` as they are if `from_pretrained` would leave them so, else as it expects them."""
     from transformers.core_model_loading import revert_weight_conversion
 
@@ -49,11 +47,14 @@ def for_publishing(model: Any, entries: Sequence[Entry]) -> list[Entry]:
     if all(name == key and converter is None for key, name, converter, _ in routes):
         return list(entries)
     tracer = Tracer()
-    stand_ins = {entry.key: tracer.stand_in(entry.values, entry.dtype) for entry in entries}
+    on_meta = {entry.key: tracer.meta_tensor(entry.values, entry.dtype) for entry in entries}
     try:
         with tracer:
-            reverted = revert_weight_conversion(model, stand_ins)
-        return [Entry(key, tensor.dtype, tracer.lazy(tensor)) for key, tensor in reverted.items()]
+            reverted = revert_weight_conversion(model, on_meta)
+        return [
+            TensorToWrite(key, tensor.dtype, tracer.lazy(tensor))
+            for key, tensor in reverted.items()
+        ]
     except CheckpointError as error:
         raise CheckpointError(
             f"The layout that transformers saves {type(model).__name__} in cannot be streamed: "
@@ -81,10 +82,10 @@ def _routes(
 
 
 def _converted(
-    model: Any, state: Mapping[str, Tensor], saved: Mapping[str, Saved], needed: set[str]
+    model: Any, state: Mapping[str, Tensor], saved: Mapping[str, Lazy], needed: set[str]
 ) -> Iterator[tuple[str, Lazy]]:
     converters: dict[str, Any] = {}
-    inputs: dict[str, list[tuple[str | None, Saved]]] = defaultdict(list)
+    inputs: dict[str, list[tuple[str | None, Lazy]]] = defaultdict(list)
     for key, name, converter, pattern in _routes(model, state, saved):
         if name in state and converter is None:
             yield name, saved[key]
@@ -96,7 +97,7 @@ def _converted(
             yield from _traced(model, name, state[name], converter, inputs[name]).items()
         except Exception as error:  # the operations are another library's, or the user's
             if name in needed or len(converter.target_patterns) > 1:
-                keys = brief(tensor.key for _, tensor in inputs[name])
+                keys = listed(saved_in(tensor)[0].key for _, tensor in inputs[name])
                 raise CheckpointError(
                     f"Cannot make {name} from {keys} with transformers' {converter.operations}: "
                     f"{str(error).rstrip('.')}. If from_pretrained can load this checkpoint, save "
@@ -109,12 +110,14 @@ def _traced(
     name: str,
     tensor: Tensor,
     converter: Any,
-    inputs: Sequence[tuple[str | None, Saved]],
+    inputs: Sequence[tuple[str | None, Lazy]],
 ) -> dict[str, Lazy]:
     """The results of one converter. `name` and `tensor` are the first of them in the model."""
     converter, tracer = copy.deepcopy(converter), Tracer()
     for pattern, saved in inputs:
-        converter.add_tensor(name, saved.key, pattern, tracer.stand_in(saved, tensor.dtype))
+        converter.add_tensor(
+            name, saved_in(saved)[0].key, pattern, tracer.meta_tensor(saved, tensor.dtype)
+        )
     with tracer:
         results = converter.convert(name, model=model, config=model.config)
     return {

@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import nn
 
-from shardinit.names import named_modules, parents
+from shardinit._torch import child_dict
+from shardinit.model import named_modules, parents
 
 
 def pretrained_models(model: nn.Module) -> dict[str, Any]:
@@ -34,5 +35,5 @@ def _outline(model: nn.Module) -> nn.Module:
         vars(copies[path]).update(vars(module), _modules={})
         if path:
             parent, _, name = path.rpartition(".")
-            copies[parent]._modules[name] = copies[path]
+            child_dict(copies[parent])[name] = copies[path]
     return copies[""]

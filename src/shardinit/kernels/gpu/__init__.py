@@ -4,14 +4,14 @@ import os
 
 from torch import Tensor
 
-from shardinit.kernels.job import Job
+from shardinit.kernels.interface import KernelArgs
 
 
-def fill_(out: Tensor, job: Job) -> None:
+def fill_(out: Tensor, args: KernelArgs) -> None:
     """Fill a GPU tensor, or a CPU tensor in Triton's interpreter."""
     from shardinit.kernels.gpu import launch
 
-    launch.fill_(out, job)
+    launch.fill_(out, args)
 
 
 def is_interpreted() -> bool:

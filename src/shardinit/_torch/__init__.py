@@ -1,0 +1,67 @@
+"""Every private name of torch that shardinit uses, and every patch that it makes to torch.
+
+Each says why the public interface is not enough, and `tests/_torch` fails when torch changes it.
+`make lint` refuses private access outside this package.
+"""
+
+from shardinit._torch.compiler import (
+    COMPILER_MODULE,
+    is_compiler_imported,
+    keeping_inductor_setting,
+    uncompiled,
+)
+from shardinit._torch.distributed import (
+    ShardedTensor,
+    counted_shards,
+    dim_and_stripes,
+    group_of,
+    init_fake_process_group,
+    install_,
+    local_tensor,
+    placed_like,
+    shard_order,
+)
+from shardinit._torch.edit_guard import intercept_apply, own_data, watch_edits
+from shardinit._torch.fsdp import FsdpShard, fsdp_shards
+from shardinit._torch.modes import (
+    EagerDispatchMode,
+    TorchDispatchMode,
+    is_mode_active,
+    no_function_modes,
+    no_modes,
+    without_overrides,
+)
+from shardinit._torch.modules import (
+    EXTRA_STATE_KEY,
+    WRAPPER_ATTRIBUTES,
+    buffer_dict,
+    child_dict,
+    make_contiguous,
+    non_persistent_buffers,
+    parameter_dict,
+    reset_method,
+)
+from shardinit._torch.operators import (
+    INDEX_PUT_IMPL,
+    IS_ALL_TRUE,
+    TO_COPY,
+    Operator,
+    OpOverload,
+    leaves,
+    map_leaves,
+    operator,
+)
+from shardinit._torch.patches import naming_groups, replacing_initialisers, replacing_trunc_normal
+from shardinit._torch.patching import patched
+from shardinit._torch.pytree import flatten
+from shardinit._torch.tensors import (
+    assert_async,
+    foreach_mul_,
+    has_own_data,
+    inner_tensors,
+    is_strided,
+    is_wrapper,
+    plain_like,
+    swap_contents_,
+    version,
+)

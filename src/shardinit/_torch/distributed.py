@@ -1,0 +1,71 @@
+"""The private parts of `DTensor`, `ShardedTensor` and process groups."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.distributed._shard.sharded_tensor.api import ShardedTensor  # TorchRec's tables
+from torch.distributed.tensor import DTensor, Placement, Shard
+from torch.distributed.tensor.placement_types import _StridedShard
+
+from shardinit._torch.tensors import swap_contents_
+
+
+def group_of(tensor: ShardedTensor) -> dist.ProcessGroup:
+    """It has no accessor."""
+    group: dist.ProcessGroup = tensor._process_group
+    return group
+
+
+def local_tensor(tensor: DTensor) -> Tensor:
+    """This rank's data. `to_local` would go through autograd, and may not wait for a collective."""
+    local = tensor._local_tensor
+    return local.wait() if isinstance(local, AsyncCollectiveTensor) else local
+
+
+def placed_like(tensor: DTensor, local: Tensor) -> DTensor:
+    """Unlike `from_local`, this keeps the order of shards, and leaves `local` on its device."""
+    with torch.no_grad():
+        return DTensor(local, tensor._spec, requires_grad=False)
+
+
+def install_(tensor: Tensor, values: Tensor) -> None:
+    """Make the object `tensor`, to which optimisers and hooks refer, hold `values`."""
+    swap_contents_(tensor, values)
+    if isinstance(tensor, DTensor) and isinstance(values, DTensor):
+        tensor._local_tensor = values._local_tensor  # a Python attribute, which the swap leaves
+
+
+def dim_and_stripes(placement: Placement) -> tuple[int, int] | None:
+    """The dim that a placement shards, and its split factor. FSDP2 over TP makes strided shards."""
+    if not isinstance(placement, (Shard, _StridedShard)):
+        return None
+    return placement.dim, int(getattr(placement, "split_factor", 1))
+
+
+def shard_order(tensor: DTensor) -> dict[int, Sequence[int]] | None:
+    """For each dim, the mesh axes in the order in which they cut it. Placements do not say.
+
+    None where the order is encoded in split factors, as FSDP2 does it. Views of a DTensor clear
+    that flag: their stripes are real ones.
+    """
+    spec: Any = tensor._spec
+    strided = any(isinstance(placement, _StridedShard) for placement in spec.placements)
+    if strided and getattr(spec, "use_strided_shard_as_shard_order", True):
+        return None
+    return {entry.tensor_dim: entry.mesh_dims for entry in spec.shard_order or ()}
+
+
+def counted_shards(tensor: DTensor, dim: int) -> int:
+    """How many shards torch believes `dim` to have. FSDP2 derives its split factor from this."""
+    return int(tensor._spec.num_shards_map[dim])
+
+
+def init_fake_process_group(rank: int, world_size: int) -> None:
+    """Be one rank of a world whose collectives do nothing. Torch ships this with its tests."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore  # registers the backend
+
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=world_size)

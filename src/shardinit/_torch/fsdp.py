@@ -1,0 +1,49 @@
+"""FSDP2's record of a parameter, which has no public interface.
+
+FSDP2 keeps each shard in a buffer that is padded to an even size. To give it a shard without a
+copy, one has to allocate that buffer, and put it into the record.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+
+
+@dataclass(frozen=True)
+class FsdpShard:
+    """FSDP2's record of one parameter."""
+
+    _record: Any
+
+    @property
+    def padded_numel(self) -> int:
+        return int(self._record.padded_sharded_param_size.numel())
+
+    @property
+    def is_offloaded(self) -> bool:
+        return bool(self._record.offload_to_cpu)
+
+    @property
+    def is_pinned(self) -> bool:
+        return bool(self._record.pin_memory)
+
+    def use(self, padded: Tensor) -> None:
+        """Say that the parameter lies in `padded`, or FSDP2 copies an uneven shard to pad it."""
+        self._record._sharded_param_data = padded
+        self._record.reset_sharded_param()
+
+
+def fsdp_shards(model: nn.Module) -> dict[int, FsdpShard]:
+    """By the id of each parameter that FSDP2 manages."""
+    shards = {}
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            state: Any = module._get_fsdp_state()
+            several = getattr(state, "_fsdp_param_groups", None)  # torch 2.11 has one at most
+            for group in filter(None, [state._fsdp_param_group] if several is None else several):
+                for record in group.fsdp_params:
+                    owner = record._module_info
+                    shards[id(owner.module._parameters.get(owner.param_name))] = FsdpShard(record)
+    return shards

@@ -1,0 +1,48 @@
+"""Dispatch modes and function modes. Torch documents both, but keeps their controls private."""
+
+import contextlib
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    _get_current_dispatch_mode_stack,
+)
+
+
+class EagerDispatchMode(TorchDispatchMode):
+    """A mode that never runs under `torch.compile`."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first op would import torch._dynamo, which takes seconds
+
+
+def no_function_modes() -> contextlib.AbstractContextManager[None]:
+    """Turn `__torch_function__` off, so that a recorded tensor shows its true device."""
+    return torch._C.DisableTorchFunction()
+
+
+@contextlib.contextmanager
+def no_modes() -> Iterator[None]:
+    """Run ops unseen by any mode and by autograd. Torch has no public way to pause a mode."""
+    with no_function_modes(), _disable_current_modes(), torch.no_grad():
+        yield
+
+
+def is_mode_active(kind: type[TorchDispatchMode]) -> bool:
+    """Ask torch's own stack, which unlike a flag of ours follows backward to other threads."""
+    return any(isinstance(mode, kind) for mode in _get_current_dispatch_mode_stack())
+
+
+def without_overrides(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A copy of a Python function of torch's that does not hand itself to `__torch_function__`."""
+    tests = dict.fromkeys(("has_torch_function", "has_torch_function_unary"), lambda _: False)
+    copy = types.FunctionType(
+        function.__code__, function.__globals__ | tests, argdefs=function.__defaults__
+    )
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy

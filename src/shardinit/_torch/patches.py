@@ -1,0 +1,44 @@
+"""The patches that last for one block of code, on one thread. `edit_guard.py` has the others."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch.distributed import distributed_c10d
+
+from shardinit._torch.patching import patched, rerouted
+
+# Taken at import: libraries wrap these for a while, and their wrappers must keep working.
+_INITIALISERS = dict(vars(torch.nn.init))
+
+
+@contextmanager
+def replacing_initialisers(replacements: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
+    """Replace functions of `torch.nn.init` by name. Most of them are hidden from function modes."""
+    with ExitStack() as patches:
+        for name, ours in replacements.items():
+            theirs = _INITIALISERS[name]
+            if isinstance(theirs, FunctionType) and theirs.__closure__ is None:
+                patches.enter_context(rerouted(theirs, ours))
+            else:  # another library wrapped it before we were imported
+                patches.enter_context(patched(torch.nn.init, name, ours))
+        yield
+
+
+def replacing_trunc_normal(replacement: Callable[..., Any]) -> AbstractContextManager[object]:
+    """Replace the sampler behind every spelling of `trunc_normal_`.
+
+    Torch's loops until no value is out of bounds, which cannot be recorded.
+    """
+    return patched(torch.nn.init, "_no_grad_trunc_normal_", replacement)
+
+
+def naming_groups(name: str) -> AbstractContextManager[object]:
+    """Give `name` to the process group that this thread makes.
+
+    Torch's own names hold a count of groups. That differs between ranks that have made different
+    groups, such as pipeline stages, which then wait for each other under different names.
+    """
+    return patched(distributed_c10d, "_process_group_name", lambda *args, **kwargs: name)

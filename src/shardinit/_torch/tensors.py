@@ -1,0 +1,56 @@
+"""Tensor subclasses, version counters, and ops that have no public name."""
+
+import torch
+from torch import Tensor
+
+assert_async = torch._assert_async  # the only check on a device that does not make the host wait
+foreach_mul_ = torch._foreach_mul_  # one launch for many tensors, as in torch's own clipping
+
+
+def is_wrapper(tensor: Tensor) -> bool:
+    """Whether this is a subclass, like `DTensor`, that keeps its values in other tensors."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def is_strided(tensor: Tensor) -> bool:
+    """False for sparse, quantised and nested tensors."""
+    return tensor.layout == torch.strided and not tensor.is_quantized and not tensor.is_nested
+
+
+def has_own_data(tensor: Tensor) -> bool:
+    """Whether the elements lie in the tensor's own storage, as its dtype and strides say."""
+    return not is_wrapper(tensor) and is_strided(tensor)
+
+
+def inner_tensors(tensor: Tensor) -> list[Tensor]:
+    """The tensors that a wrapper such as `DTensor` keeps its data in."""
+    flatten = getattr(type(tensor), "__tensor_flatten__", None)
+    parts = [getattr(tensor, name) for name in flatten(tensor)[0]] if flatten else []
+    return [part for part in parts if isinstance(part, Tensor)]
+
+
+def version(tensor: Tensor) -> int:
+    """A count of the writes to `tensor` and its views. Torch lets one raise it, but not read it."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def plain_like(original: Tensor, data: Tensor) -> Tensor:
+    """`data` with the class, `requires_grad` and attributes of `original`, but never a wrapper."""
+    plain = torch.nn.Parameter if isinstance(original, torch.nn.Parameter) else Tensor
+    kind = plain if is_wrapper(original) else type(original)
+    # A subclass's constructor may take any arguments, and `as_subclass` gives no leaf.
+    result: Tensor = Tensor._make_subclass(kind, data, original.requires_grad)
+    vars(result).update(vars(original))
+    return result
+
+
+def swap_contents_(tensor: Tensor, values: Tensor) -> None:
+    """Make the object `tensor` hold `values`. Unlike `swap_tensors`, keep attributes and hooks."""
+    hooks = ("_backward_hooks", "_post_accumulate_grad_hooks")
+    kept = {name: getattr(tensor, name) for name in hooks}
+    # A new object, since the swap refuses one that a profiler has seen as an op's input.
+    values = values.detach().requires_grad_(tensor.requires_grad and tensor.is_leaf)
+    torch._C._swap_tensor_impl(tensor, values)
+    for name, registered in kept.items():
+        if registered is not None and tensor.requires_grad:
+            setattr(tensor, name, registered)  # the setter attaches them to the new contents

@@ -1,0 +1,57 @@
+"""What the core asks of model libraries. `integrations/` answers, with one adapter for each."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from torch import nn
+
+if TYPE_CHECKING:
+    from shardinit.checkpoint import Lazy, TensorToWrite
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """Saved tensors under the names, and in the shapes, that a model has for them."""
+
+    tensors: Mapping[str, Lazy]
+    never_saved: Collection[str] = ()  # the model's library leaves these to the constructor
+
+
+@dataclass(frozen=True)
+class Folder:
+    """What to write, so that a model's library can open it."""
+
+    tensors: Sequence[TensorToWrite]
+    texts: Mapping[str, str] = field(default_factory=dict)  # by file name
+
+
+class Adapter:
+    """The defaults change nothing. An adapter must not import its library before it is in use."""
+
+    def plain_module_path(self, path: str) -> str:
+        """A Python module's dotted path as a person would write it in a pattern."""
+        return path
+
+    def is_cache(self, value: object) -> bool:
+        """Whether `forward` adds to this argument, so that recomputation must not pass it."""
+        return False
+
+    def ties_in_init(self, module: nn.Module) -> bool:
+        """Whether the module's own initialisation ties its weights."""
+        return False
+
+    def from_saved(
+        self, model: nn.Module, saved: Conversion, wanted: Collection[str]
+    ) -> Conversion:
+        """Translate the keys and layouts that the library publishes into those of `model`."""
+        return saved
+
+    def to_saved(self, model: nn.Module, tied: Sequence[Sequence[TensorToWrite]]) -> Folder | None:
+        """The folder for a model of this library, given each tensor under all its names."""
+        return None
+
+
+ADAPTERS: list[Adapter] = []

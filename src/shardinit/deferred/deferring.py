@@ -1,0 +1,153 @@
+"""`defer` and `prefix`."""
+
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from shardinit._torch import is_wrapper, leaves, no_modes, parameter_dict
+from shardinit.deferred.placeholders import adopt, restore, with_placeholders
+from shardinit.deferred.store import EarlierRecordings, KeptRecipe, keep, outdate, recipes_on
+from shardinit.deferred.unreachable import note_unreachable
+from shardinit.errors import RecordingError
+from shardinit.layout import is_distributed
+from shardinit.model import Slot, slots, ties
+from shardinit.recipe import Recipe, Renamer, View, name_draws
+from shardinit.recording import (
+    StorageHistories,
+    current_recording,
+    fill_escaped_constants,
+    is_recording,
+    recording,
+)
+
+P = ParamSpec("P")
+T = TypeVar("T")
+M = TypeVar("M", bound=nn.Module)
+
+
+def defer(build: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    """Return `build(*args, **kwargs)`: a module whose meta tensors remember their recipes.
+
+    Nothing is allocated. Given a deferred module, `build` may edit or extend it.
+    Raises `RecordingError`, with the line, for what cannot be replayed.
+    """
+    if isinstance(build, nn.Module) or not callable(build):
+        raise TypeError(
+            f"build must be a class or function that makes the model, not a {type(build).__name__}"
+            " object. Write defer(Model, config), not defer(Model(config))."
+        )
+    if is_recording():  # the outer recording names these draws too
+        return build(*args, **kwargs)
+    histories = StorageHistories(EarlierRecordings())
+    given = list(leaves([args, kwargs, getattr(build, "__self__", None)], nn.Module))
+    with torch.inference_mode(False):
+        before = [slot for module in given for slot in slots(module)]
+        adopt(histories, before)
+        sharded = [slot for slot in before if slot.tensor.is_meta and is_distributed(slot.tensor)]
+        recorded: list[Slot] = []
+        try:
+            with with_placeholders(histories, sharded) as originals:
+                try:
+                    with recording(histories):
+                        result = build(*args, **kwargs)
+                finally:
+                    outdate(histories.edited)
+                roots = list(dict.fromkeys([*leaves(result, nn.Module), *given]))
+                if not roots:
+                    raise TypeError(
+                        f"build must return a torch.nn.Module, not {type(result).__name__}, or "
+                        "be given the model that it edits, as in defer(edit, model)."
+                    )
+                recorded = [slot for root in roots for slot in slots(root) if _is_recorded(slot)]
+                _keep_recipes(histories, recorded, originals)
+                restore({slot.module for slot in recorded}, originals)
+        finally:
+            fill_escaped_constants(histories, {slot.tensor.untyped_storage() for slot in recorded})
+    if sharded:
+        _check_still_sharded(sharded, given)
+    found = {id(slot.tensor) for slot in recorded}
+    note_unreachable(roots, lambda tensor: id(tensor) not in found and histories.made(tensor))
+    return result
+
+
+def prefix(module: M, name: str) -> M:
+    """Put `name` and a dot before the names of a deferred module's draws, and return the module.
+
+    With the module's place in the final model as `name`, its values are those that it would have
+    had if the whole model had been deferred at once.
+    """
+    if not isinstance(name, str) or not name:
+        raise ValueError(f"name must be a dotted name, such as 'encoder', not {name!r}.")
+    renamer = Renamer(name)
+    if (histories := current_recording()) is not None:
+        with no_modes():
+            plain = [slot.tensor for slot in slots(module) if _is_recorded(slot)]
+            for tensor in {tensor.untyped_storage(): tensor for tensor in plain}.values():
+                histories.states[tensor.untyped_storage()] = renamer.state(histories.state(tensor))
+        return module
+    found = slots(module)
+    kept_recipes = {kept for slot in found if (kept := recipes_on(slot.module).get(slot.path))}
+    if found and not kept_recipes:
+        raise ValueError("module has no recipes. Call prefix after defer, before materialize.")
+    for kept in kept_recipes:
+        view = kept.recipe.view
+        kept.recipe = Recipe(View(renamer.state(view.state), view.region))
+    return module
+
+
+def _is_recorded(slot: Slot) -> bool:
+    tensor = slot.tensor
+    if is_lazy(tensor):
+        raise RecordingError(
+            f"{slot.name} is lazy, and has no shape yet. Give its layer the input size, or call "
+            "the model once inside defer."
+        )
+    if tensor.is_meta and is_wrapper(tensor) and not is_distributed(tensor):
+        raise RecordingError(
+            f"{slot.name} is a {type(tensor).__name__}, whose values defer cannot follow. "
+            "Convert the model after materialize."
+        )
+    return tensor.is_meta and not is_distributed(tensor)
+
+
+def _keep_recipes(
+    histories: StorageHistories, found: list[Slot], originals: dict[int, Tensor]
+) -> None:
+    groups = ties(found)
+    views = [(tied[0].name, histories.read(tied[0].tensor)) for tied in groups]
+    name_draws(views)
+    for tied, (name, view) in zip(groups, views, strict=True):
+        recorded = tied[0].tensor
+        tensor = originals.get(id(recorded), recorded)
+        if (tensor.shape, tensor.dtype) != (recorded.shape, recorded.dtype):
+            raise RecordingError(
+                f"{name} is sharded, so an edit cannot change its shape or dtype. Edit it first."
+            )
+        if tensor is not recorded:
+            tensor.requires_grad_(recorded.requires_grad)
+        kept = KeptRecipe(Recipe(view), tensor)
+        for slot in tied:
+            # A list of a module's own parameters, as in an RNN, is left behind by sharding.
+            if slot.kind != "attribute" or tied[0].kind != "parameter":
+                keep(slot.module, slot.path, kept)
+
+
+def _check_still_sharded(sharded: list[Slot], given: list[nn.Module]) -> None:
+    """FSDP2 keeps its own record of each parameter, which an edit cannot change."""
+    now = {s.name: s.tensor for module in given for s in slots(module)}
+    owners = {owner for module in given for owner in module.modules()}
+
+    def successor(slot: Slot) -> Tensor | None:
+        if slot.module in owners:
+            return parameter_dict(slot.module).get(slot.path)
+        return now.get(slot.name, slot.tensor)  # a module may be deleted, but not replaced
+
+    replaced = [s.name for s in sharded if s.kind == "parameter" and successor(s) is not s.tensor]
+    if replaced:
+        raise RecordingError(
+            f"The edit replaces {', '.join(replaced)}, which the model has already sharded. "
+            "Make this edit before sharding."
+        )

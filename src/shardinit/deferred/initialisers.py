@@ -1,0 +1,148 @@
+"""Record code that fills tensors which already exist: one initialiser, or a model's `init`."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from shardinit._torch import buffer_dict, child_dict, leaves, parameter_dict
+from shardinit.deferred.placeholders import adopt, untie, with_placeholders
+from shardinit.deferred.store import EarlierRecordings
+from shardinit.errors import RecordingError
+from shardinit.model import Slot, slots, ties
+from shardinit.recipe import Recipe, View, check_written, name_draws, unwritten_parts
+from shardinit.recording import StorageHistories, fill_escaped_constants, recording
+
+_REGISTRIES = (parameter_dict, buffer_dict, child_dict)
+
+Attributes = list[tuple[nn.Module | Tensor, str, Any]]
+"""The plain values that `init` set, now undone."""
+
+
+class Recorded(NamedTuple):
+    recipes: dict[int, Recipe]  # by the id of each meta tensor
+    attributes: Attributes
+
+
+def record_initialiser(
+    function: Callable[[Tensor], object], shape: Sequence[int], dtype: torch.dtype, name: str
+) -> Recipe:
+    """The recipe of a tensor that `function` fills in place. Its first draw is called `name`."""
+    histories = StorageHistories(EarlierRecordings())
+    tensor = torch.empty(tuple(shape), dtype=dtype, device="meta")
+    histories.start(tensor)
+    try:
+        with torch.no_grad(), recording(histories):
+            function(tensor)
+    finally:
+        fill_escaped_constants(histories, {tensor.untyped_storage()})
+    recipe = Recipe(histories.read(tensor))
+    if (recipe.shape, recipe.dtype) != (tuple(shape), dtype):
+        raise RecordingError(f"The initialiser of {name} must not change its shape or dtype.")
+    name_draws([(name, recipe.view)])
+    check_written([(name, recipe)], "Its initialiser must fill all of its argument, in place.")
+    return recipe
+
+
+def record_init(
+    model: nn.Module, init: Callable[[nn.Module], object], *, makes_ties: bool = False
+) -> Recorded:
+    """The recipes that `init(model)` gives, on global shapes. The model is left as it was.
+
+    An `init` that `makes_ties` starts with none, as it does in a constructor. Otherwise a head
+    would be drawn over the embedding that it is tied to, and over its padding row.
+    """
+    before = slots(model)
+    groups = ties(slot for slot in before if slot.tensor.is_meta)
+    untied = [tied for tied in groups if makes_ties and len(tied) > 1]
+    while True:
+        after, views, attributes = _run_init(model, init, before, untied)
+        # Keep a tie that `init` does not make again, or that it needs to reach the tensor at all.
+        remade = [
+            tied
+            for tied in untied
+            if all(after[slot.name] is after[tied[0].name] for slot in tied)
+            and not unwritten_parts(views[tied[0].name])
+        ]
+        if len(remade) == len(untied):
+            break
+        untied = remade
+    _check_no_new_ties(groups, after)
+    attributes += [
+        (first.tensor, "requires_grad", after[first.name].requires_grad)
+        for first, *_ in groups
+        if first.kind == "parameter"
+    ]
+    name_draws([(first.name, views[first.name]) for first, *_ in groups])
+    recipes = {id(s.tensor): Recipe(views[s.name]).cast(s.tensor.dtype) for s, *_ in groups}
+    return Recorded(recipes, attributes)
+
+
+def _run_init(
+    model: nn.Module,
+    init: Callable[[nn.Module], object],
+    before: list[Slot],
+    untied: list[list[Slot]],
+) -> tuple[dict[str, Tensor], dict[str, View], Attributes]:
+    """The placeholders that `init` leaves and their values, by name, and the attributes it set."""
+    histories = StorageHistories(EarlierRecordings())
+    adopt(histories, before)
+    attributes: Attributes = []
+    with with_placeholders(histories, before), _undone(model, attributes):
+        untie(histories, untied)
+        with torch.no_grad(), recording(histories):
+            init(model)
+        after = {slot.name: slot.tensor for slot in slots(model)}
+        _check_same_tensors(before, after)
+        views = {s.name: histories.read(after[s.name]) for s in before if s.tensor.is_meta}
+    fill_escaped_constants(histories, set())
+    return after, views, attributes
+
+
+def _check_no_new_ties(groups: list[list[Slot]], after: dict[str, Tensor]) -> None:
+    first_names: dict[int, str] = {}
+    for name in (first.name for first, *_ in groups if first.kind == "parameter"):
+        if (other := first_names.setdefault(id(after[name]), name)) != name:
+            raise RecordingError(
+                f"The model's init ties {name} to {other}, but it may only write values. "
+                "Tie them before you shard and materialize the model."
+            )
+
+
+def _check_same_tensors(before: list[Slot], after: dict[str, Tensor]) -> None:
+    old = {slot.name: slot.tensor for slot in before}
+    changed = [name for name, tensor in after.items() if tensor.is_meta and name not in old]
+    changed += [
+        name
+        for name, tensor in old.items()
+        if tensor.is_meta and (name not in after or after[name].shape != tensor.shape)
+    ]
+    if changed:
+        raise RecordingError(
+            f"The model's init adds, removes or reshapes {', '.join(changed)}. It may only "
+            "write values. Make such changes with shardinit.defer(edit, model)."
+        )
+
+
+@contextlib.contextmanager
+def _undone(model: nn.Module, changes: Attributes) -> Iterator[None]:
+    """Put every attribute back afterwards, and list the plain values that were set."""
+    saved = [
+        (module, dict(vars(module)), [(of(module), dict(of(module))) for of in _REGISTRIES])
+        for module in model.modules()
+    ]
+    try:
+        yield
+    finally:
+        for module, attributes, registries in saved:
+            changes += [
+                (module, name, value)
+                for name, value in vars(module).items()
+                if (name not in attributes or attributes[name] is not value)
+                and not any(True for _ in leaves(value, Tensor))
+            ]
+            for holder, contents in [(vars(module), attributes), *registries]:
+                holder.clear()
+                holder.update(contents)

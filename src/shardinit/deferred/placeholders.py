@@ -1,0 +1,82 @@
+"""Let a recording work on global shapes, and leave the model's own tensors as they are."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from shardinit._torch import is_strided, is_wrapper, own_data, plain_like
+from shardinit.deferred.store import recipe_of
+from shardinit.model import Slot, own_slots, ties
+from shardinit.recipe import Literal, Recipe, View
+from shardinit.recording import StorageHistories
+
+
+def adopt(histories: StorageHistories, found: Iterable[Slot]) -> None:
+    """Start each plain meta tensor from its recipe, or from nothing if it has none."""
+    plain = [slot for slot in found if slot.tensor.is_meta and not is_wrapper(slot.tensor)]
+    recipes = [(tied[0].tensor, recipe_of(tied)) for tied in ties(plain)]
+    for tensor, _ in recipes:
+        histories.start(tensor)
+        histories.adopted.add(tensor.untyped_storage())
+    for tensor, recipe in recipes:
+        if recipe is not None:
+            histories.adopt(tensor, recipe.view)
+
+
+@contextlib.contextmanager
+def with_placeholders(
+    histories: StorageHistories, found: Iterable[Slot]
+) -> Iterator[dict[int, Tensor]]:
+    """Put a plain meta tensor in each slot, and yield the originals by their placeholders' ids."""
+    originals, alive, modules = {}, [], {}
+    for tied in ties(slot for slot in found if slot.kind != "attribute"):
+        alive.append(_placeholder(histories, tied))
+        originals[id(alive[-1])] = tied[0].tensor
+        for slot in tied:
+            modules[id(slot.module)] = slot.module
+            slot.put(alive[-1])
+    try:
+        yield originals
+    finally:
+        restore(modules.values(), originals)
+
+
+def untie(histories: StorageHistories, groups: Iterable[list[Slot]]) -> None:
+    """Leave each tensor in its first slot, and put an unwritten one in the others."""
+    for first, *others in groups:
+        for slot in others:
+            if slot.kind != "attribute" and (slot.module, slot.path) != (first.module, first.path):
+                slot.put(_unwritten(histories, slot.tensor))
+
+
+def restore(modules: Iterable[nn.Module], originals: dict[int, Tensor]) -> None:
+    for module in modules:
+        for slot in list(own_slots(module)):
+            slot.put(originals.get(id(slot.tensor), slot.tensor))
+
+
+def _placeholder(histories: StorageHistories, tied: list[Slot]) -> Tensor:
+    tensor = tied[0].tensor
+    if is_lazy(tensor) or not is_strided(tensor):
+        return tensor
+    if tensor.is_meta and not is_wrapper(tensor):
+        return plain_like(tensor, own_data(tensor))
+    placeholder = _unwritten(histories, tensor)
+    if tensor.is_meta:
+        recipe = recipe_of(tied)
+    elif is_wrapper(tensor):
+        recipe = Recipe.lost(tensor, f"reads {tied[0].name}, whose values are on other ranks")
+    else:
+        recipe = Recipe(View.of(Literal(tensor.detach()), tuple(tensor.shape), tensor.dtype))
+    if recipe is not None:
+        histories.adopt(placeholder, recipe.view)
+    return placeholder
+
+
+def _unwritten(histories: StorageHistories, tensor: Tensor) -> Tensor:
+    placeholder = plain_like(tensor, torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
+    histories.start(placeholder)
+    return placeholder

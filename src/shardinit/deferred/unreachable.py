@@ -1,0 +1,73 @@
+"""Find recorded tensors that a model holds where `materialize` would not look."""
+
+import gc
+import logging
+from collections.abc import Callable, Iterable
+from types import FrameType, FunctionType, ModuleType
+
+from torch import Tensor, nn
+
+from shardinit._torch import is_wrapper, no_function_modes
+from shardinit.errors import RecordingError
+from shardinit.model import RECIPES_ATTRIBUTE, UNREACHABLE_ATTRIBUTE, Slot, join, named_modules
+
+# Each of these leads to the rest of the program.
+_GLOBAL = (type, ModuleType, FrameType, logging.Logger)
+
+
+def note_unreachable(roots: Iterable[nn.Module], is_left_out: Callable[[Tensor], bool]) -> None:
+    """Note the attributes that lead to such tensors. The user may still delete or replace them."""
+    modules = [module for root in roots for module in root.modules()]
+    seen = set(map(id, modules))
+    for module in modules:
+        attributes = [
+            attribute
+            for attribute, value in vars(module).items()
+            if attribute != RECIPES_ATTRIBUTE
+            and gc.is_tracked(value)
+            and _leads_to(value, is_left_out, seen)
+        ]
+        if attributes:
+            vars(module).setdefault(UNREACHABLE_ATTRIBUTE, []).extend(attributes)
+
+
+def check_all_reachable(model: nn.Module, found: Iterable[Slot]) -> None:
+    """Raise if such a tensor remains: it would stay on meta, and some ops read garbage from it."""
+    seen, known = set(map(id, model.modules())), {id(slot.tensor) for slot in found}
+
+    def is_left_out(tensor: Tensor) -> bool:
+        return id(tensor) not in known and not is_wrapper(tensor) and tensor.is_meta
+
+    with no_function_modes():
+        holders = [
+            join(name, attribute)
+            for name, module in named_modules(model)
+            for attribute in vars(module).get(UNREACHABLE_ATTRIBUTE, ())
+            if _leads_to(vars(module).get(attribute), is_left_out, seen)
+        ]
+    if holders:
+        raise RecordingError(
+            f"materialize cannot reach the tensors that are held by {', '.join(holders)}, "
+            "as in a closure. Make them parameters, buffers or attributes of a module, or build "
+            "them outside defer."
+        )
+
+
+def _leads_to(start: object, is_wanted: Callable[[Tensor], bool], seen: set[int]) -> bool:
+    queue = [start]
+    for value in queue:
+        kind = type(value)
+        if id(value) in seen or issubclass(kind, _GLOBAL):
+            continue
+        seen.add(id(value))
+        if issubclass(kind, Tensor):
+            assert isinstance(value, Tensor)
+            if is_wanted(value):
+                return True
+            queue += vars(value).values()
+        elif kind is FunctionType:
+            assert isinstance(value, FunctionType)
+            queue += (value.__closure__, value.__defaults__, value.__kwdefaults__)
+        else:
+            queue += gc.get_referents(value)
+    return False

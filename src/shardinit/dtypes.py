@@ -1,0 +1,49 @@
+"""The names of dtypes, and moving the bits of any dtype."""
+
+import torch
+from torch import Tensor
+
+FLOATS_BY_NAME = {
+    **dict.fromkeys(["bf16", "bfloat16"], torch.bfloat16),
+    **dict.fromkeys(["fp16", "float16", "half"], torch.float16),
+    **dict.fromkeys(["fp32", "float32", "float"], torch.float32),
+    **dict.fromkeys(["fp64", "float64", "double"], torch.float64),
+}
+_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    """Torch's name without its prefix. Fingerprints are made of it."""
+    return str(dtype).removeprefix("torch.")
+
+
+def parse_float_dtype(text: str) -> torch.dtype | None:
+    """The dtype that a person means by `bf16`, `Float16` or `torch.float`."""
+    return FLOATS_BY_NAME.get(text.lower().removeprefix("torch."))
+
+
+def as_bits(tensor: Tensor) -> Tensor:
+    """A view in a dtype of the same size that every op supports, as packed dtypes do not."""
+    return tensor.view(_BITS[tensor.dtype.itemsize])
+
+
+def copy_(out: Tensor, values: Tensor) -> None:
+    """`out.copy_(values)`, also for packed dtypes, which torch cannot copy through strides."""
+    if out.dtype == values.dtype and not (values.is_conj() or values.is_neg()):
+        out, values = as_bits(out), as_bits(values)
+    out.copy_(to_device(values, out.device))
+
+
+def to_device(values: Tensor, device: torch.device) -> Tensor:
+    """Move values without making the host wait, where the device allows that."""
+    if values.device == device:
+        return values
+    if device.type == "cuda":
+        return values.contiguous().pin_memory().to(device, non_blocking=True)
+    return values.to(device)
+
+
+def raw_bytes(tensor: Tensor) -> memoryview:
+    """The bytes of a tensor in row-major order. Copies unless it is contiguous and on the CPU."""
+    flat = as_bits(tensor).contiguous().cpu().as_strided((tensor.numel(),), (1,))
+    return flat.view(torch.uint8).numpy().data

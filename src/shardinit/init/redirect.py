@@ -1,0 +1,36 @@
+"""Our 14 initialisers under torch's names, and `patched_init`, which puts them in torch's place."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+
+from shardinit._torch import replacing_initialisers
+from shardinit.init import constants, draws, orthogonal, sparse
+
+INITIALISERS: dict[str, Callable[..., torch.Tensor]] = {
+    "constant_": constants.constant_,
+    "dirac_": constants.dirac_,
+    "eye_": constants.eye_,
+    "kaiming_normal_": draws.kaiming_normal_,
+    "kaiming_uniform_": draws.kaiming_uniform_,
+    "normal_": draws.normal_,
+    "ones_": constants.ones_,
+    "orthogonal_": orthogonal.orthogonal_,
+    "sparse_": sparse.sparse_,
+    "trunc_normal_": draws.trunc_normal_,
+    "uniform_": draws.uniform_,
+    "xavier_normal_": draws.xavier_normal_,
+    "xavier_uniform_": draws.xavier_uniform_,
+    "zeros_": constants.zeros_,
+}
+
+
+@contextmanager
+def patched_init() -> Iterator[None]:
+    """On this thread, send calls of `torch.nn.init`'s functions to `shardinit.init`.
+
+    References taken earlier, as by `from torch.nn.init import normal_`, are sent there too.
+    """
+    with replacing_initialisers(INITIALISERS):
+        yield

@@ -1,0 +1,32 @@
+"""transformers' answers to the questions of `shardinit.adapters`."""
+
+from collections.abc import Collection, Sequence
+
+from torch import nn
+
+from shardinit.adapters import Adapter, Conversion, Folder
+from shardinit.checkpoint import TensorToWrite
+from shardinit.integrations.transformers.configs import config_text, published
+from shardinit.integrations.transformers.conversion import convert
+from shardinit.integrations.transformers.outline import pretrained_models
+
+
+class TransformersAdapter(Adapter):
+    def plain_module_path(self, path: str) -> str:
+        return path.replace("_hyphen_", "-").replace("_dot_", ".")  # in folders of remote code
+
+    def is_cache(self, value: object) -> bool:
+        return hasattr(type(value), "get_seq_length")
+
+    def ties_in_init(self, module: nn.Module) -> bool:
+        return hasattr(module, "tie_weights")
+
+    def from_saved(
+        self, model: nn.Module, saved: Conversion, wanted: Collection[str]
+    ) -> Conversion:
+        return convert(model, saved, wanted)
+
+    def to_saved(self, model: nn.Module, tied: Sequence[Sequence[TensorToWrite]]) -> Folder | None:
+        if (outline := pretrained_models(model).get("")) is None:
+            return None
+        return Folder(published(outline, tied), {"config.json": config_text(outline)})

@@ -1,0 +1,44 @@
+"""Cut a tensor into chunks, so that work on it needs bounded scratch."""
+
+import itertools
+import operator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from shardinit.stream import contiguous_strides
+
+
+class Chunk(NamedTuple):
+    offsets: tuple[int, ...]
+    shape: tuple[int, ...]
+
+    @property
+    def slices(self) -> tuple[slice, ...]:
+        return tuple(
+            [slice(at, at + size) for at, size in zip(self.offsets, self.shape, strict=True)]
+        )
+
+    def start(self, strides: Sequence[int]) -> int:
+        """How far its first element lies from the tensor's."""
+        return sum(map(operator.mul, self.offsets, strides))
+
+    def shifted(self, offsets: Sequence[int]) -> "Chunk":
+        return Chunk(tuple(map(operator.add, self.offsets, offsets)), self.shape)
+
+
+def chunks(
+    shape: Sequence[int], max_numel: int, within: Sequence[int] | None = None
+) -> Iterator[Chunk]:
+    """Cover `shape` in row-major order, with chunks of at most `max_numel` elements.
+
+    If `shape` is a window of a contiguous tensor of shape `within`, the limit is on the span from a
+    chunk's first element to its last. In a mapped file, a few columns touch every page.
+    """
+    strides = contiguous_strides(shape if within is None else within)
+    return chunks_of_shape(shape, [max(1, max_numel // stride) for stride in strides])
+
+
+def chunks_of_shape(shape: Sequence[int], largest: Sequence[int]) -> Iterator[Chunk]:
+    """Cover `shape` in row-major order. Only the last chunk along a dim is below `largest`."""
+    for offsets in itertools.product(*map(range, itertools.repeat(0), shape, largest)):
+        yield Chunk(offsets, tuple(map(min, largest, map(operator.sub, shape, offsets))))

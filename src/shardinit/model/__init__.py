@@ -1,0 +1,21 @@
+"""What a model holds: names that wrappers do not change, patterns that select them, and tensors.
+
+- A *canonical name* is the dotted name that a module or tensor would have with no wrapper around.
+- A *slot* is one place where a module keeps a tensor. A tied tensor is in several.
+"""
+
+from shardinit.model.inventory import (
+    RECIPES_ATTRIBUTE,
+    UNREACHABLE_ATTRIBUTE,
+    ModelTensor,
+    Slot,
+    own_slots,
+    parameter_slots,
+    persistent_tensors,
+    slots,
+    state_dict_tensors,
+    ties,
+)
+from shardinit.model.matching import match_modules, match_tensors
+from shardinit.model.paths import canonical, join, named_modules, parents, without_indices
+from shardinit.model.patterns import Pattern

@@ -1,0 +1,182 @@
+"""The one list of a model's tensors and ties: parameters, buffers and plain attributes."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Literal, NamedTuple, get_args
+
+from torch import Tensor, nn
+from torch.distributions import Distribution, Transform
+
+from shardinit._torch import EXTRA_STATE_KEY, buffer_dict, non_persistent_buffers, parameter_dict
+from shardinit.model.paths import DATA_PARALLEL, canonical, join, named_modules
+
+Kind = Literal["parameter", "buffer", "attribute"]
+
+# What `defer` keeps on a module.
+RECIPES_ATTRIBUTE = "_shardinit_recipes"
+UNREACHABLE_ATTRIBUTE = "_shardinit_hidden"
+_NOT_ATTRIBUTES = {*vars(nn.Module()), RECIPES_ATTRIBUTE}
+_SCALARS = {int, float, bool, str, type(None)}
+_DEPTH = 4
+
+
+class Slot(NamedTuple):
+    """One place where a module keeps a tensor, and the tensor that was there when it was listed."""
+
+    module_name: str  # canonical, from the model's root
+    module: nn.Module
+    path: str  # from the module: "weight", or for an attribute "cache.0"
+    kind: Kind
+    tensor: Tensor
+
+    @property
+    def name(self) -> str:
+        return join(self.module_name, self.path)
+
+    @property
+    def is_persistent(self) -> bool:
+        """Whether it belongs in the state dict."""
+        return self.kind != "attribute" and self.path not in non_persistent_buffers(self.module)
+
+    @property
+    def is_second_reference(self) -> bool:
+        """Whether it is a parameter in a plain attribute, as in an RNN. Sharding outdates those."""
+        return self.kind == "attribute" and isinstance(self.tensor, nn.Parameter)
+
+    def put(self, tensor: Tensor) -> None:
+        """Replace this parameter or buffer, unseen by hooks."""
+        holder = parameter_dict if self.kind == "parameter" else buffer_dict
+        holder(self.module)[self.path] = tensor
+
+
+@dataclass(frozen=True, eq=False)
+class ModelTensor:
+    """One tensor, and every slot that it is tied into. It goes by the first."""
+
+    slots: tuple[Slot, ...]
+
+    @property
+    def name(self) -> str:
+        return self.slots[0].name
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(slot.name for slot in self.slots))
+
+    @property
+    def tensor(self) -> Tensor:
+        return self.slots[0].tensor
+
+    @property
+    def is_persistent(self) -> bool:
+        return any(slot.is_persistent for slot in self.slots)
+
+
+def slots(model: nn.Module) -> list[Slot]:
+    """Parameters, then buffers, each in torch's order, then attributes. Ties appear each time.
+
+    Draws are named in this order, so it must never change.
+    """
+    skipped = set(map(id, model.modules()))
+    found = [
+        slot
+        for name, module in named_modules(model)
+        for slot in (*own_slots(module, name), *_attribute_slots(module, name, skipped))
+    ]
+    return [slot for kind in get_args(Kind) for slot in found if slot.kind == kind]
+
+
+def own_slots(module: nn.Module, name: str = "") -> Iterator[Slot]:
+    """The parameters and buffers of `module` itself."""
+    for path, parameter in parameter_dict(module).items():
+        if parameter is not None:
+            yield Slot(name, module, path, "parameter", parameter)
+    for path, buffer in buffer_dict(module).items():
+        if buffer is not None:
+            yield Slot(name, module, path, "buffer", buffer)
+
+
+def registered_slots(model: nn.Module) -> list[Slot]:
+    """The parameters and buffers, module by module as in a state dict."""
+    return [slot for name, module in named_modules(model) for slot in own_slots(module, name)]
+
+
+def parameter_slots(model: nn.Module) -> dict[Tensor, list[Slot]]:
+    tied = ties(slot for slot in registered_slots(model) if slot.kind == "parameter")
+    return {group[0].tensor: group for group in tied}
+
+
+def persistent_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """The tensors of the model's state dict by canonical name, without running its hooks."""
+    return {slot.name: slot.tensor for slot in registered_slots(model) if slot.is_persistent}
+
+
+def state_dict_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """The tensors of `model.state_dict()`, without extra state, as if no wrapper were there.
+
+    Going through `state_dict` makes FSDP2 reshard, and TorchRec hand out its `ShardedTensor`s.
+    """
+    data_parallel = [
+        canonical(path)
+        for path, module in model.named_modules(remove_duplicate=False)
+        if isinstance(module, DATA_PARALLEL)
+    ]
+    tensors = {}
+    for key, value in model.state_dict(keep_vars=True).items():
+        name = canonical(key)
+        for path in reversed(data_parallel):  # Inner ones first: their paths name the outer ones.
+            if name.startswith(prefix := join(path, "module.")):
+                name = join(path, name.removeprefix(prefix))
+        if isinstance(value, Tensor) and name.rpartition(".")[2] != EXTRA_STATE_KEY:
+            tensors[name] = value
+    return tensors
+
+
+def _attribute_slots(module: nn.Module, name: str, skipped: set[int]) -> Iterator[Slot]:
+    for attribute, value in vars(module).items():
+        if attribute not in _NOT_ATTRIBUTES:
+            for path, tensor in _tensors_in(value, attribute, skipped, _DEPTH):
+                yield Slot(name, module, path, "attribute", tensor)
+
+
+def _tensors_in(
+    value: object, path: str, skipped: set[int], depth: int
+) -> list[tuple[str, Tensor]]:
+    """`skipped` holds the ids of what is a registered module, or is known to hold no tensor."""
+    if isinstance(value, Tensor):
+        return [(path, value)]
+    if type(value) in _SCALARS or id(value) in skipped or depth == 0:
+        return []
+    found = [
+        pair
+        for key, item in _items(value)
+        for pair in _tensors_in(item, f"{path}.{key}", skipped, depth - 1)
+    ]
+    if not found and depth == _DEPTH:
+        skipped.add(id(value))
+    return found
+
+
+def _items(value: object) -> Iterator[tuple[object, object]]:
+    if isinstance(value, list | tuple):
+        yield from enumerate(value)
+    elif isinstance(value, dict):
+        for number, (key, item) in enumerate(value.items()):
+            yield key if isinstance(key, str | int) else number, item  # a repr may hold an address
+    elif isinstance(value, nn.Module):
+        # One with recipes of its own is not hidden here, but registered elsewhere: a parent, say.
+        if not any(RECIPES_ATTRIBUTE in vars(module) for module in value.modules()):
+            yield from (*value.named_parameters(), *value.named_buffers())
+    elif isinstance(value, Distribution | Transform) or not (
+        isinstance(value, type | ModuleType) or type(value).__module__.startswith("torch.")
+    ):
+        yield from getattr(value, "__dict__", {}).items()
+
+
+def ties(found: Iterable[Slot]) -> list[list[Slot]]:
+    """The slots of each tensor, in the order of its first."""
+    groups: dict[int, list[Slot]] = {}
+    for slot in found:
+        groups.setdefault(id(slot.tensor), []).append(slot)
+    return list(groups.values())

@@ -1,0 +1,54 @@
+"""Canonical names: the dotted names that a model would have with no wrapper in it."""
+
+import re
+from collections.abc import Iterator
+
+from torch import nn
+
+from shardinit._torch import WRAPPER_ATTRIBUTES, child_dict
+
+DATA_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+_INDEX = re.compile(r"(?<![^.])[0-9]+(?![^.])")
+
+
+def canonical(name: str) -> str:
+    """`name` without the parts that wrappers add. DDP's `module` is a common name, so it stays."""
+    return ".".join(part for part in name.split(".") if part not in WRAPPER_ATTRIBUTES)
+
+
+def join(prefix: str, name: str) -> str:
+    """The dotted name of `name` under `prefix`. The root's name is empty."""
+    return f"{prefix}.{name}" if prefix and name else prefix or name
+
+
+def without_indices(name: str) -> str:
+    """`name` with `{*}` for each index, so that it is the same for repeated layers."""
+    return _INDEX.sub("{*}", name)
+
+
+def parents(name: str) -> Iterator[str]:
+    """The names of the modules above `name`, nearest first, ending with the root's."""
+    while name:
+        name = name.rpartition(".")[0]
+        yield name
+
+
+def named_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """Every module with its canonical name, in torch's order, once for each path to it.
+
+    A wrapper comes just before the module that it wraps, under the same name.
+    """
+    return _walk("", model, set())
+
+
+def _walk(name: str, module: nn.Module, above: set[int]) -> Iterator[tuple[str, nn.Module]]:
+    yield name, module
+    above.add(id(module))
+    for part, child in child_dict(module).items():
+        if child is not None and id(child) not in above:  # a child may refer back to its parent
+            yield from _walk(name if _wraps(module, part) else join(name, part), child, above)
+    above.remove(id(module))
+
+
+def _wraps(module: nn.Module, part: str) -> bool:
+    return part in WRAPPER_ATTRIBUTES or (part == "module" and isinstance(module, DATA_PARALLEL))

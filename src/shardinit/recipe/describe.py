@@ -1,0 +1,57 @@
+"""A recipe in words. Draws go unnamed, so that equal layers read alike."""
+
+import dataclasses
+import itertools
+
+from shardinit.dtypes import dtype_name
+from shardinit.recipe.steps import (
+    Constant,
+    Copy,
+    Draw,
+    Elementwise,
+    FullTensorOp,
+    Literal,
+    View,
+    Write,
+)
+from shardinit.stream import Bits, Normal, TruncNormal, Uniform
+
+_DISTRIBUTIONS = {Bits: "bits", Uniform: "uniform", Normal: "normal", TruncNormal: "trunc_normal"}
+_DEPTH = 8
+_PARTS = 4
+
+
+def describe(view: View, depth: int = _DEPTH) -> str:
+    if not view.live:
+        return "no elements"
+    parts = list(dict.fromkeys(_step(write, depth) for write in view.live[:-65:-1]))
+    if len(view.live) == 1:
+        return parts[0]
+    more = ["..."] if len(parts) > _PARTS else []
+    return f"{len(view.live)} parts ({'; '.join(itertools.chain(parts[:_PARTS], more))})"
+
+
+def _step(write: Write, depth: int) -> str:
+    match step := write.step:
+        case Constant():
+            return f"constant {step.value:.6g}"
+        case Literal():
+            return "literal values"
+        case Draw():
+            fields = dataclasses.asdict(step.distribution).items()
+            listed = ", ".join(f"{name}={value:.6g}" for name, value in fields)
+            return f"{_DISTRIBUTIONS[type(step.distribution)]}({listed})"
+        case Copy() if step.source.dtype == write.dtype:
+            return _input(write, depth)
+        case Copy():
+            return f"{_input(write, depth)}, as {dtype_name(write.dtype)}"
+        case Elementwise() | FullTensorOp():
+            op = f"{step.call.operator}{' (whole)' if isinstance(step, FullTensorOp) else ''}"
+            return f"{_input(write, depth)}, {op}" if write.inputs else op
+    return "unwritten"
+
+
+def _input(write: Write, depth: int) -> str:
+    """The input that matters most: the first random one."""
+    view = max(write.inputs, key=lambda view: view.traits.is_random)
+    return describe(view, depth // len(view.live) - 1) if depth > 0 and view.live else "..."

@@ -1,0 +1,70 @@
+"""Turn recording on for this thread, and off again whatever happens."""
+
+import contextlib
+import gc
+import threading
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.nn.parameter import is_lazy
+
+from shardinit._torch import has_own_data, no_function_modes, replacing_trunc_normal, swap_contents_
+from shardinit.init import deferred_keys, trunc_normal_
+from shardinit.recording.dispatch_mode import Recorder
+from shardinit.recording.function_mode import AppearOnCpu
+from shardinit.recording.histories import StorageHistories
+
+_MAX_ESCAPED_BYTES = 64 * 2**20
+
+
+class _Current(threading.local):
+    histories: StorageHistories | None = None
+
+
+_CURRENT = _Current()
+
+
+def current_recording() -> StorageHistories | None:
+    """The recording that this thread is in."""
+    return _CURRENT.histories
+
+
+def is_recording() -> bool:
+    return _CURRENT.histories is not None
+
+
+@contextlib.contextmanager
+def recording(histories: StorageHistories) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        stack.callback(setattr, _CURRENT, "histories", _CURRENT.histories)
+        _CURRENT.histories = histories
+        if torch.get_default_device().type != "cpu":  # libraries ask, and skip their work on meta
+            stack.enter_context(torch.device("cpu"))
+        stack.enter_context(deferred_keys())
+        stack.enter_context(replacing_trunc_normal(trunc_normal_))
+        stack.enter_context(AppearOnCpu(histories))
+        stack.enter_context(Recorder(histories))
+        yield
+    if histories.refusal is not None:
+        raise histories.refusal
+
+
+def fill_escaped_constants(histories: StorageHistories, kept: set[UntypedStorage]) -> None:
+    """Give values to the constants that outlive a recording outside its model.
+
+    A cache, a closure, or a module that was imported meanwhile would otherwise keep meta tensors.
+    """
+    escaped = {*histories.states, *histories.borrowed} - kept - histories.adopted
+    escaped = {storage for storage in escaped if storage.nbytes() <= _MAX_ESCAPED_BYTES}
+    with no_function_modes():  # these are anyone's tensors, and some subclasses raise when asked
+        for found in gc.get_objects() if escaped else ():
+            if (
+                issubclass(type(found), Tensor)
+                and found.is_meta
+                and has_own_data(found)
+                and not is_lazy(found)
+                and found.untyped_storage() in escaped
+                and histories.is_known(found)
+            ):
+                swap_contents_(found, histories.values(found, "defer"))

@@ -1,0 +1,186 @@
+"""The function mode that shows recorded tensors as CPU tensors.
+
+Many initialisers skip their work on the meta device, and some conversions never reach a dispatch
+mode. Inside a handler this mode is off, so `is_meta` tells the truth there.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from shardinit._torch import map_leaves, no_modes
+from shardinit.recording.histories import RANDOM_INTO_REAL, StorageHistories
+
+Function = Callable[..., Any]
+_CPU = torch.device("cpu")
+_FROM_DATA = {torch.tensor: 0, torch.as_tensor: 0, torch.asarray: 0, Tensor.new_tensor: 1}
+
+
+class AppearOnCpu(TorchFunctionMode):
+    def __init__(self, histories: StorageHistories) -> None:
+        super().__init__()
+        self.histories = histories
+
+    def __torch_function__(
+        self,
+        func: Function,
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = dict(kwargs or {})
+        if func in _FROM_DATA:
+            return self.from_data(func, list(args), kwargs)
+        if args and isinstance(args[0], Tensor) and not args[0].is_meta:
+            return _ON_REAL.get(func, _plain)(self, func, *args, **kwargs)
+        if kwargs.get("device") is not None:
+            kwargs["device"] = _CPU  # materialize chooses the device
+        return _ON_RECORDED.get(func, _plain)(self, func, *args, **kwargs)
+
+    def from_data(self, func: Function, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        """On the meta device, torch would drop the data before any mode saw it."""
+        position = _FROM_DATA[func]
+        data = args[position] if len(args) > position else None
+        if isinstance(data, list | tuple):
+            with no_modes():
+                args[position] = map_leaves(
+                    data, Tensor, lambda t: self.histories.values(t, "A list of tensors")
+                )
+        is_recorded = isinstance(data, Tensor) and data.is_meta
+        return func(*args, **kwargs | {"device": "meta" if is_recorded else _CPU})
+
+
+def _plain(mode: AppearOnCpu, func: Function, /, *args: Any, **kwargs: Any) -> Any:
+    return func(*args, **kwargs)
+
+
+def _without_modes(mode: AppearOnCpu, func: Function, /, *args: Any, **kwargs: Any) -> Any:
+    with no_modes():
+        return func(*args, **kwargs)
+
+
+def _on_values(mode: AppearOnCpu, func: Function, tensor: Tensor, /, *args: Any) -> Any:
+    with no_modes():
+        return func(mode.histories.values(tensor, f"{func.__name__}()"), *args)
+
+
+def _on_memory(
+    mode: AppearOnCpu, func: Function, tensor: Tensor, /, *args: Any, **kwargs: Any
+) -> Any:
+    with no_modes():
+        return func(mode.histories.share(tensor, "numpy()"), *args, **kwargs)
+
+
+def _in_python(mode: AppearOnCpu, func: Function, tensor: Tensor, /, *args: Any) -> Tensor:
+    """`apply_` and `map_` loop over the elements, and skip a meta tensor."""
+    with no_modes():
+        purpose = f"{func.__name__}()"
+        others = map_leaves(args, Tensor, lambda other: mode.histories.values(other, purpose))
+        values = func(mode.histories.values(tensor, purpose), *others)
+    return tensor.copy_(values)
+
+
+def _tensor_split(mode: AppearOnCpu, func: Function, /, *args: Any, **kwargs: Any) -> Any:
+    def positions(tensor: Tensor) -> Any:
+        with no_modes():
+            return mode.histories.values(tensor, "tensor_split()").tolist()
+
+    rest = map_leaves(args[1:], Tensor, positions)
+    return func(args[0], *rest, **kwargs)
+
+
+def _format(mode: AppearOnCpu, func: Function, tensor: Tensor, spec: str) -> Any:
+    return _on_values(mode, func, tensor, spec) if spec else repr(tensor)
+
+
+def _to(mode: AppearOnCpu, func: Function, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    """A move returns the tensor itself, as one from the CPU to the CPU does."""
+    if args and isinstance(args[0], Tensor):
+        args = (args[0].dtype, *args[1:])
+    elif args and isinstance(args[0], str | int | torch.device):
+        args = ("meta", *args[1:])
+    if "device" in kwargs:
+        kwargs["device"] = "meta"
+    return func(tensor, *args, **kwargs)
+
+
+def _type(mode: AppearOnCpu, func: Function, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    result = func(tensor, *args, **kwargs)
+    if isinstance(result, str):
+        return result.replace(".meta.", ".")
+    return tensor if result.dtype == tensor.dtype else result
+
+
+def _index(mode: AppearOnCpu, func: Function, tensor: Tensor, index: Any, /, *values: Any) -> Any:
+    """Torch would put a list of positions on the meta device, without its data."""
+
+    def as_tensor(item: Any) -> Any:
+        if isinstance(item, list | tuple | range) or hasattr(item, "__array_interface__"):
+            positions = mode.from_data(torch.as_tensor, [item], {})
+            return positions if positions.numel() else positions.long()
+        return item
+
+    def is_position(item: Any) -> bool:
+        return not isinstance(item, Tensor | Sequence | slice) and item not in (None, ...)
+
+    if isinstance(index, list) and not all(map(is_position, index)) and len(index) < 32:
+        index = tuple(index)  # torch reads such a list as one index for each dim
+    index = tuple(map(as_tensor, index)) if isinstance(index, tuple) else as_tensor(index)
+    return func(tensor, index, *values)
+
+
+def _new(mode: AppearOnCpu, func: Function, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    if len(args) == 1 and not isinstance(args[0], int | torch.Size | Tensor):
+        return mode.from_data(Tensor.new_tensor, [tensor, *args], {})
+    return func(tensor, *args)
+
+
+def _set_data(mode: AppearOnCpu, func: Function, tensor: Tensor, data: Tensor) -> Any:
+    if data.is_meta and not tensor.is_meta:
+        mode.histories.refuse(RANDOM_INTO_REAL)
+    if tensor.is_meta and not data.is_meta:
+        with no_modes():
+            data = mode.histories.borrow(data)
+    return func(tensor, data)
+
+
+def _data_ptr(mode: AppearOnCpu, func: Function, tensor: Tensor) -> int:
+    """Equal only where eager addresses would be, for code that looks for ties. No valid address."""
+    return (id(tensor.untyped_storage()) << 48) + int(tensor.storage_offset()) * tensor.itemsize
+
+
+def _itself(
+    mode: AppearOnCpu, func: Function, tensor: Tensor, /, *args: Any, **kwargs: Any
+) -> Tensor:
+    return tensor
+
+
+_ON_RECORDED: dict[object, Function] = {
+    Tensor.device.__get__: lambda *_: _CPU,
+    Tensor.is_meta.__get__: lambda *_: False,  # type: ignore[attr-defined]
+    Tensor.is_cpu.__get__: lambda *_: True,  # type: ignore[attr-defined]
+    Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
+    Tensor.data_ptr: _data_ptr,
+    Tensor.tolist: _on_values,
+    Tensor.numpy: _on_memory,
+    Tensor.__array__: _on_memory,
+    Tensor.__format__: _format,
+    Tensor.to: _to,
+    Tensor.type: _type,
+    Tensor.new: _new,
+    Tensor.__getitem__: _index,
+    Tensor.__setitem__: _index,
+    **dict.fromkeys([Tensor.apply_, Tensor.map_, Tensor.map2_], _in_python),
+    **dict.fromkeys([Tensor.tensor_split, torch.tensor_split], _tensor_split),
+    **dict.fromkeys([Tensor.cpu, Tensor.cuda, Tensor.xpu], _itself),
+    **dict.fromkeys([Tensor.pin_memory, Tensor.share_memory_], _itself),
+}
+_ON_REAL: dict[object, Function] = {
+    Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
+    Tensor.__deepcopy__: _without_modes,
+    Tensor.__repr__: _without_modes,
+    Tensor.tolist: _without_modes,
+}

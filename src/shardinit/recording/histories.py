@@ -1,0 +1,208 @@
+"""The state of every meta storage during one recording."""
+
+from collections.abc import Callable, Iterable
+from typing import NoReturn
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from shardinit._torch import OpOverload, has_own_data, no_function_modes, operator
+from shardinit.errors import RecordingError
+from shardinit.layout import StridedRegion
+from shardinit.recipe import (
+    Call,
+    Constant,
+    Copy,
+    FullTensorOp,
+    Literal,
+    Step,
+    TensorSpec,
+    View,
+    Write,
+    evaluate,
+    unwritten_parts,
+)
+from shardinit.user_frame import user_line
+
+aten = torch.ops.aten
+
+RANDOM_INTO_REAL = (
+    "this writes values that are not known yet into a tensor that was made outside defer, and "
+    "that materialize would leave alone. Make the tensor inside defer, or clone it first."
+)
+
+Earlier = Callable[[UntypedStorage], Iterable[tuple[Tensor, View]]]
+"""Gives the tensors on a storage that an earlier recording knew, with their values."""
+
+
+class StorageHistories:
+    """The writes made so far to each meta storage.
+
+    Call it with the dispatch mode off, or its own ops are recorded.
+    """
+
+    def __init__(self, earlier: Earlier) -> None:
+        self.states: WeakKeyDictionary[UntypedStorage, Write] = WeakKeyDictionary()
+        # Meta storages that stand for real memory, which NumPy may still write to.
+        self.borrowed: WeakKeyDictionary[UntypedStorage, UntypedStorage] = WeakKeyDictionary()
+        self.adopted: set[UntypedStorage] = set()  # those that are older than this recording
+        self.edited: set[UntypedStorage] = set()  # those of them that it wrote to
+        self.refusal: RecordingError | None = None
+        self._earlier = earlier
+
+    def refuse(self, message: str) -> NoReturn:
+        """Raise now, and again when the recording ends, in case the constructor swallows it."""
+        error = RecordingError(f"{user_line()}: {message}")
+        self.refusal = self.refusal or error
+        raise error
+
+    def start(self, tensor: Tensor) -> None:
+        """Note that `tensor` has a new storage."""
+        self.states[tensor.untyped_storage()] = Write.nothing(tensor.dtype)
+
+    def adopt(self, tensor: Tensor, view: View) -> None:
+        """Note that `tensor` already holds the values of `view`."""
+        storage, region = tensor.untyped_storage(), StridedRegion.of(tensor)
+        self.adopted.add(storage)
+        if view.region == region and (_covers(region, tensor) or not region.is_nested):
+            self.states[storage] = view.state
+        elif region.is_nested:
+            self.states.setdefault(storage, Write.nothing(tensor.dtype))
+            self.write(tensor, Copy(view))
+            self.edited.discard(storage)
+
+    def borrow(self, real: Tensor) -> Tensor:
+        """A meta tensor that stands for `real`, and for the rest of its storage."""
+        storage = UntypedStorage(real.untyped_storage().nbytes(), device="meta")
+        self.borrowed[storage] = real.untyped_storage()
+        return _viewing(real, storage)
+
+    def share(self, tensor: Tensor, purpose: str) -> Tensor:
+        """A real tensor with the values of `tensor`. The recording sees writes to it."""
+        storage = tensor.untyped_storage()
+        if storage not in self.borrowed:
+            flat = StridedRegion.contiguous((storage.nbytes() // tensor.itemsize,))
+            everything = View(self.state(tensor), flat)
+            if everything.traits.needs_seed:
+                self.values(tensor, purpose)
+                self.refuse(f"{purpose} shares memory with random values. Clone the tensor first.")
+            self.borrowed[storage] = evaluate(everything).untyped_storage()
+        return _viewing(tensor, self.borrowed[storage])
+
+    def values(self, tensor: Tensor, purpose: str) -> Tensor:
+        """Compute `tensor` now. `purpose` names the caller in the error, if that cannot be done."""
+        if not tensor.is_meta:
+            return tensor
+        view = self.read(tensor)
+        if view.traits.needs_seed:
+            self.refuse(
+                f"{purpose} needs random values, but the seed is not known until materialize. "
+                "Keep them in tensors (torch.where can stand for a branch), take them from "
+                "Python's `random` with one seed on all ranks, or use rules=."
+            )
+        if unwritten_parts(view):
+            self.refuse(f"{purpose} reads elements that have no values. Write them first.")
+        return evaluate(view)
+
+    def made(self, tensor: Tensor) -> bool:
+        """Whether `tensor` is on a meta storage that this recording started."""
+        with no_function_modes():
+            if not tensor.is_meta or not has_own_data(tensor):
+                return False
+            storage = tensor.untyped_storage()
+        return storage not in self.adopted and (storage in self.states or storage in self.borrowed)
+
+    def is_known(self, tensor: Tensor) -> bool:
+        """Whether `values` would succeed."""
+        if not tensor.is_meta:
+            return True
+        view = self.read(tensor)
+        return not view.traits.needs_seed and not unwritten_parts(view)
+
+    def read(self, tensor: Tensor) -> View:
+        """`tensor` as it is now. Later writes do not change the result."""
+        if (real := self._real(tensor)) is not None:
+            snapshot = real.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+            view = View.of(Literal(snapshot), tuple(tensor.shape), tensor.dtype)
+        else:
+            view = View(self.state(tensor), StridedRegion.of(tensor))
+        if tensor.is_meta and tensor.is_conj():
+            view = _applied(
+                aten.conj_physical.default, view, TensorSpec(view.region.shape, view.dtype)
+            )
+        if tensor.is_meta and tensor.is_neg():
+            view = _applied(aten.neg.default, view, TensorSpec(view.region.shape, view.dtype))
+        return view
+
+    def write(self, tensor: Tensor, step: Step) -> None:
+        region = StridedRegion.of(tensor)
+        if region.numel == 0:
+            return
+        if isinstance(step, Constant):  # torch lets a constant into an expanded tensor
+            shape = (n if s else 1 for n, s in zip(region.shape, region.strides, strict=True))
+            region = region._replace(shape=tuple(shape))
+        if not region.is_nested or tensor.is_conj() or tensor.is_neg():
+            self.refuse("this writes through an overlapping or conjugated view. Clone it first.")
+        if (real := self._real(tensor)) is not None:
+            values = View.of(step, region.shape, tensor.dtype)
+            if not values.traits.needs_seed and not values.traits.has_unwritten:
+                region.view_of(real).copy_(evaluate(values))
+                return
+            self._stop_borrowing(tensor)
+        previous = self.state(tensor)
+        if _covers(region, tensor):
+            previous = Write.nothing(tensor.dtype)
+        storage = tensor.untyped_storage()
+        self.states[storage] = Write(tensor.dtype, region, step, previous)
+        if storage in self.adopted:
+            self.edited.add(storage)
+
+    def _real(self, tensor: Tensor) -> Tensor | None:
+        if not tensor.is_meta:
+            return tensor
+        storage = self.borrowed.get(tensor.untyped_storage())
+        return None if storage is None else _viewing(tensor, storage)
+
+    def _stop_borrowing(self, tensor: Tensor) -> None:
+        if not tensor.is_meta:
+            self.refuse(RANDOM_INTO_REAL)
+        storage = tensor.untyped_storage()
+        flat = tensor.new_empty(0, device="cpu").set_(self.borrowed.pop(storage).cpu())
+        self.states[storage] = self.read(flat).state
+
+    def state(self, tensor: Tensor) -> Write:
+        """The state of `tensor`'s storage, in `tensor`'s dtype."""
+        storage = tensor.untyped_storage()
+        if storage not in self.states:
+            reason = "reads a meta tensor that defer did not record"
+            self.states[storage] = Write.nothing(tensor.dtype, reason)
+            for known, view in self._earlier(storage):
+                self.adopt(known, view)
+        state = self.states[storage]
+        if state.dtype == tensor.dtype:
+            return state
+        if state.previous is None:
+            return Write(tensor.dtype, state.region, state.step, None)
+        size = storage.nbytes() - storage.nbytes() % max(tensor.itemsize, state.dtype.itemsize)
+        before = View(state, StridedRegion.contiguous((size // state.dtype.itemsize,)))
+        after = TensorSpec((size // tensor.itemsize,), tensor.dtype)
+        if all(isinstance(w.step, Constant) and w.step.is_zero for w in before.live):
+            return View.of(Constant(0), *after).state
+        return _applied(aten.view.dtype, before, after, dtype=tensor.dtype).state
+
+
+def _applied(op: OpOverload, view: View, result: TensorSpec, **options: object) -> View:
+    arguments = {"self": view, **options}
+    call = Call(operator(op), arguments, (result,), torch.get_default_dtype(), user_line())
+    return View.of(FullTensorOp(call, 0), *result)
+
+
+def _covers(region: StridedRegion, tensor: Tensor) -> bool:
+    return region.is_nested and region.numel * tensor.itemsize == tensor.untyped_storage().nbytes()
+
+
+def _viewing(like: Tensor, storage: UntypedStorage) -> Tensor:
+    """The elements of `storage` with the offset, shape, strides and dtype of `like`."""
+    blank = torch.empty(0, dtype=torch.uint8, device=storage.device).view(like.dtype)
+    return blank.set_(storage, like.storage_offset(), like.shape, like.stride()).data

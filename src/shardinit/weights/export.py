@@ -1,0 +1,78 @@
+"""Write a deferred model's initial weights as safetensors, one chunk at a time."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch import Tensor, nn
+
+from shardinit.adapters import ADAPTERS, Folder
+from shardinit.checkpoint import MAX_FILE_BYTES, Held, Lazy, TensorToWrite, write_folder
+from shardinit.errors import ConfigError
+from shardinit.layout import Piece
+from shardinit.model import persistent_tensors
+from shardinit.stream import STREAM_VERSION, Window
+from shardinit.weights.plan import plan_sources
+from shardinit.weights.sources import Source
+
+
+@dataclass(frozen=True)
+class Written:
+    files: list[str]
+    tensors: int
+    total_bytes: int
+
+
+@dataclass(frozen=True, eq=False)
+class _Drawn(Lazy):
+    source: Source
+    sizes: tuple[int, ...]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.sizes
+
+    def read_(self, out: Tensor, offsets: tuple[int, ...]) -> None:
+        self.source.fill_([Piece(out, Window(self.sizes, offsets))])
+
+
+def export_weights(
+    model: nn.Module,
+    folder: Path,
+    *,
+    seed: int,
+    max_file_bytes: int = MAX_FILE_BYTES,
+    force: bool = False,
+    progress: Callable[[int, int], object] = lambda nbytes, total: None,
+) -> Written:
+    """Write what `materialize(model, seed=seed)` would put into the model's state dict.
+
+    `progress` is given the bytes just written, and the total. The model stays deferred.
+    """
+    if not (tied := _tied_tensors(model, seed)):
+        name = type(model).__name__
+        raise ConfigError(f"{name} has no parameter or persistent buffer to export.")
+    contents = next(filter(None, (adapter.to_saved(model, tied) for adapter in ADAPTERS)), None)
+    contents = contents or Folder([names[0] for names in tied])
+    total = sum(tensor.nbytes for tensor in contents.tensors)
+    files = write_folder(
+        folder,
+        contents.tensors,
+        texts=contents.texts,
+        metadata={"shardinit_stream": str(STREAM_VERSION), "shardinit_seed": str(seed)},
+        force=force,
+        max_file_bytes=max_file_bytes,
+        advance=lambda nbytes: progress(nbytes, total),
+    )
+    return Written(files, len(contents.tensors), total)
+
+
+def _tied_tensors(model: nn.Module, seed: int) -> list[list[TensorToWrite]]:
+    """For each tensor, a copy under each of its names."""
+    planned = plan_sources(model, seed=seed).sources
+    sources = {name: source for target, source in planned for name in target.names}
+    tied: dict[int, list[TensorToWrite]] = {}
+    for name, tensor in persistent_tensors(model).items():
+        values = _Drawn(sources[name], tuple(tensor.shape)) if name in sources else Held(tensor)
+        tied.setdefault(id(tensor), []).append(TensorToWrite(name, tensor.dtype, values))
+    return list(tied.values())
