@@ -4,14 +4,12 @@ import random
 
 import numpy as np
 import torch
-from scipy import stats
 
 import shardinit
 from shardinit.layout import Piece
 from shardinit.weights.plan import plan
 from tests.support.bits import same_bits, tensors_of
-
-BUILDS = 3
+from tests.support.samples import ROUNDS, Samples
 
 
 def everything_in(model):
@@ -39,11 +37,16 @@ def materialized(build, seed=0, **options):
     return model
 
 
-def assert_like_eager(build, **options):
-    """The same tensors, ties and constants, the same distributions, and windows that fit."""
-    eager = [everything_in(seeded(build, seed)) for seed in range(BUILDS)]
+def assert_like_eager(build, reference=None, patience=24, **options):
+    """The same tensors, ties and constants, the same distributions, and windows that fit.
+
+    Torch runs `reference`, which is `build` unless a test plants a fault. A model is built 3 times,
+    up to `patience` times if it has a small random tensor, and more while a tensor is in doubt.
+    """
+    reference = reference or build
+    eager = [everything_in(seeded(reference, seed)) for seed in range(ROUNDS[0])]
     model = seeded(lambda: shardinit.defer(build))
-    sources = [plan(model, seed=seed, **options).sources for seed in range(BUILDS)]
+    sources = [plan(model, seed=seed, **options).sources for seed in range(ROUNDS[0])]
     shardinit.materialize(model, seed=0, **options)
     ours = everything_in(model)
 
@@ -56,12 +59,31 @@ def assert_like_eager(build, **options):
         )
         assert not mine.is_meta, name
         assert not theirs.is_leaf or mine.requires_grad == theirs.requires_grad, name
+    undecided = []
     for (target, source), *others in zip(*sources, strict=True):
         if target.name in ours and target.tensor.numel():
             _assert_windows_fit(target, source)
             mine = [target.tensor, *(_window(target, other) for _, other in others)]
-            _assert_alike(target.name, mine, [tensors[target.name] for tensors in eager])
+            theirs = [tensors[target.name] for tensors in eager]
+            samples = Samples(target.name, list(zip(mine, theirs, strict=True)))
+            if not samples.are_alike(patience):
+                undecided.append(samples)
+    if undecided:
+        _build_until_decided(undecided, build, reference, patience, options)
     return model
+
+
+def _build_until_decided(undecided, build, reference, patience, options):
+    model = seeded(lambda: shardinit.defer(build))
+    for seed in range(ROUNDS[0], ROUNDS[-1]):
+        theirs = everything_in(seeded(reference, seed))
+        ours = {pair[0].name: pair for pair in plan(model, seed=seed, **options).sources}
+        for samples in undecided:
+            samples.add(_window(*ours[samples.name]), theirs[samples.name])
+        if seed + 1 in ROUNDS:
+            undecided = [samples for samples in undecided if not samples.are_alike(patience)]
+            if not undecided:
+                return
 
 
 def _ties(tensors):
@@ -84,27 +106,3 @@ def _assert_windows_fit(target, source):
             box = [slice(0, size) for size in shape]
             box[dim] = slice(start, min(start + step, shape[dim]))
             assert same_bits(_window(target, source, box), target.tensor[tuple(box)]), target.name
-
-
-def _assert_alike(name, ours, theirs):
-    if all(same_bits(theirs[0], other) for other in theirs[1:]):
-        assert all(same_bits(mine, theirs[0]) for mine in ours), f"{name} is not the eager constant"
-        return
-    ours, theirs = _stacked(ours), _stacked(theirs)
-    fixed, ours_fixed = (theirs == theirs[0]).all(0), (ours == ours[0]).all(0)
-    pool = theirs[:, ~fixed]
-    if len(np.unique(pool[:, :4096])) > 0.9 * pool[:, :4096].size:  # so none is equal by chance
-        assert (fixed == ours_fixed).all(), f"{name} is random in other places"
-        assert (ours[0, fixed] == theirs[0, fixed]).all(), f"{name} has other constants"
-        ours, theirs = ours[:, ~fixed], pool
-    stride = max(1, ours.size // 30_000) | 1
-    ours, theirs = ours.ravel()[::stride], theirs.ravel()[::stride]
-    distinct = len(np.unique(theirs))  # a repeated draw is no more evidence than one
-    count = distinct if 50 < distinct < len(theirs) or distinct <= BUILDS + 1 else len(theirs)
-    distance = stats.ks_2samp(ours, theirs, method="asymp").statistic
-    assert distance < 3.2 * (2 / count) ** 0.5, f"{name} has another distribution"  # p < 1e-8
-
-
-def _stacked(tensors):
-    real = [torch.view_as_real(t) if t.is_complex() else t for t in tensors]
-    return np.stack([t.detach().double().reshape(-1).numpy() for t in real])

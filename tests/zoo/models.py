@@ -1,6 +1,7 @@
 """A small model of each transformers type, built from its default config with no download.
 
 Each line of `types.txt` has a type, and which of its sizes must stay for it to build.
+Each line of `left_out.txt` has a type that is not compared, and why.
 """
 
 import copy
@@ -9,9 +10,16 @@ from pathlib import Path
 import transformers
 from transformers.models.auto import modeling_auto
 
-TYPES = dict(
-    line.split() for line in Path(__file__).with_name("types.txt").read_text().splitlines()
-)
+
+def _table(name):
+    lines = Path(__file__).with_name(name).read_text().splitlines()
+    return dict(line.split(maxsplit=1) for line in lines)
+
+
+TYPES = _table("types.txt")
+LEFT_OUT = _table("left_out.txt")
+
+PATIENCE = 8  # builds of a model that has a tiny random tensor: more would take too long
 
 _LIMITS = {
     "depth": {
@@ -44,7 +52,7 @@ _TASKS = (
 
 def constructor(model_type):
     """A function that builds the type's model, with a head if it has one."""
-    model_class = _model_class(model_type)
+    model_class = class_of(model_type)
     limits = {
         field: limit
         for group, fields_by_limit in _LIMITS.items()
@@ -60,14 +68,15 @@ def constructor(model_type):
     return lambda: model_class(copy.deepcopy(config))
 
 
-def _model_class(model_type):
+def class_of(model_type):
+    """The class that an `AutoModel` has for the type, or None."""
     tables = [f"MODEL_FOR_{task}_MAPPING_NAMES" for task in _TASKS.split()]
     tables.append("MODEL_MAPPING_NAMES")
     tables += [n for n in dir(modeling_auto) if n.startswith("MODEL_") and n.endswith("ING_NAMES")]
     for table in tables:
         if found := getattr(modeling_auto, table).get(model_type):
-            return getattr(transformers, found if isinstance(found, str) else found[0])
-    raise LookupError(model_type)
+            return getattr(transformers, found if isinstance(found, str) else found[0], None)
+    return None
 
 
 def _limit(config, limits):
