@@ -1,12 +1,13 @@
 """Pretrained models for tests."""
 
-import pytest
 from huggingface_hub import constants, errors, snapshot_download
+
+from tests.support.needs import missing
 
 
 def need_from_hub(name):
-    """Fetch a model into the hub's cache. Skip the test only if the hub cannot be reached."""
+    """Fetch a model into the hub's cache. If the hub cannot be reached, skip, or fail in CI."""
     try:
         return snapshot_download(name, allow_patterns=["config.json", "model.safetensors"])
     except (errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled) as error:
-        pytest.skip(f"{name} is not cached, and {constants.ENDPOINT} cannot be reached: {error}")
+        missing(f"{name} is not cached, and {constants.ENDPOINT} cannot be reached: {error}")

@@ -8,9 +8,15 @@ import transformers
 import shardinit
 from tests.checkpoint.hub import need_from_hub
 from tests.docs.blocks import ROOT, run_page
+from tests.support.needs import needs
 
 # tests/integrations/torchrec runs the TorchRec guide, where that library is installed.
 GUIDES = sorted({path.name for path in (ROOT / "docs/guides").glob("*.md")} - {"torchrec.md"})
+LIBRARIES = {
+    "accelerate.md": "accelerate",
+    "fabric.md": "lightning_fabric",
+    "trainer.md": "accelerate",
+}
 
 
 @pytest.fixture(scope="module")
@@ -22,8 +28,16 @@ def unsharded_fingerprint():
     return shardinit.fingerprint(model)
 
 
-@pytest.mark.parametrize("name", GUIDES)
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.integration] if name in LIBRARIES else [])
+        for name in GUIDES
+    ],
+)
 def test_a_guides_model_trains(name, tmp_path, unsharded_fingerprint):
+    if name in LIBRARIES:
+        needs(LIBRARIES[name])
     if name == "transformers.md":
         need_from_hub("HuggingFaceTB/SmolLM2-135M-Instruct")
     training, *others = run_page(f"docs/guides/{name}", tmp_path)

@@ -2,15 +2,18 @@
 
 import os
 import re
+import sys
 from types import SimpleNamespace
 
 import pytest
 
 from shardinit.stream import Bits, TruncNormal, Uniform
 from tests.kernels.cases import Case
+from tests.support.needs import needs
 from tests.support.ranks import run_alone
 
-triton = pytest.importorskip("triton")
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton is built for Linux only")
+triton = needs("triton")
 
 TARGETS = {"sm_90": ("cuda", 90, 32), "gfx942": ("hip", "gfx942", 64)}
 # Triton would specialise on each of these: 1, multiples of 16, and integers of 32 or 64 bits.

@@ -1,6 +1,7 @@
 """The Triton kernel in Triton's interpreter, against the definition."""
 
 import multiprocessing
+import sys
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 
@@ -15,8 +16,10 @@ from shardinit.kernels.backends import kernel_for
 from shardinit.kernels.gpu.geometry import geometry_of
 from shardinit.stream import Bits
 from tests.kernels.cases import DRAWS, Case, around_extreme_words, cases, first_difference
+from tests.support.needs import needs
 
-pytest.importorskip("triton", minversion="3.9", reason="older interpreters do not fuse tl.fma")
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton is built for Linux only")
+needs("triton", "3.9")  # older interpreters do not fuse tl.fma
 
 LAYOUTS = {
     "aligned": Case((5000,), (1,), (1,), start=2**34 - 2500),

@@ -187,7 +187,9 @@ def test_a_flattened_dtensor_has_real_stripes(rank):
         mesh = init_device_mesh("cpu", (2, 2))
         try:
             flat = spread((2, 4, 4), mesh, Shard(1), Shard(2)).view(32)
-        except RuntimeError:
+        except RuntimeError as error:
+            if torch.__version__ >= "2.13" or "flatten" not in str(error):
+                raise
             pytest.skip("this torch cannot flatten sharded dims")
         pieces = layout_of(flat).pieces
         assert sum(p.tensor.numel() for p in pieces) == 8

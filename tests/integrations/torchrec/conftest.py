@@ -9,11 +9,20 @@ from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import wait
 
 import pytest
+import torch
 import torch.distributed as dist
 
+from tests.support.needs import Module
 from tests.support.ranks import run_ranks
 
-collect_ignore_glob = [] if importlib.util.find_spec("torchrec") else ["test_*.py"]
+
+def pytest_pycollect_makemodule(module_path, parent):
+    module = Module.from_parent(parent, path=module_path)
+    module.libraries = ["torchrec"]
+    module.add_marker(pytest.mark.integration)
+    if not torch.__version__.startswith("2.13.") and not importlib.util.find_spec("torchrec"):
+        module.add_marker(pytest.mark.skip(reason="the pinned TorchRec needs torch 2.13"))
+    return module
 
 
 def _serve(pipes):
