@@ -2,27 +2,38 @@
 PYTHON ?= python3
 TORCH ?= 2.13.0
 VENV ?= .venv
+WORKERS ?= 2
 OLDEST_PYTHON ?= python3.11
 NEWEST_PYTHON ?= python3.13
 
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
+REQUIREMENTS := $(wildcard requirements/*.txt)
 # Each release of TorchRec works with one release of torch.
-REQUIREMENTS := $(filter-out $(if $(filter 2.13.%,$(TORCH)),,requirements/torchrec%), \
-	$(wildcard requirements/*.txt))
-NO_DEPS := $(filter %.no-deps.txt,$(REQUIREMENTS))
-WITH_DEPS := $(filter-out $(NO_DEPS),$(REQUIREMENTS))
+INTEGRATIONS := $(filter-out $(if $(filter 2.13.%,$(TORCH)),,requirements/integrations/torchrec%), \
+	$(wildcard requirements/integrations/*.txt))
 
-.PHONY: help demo test lint sweep zoo bench versions oldest newest packages clean
+# Install a list of requirement files: each *.no-deps.txt last, and without its dependencies.
+define install
+$(PIP) torch==$(TORCH) $(addprefix -r ,$(filter-out %.no-deps.txt,$1))
+$(PIP) --no-deps $(addprefix -r ,$(filter %.no-deps.txt,$1))
+endef
+
+.PHONY: help demo test integrations lint sweep zoo bench versions oldest newest packages clean
 
 help:
-	@grep -hE '^[a-z]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 12
+	@grep -hE '^[a-z]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 14
 
 demo: $(VENV)/.package ## Check that 1, 2 and 3 ranks give one model the same bits
 	$(BIN)/shardinit verify
 
-test: $(VENV)/.tests ## Run the test suite
-	$(BIN)/pytest
+# A file stays on one worker, so that its fixtures are set up once.
+test: $(VENV)/.tests ## Run the test suite, except the integrations
+	$(BIN)/pytest -n $(WORKERS) --dist loadfile
+
+# One worker: these tests keep the cores busy with their ranks.
+integrations: $(VENV)/.integrations ## Install TorchRec and other heavy libraries, and test with them
+	$(BIN)/pytest -m "integration and not sweep"
 
 lint: $(VENV)/.tests ## Check style, types and import layers
 	$(BIN)/ruff check .
@@ -34,7 +45,7 @@ sweep: $(VENV)/.tests ## Run the long tests, except the zoo
 	$(BIN)/pytest -m sweep --ignore tests/zoo
 
 zoo: $(VENV)/.tests ## Compare every transformers model type with eager construction
-	$(BIN)/pytest -m sweep tests/zoo
+	$(BIN)/pytest -n $(WORKERS) --dist worksteal -m sweep tests/zoo
 
 bench: $(VENV)/.tests ## Measure shardinit and its peers, and update docs/performance.md
 	$(BIN)/python -m benchmarks
@@ -42,10 +53,10 @@ bench: $(VENV)/.tests ## Measure shardinit and its peers, and update docs/perfor
 versions: oldest newest ## Run the suite on the oldest and the newest torch (several GB each)
 
 oldest:
-	$(MAKE) test VENV=.venv-oldest TORCH=2.11.0 PYTHON=$(OLDEST_PYTHON)
+	$(MAKE) test integrations VENV=.venv-oldest TORCH=2.11.0 PYTHON=$(OLDEST_PYTHON)
 
 newest:
-	$(MAKE) test VENV=.venv-newest TORCH=2.16.0 PYTHON=$(NEWEST_PYTHON)
+	$(MAKE) test integrations VENV=.venv-newest TORCH=2.16.0 PYTHON=$(NEWEST_PYTHON)
 
 packages: ## Install a wheel, an sdist and a git URL of HEAD into clean venvs, and run each
 	PYTHON=$(PYTHON) TORCH=$(TORCH) tools/check_packages.sh
@@ -62,9 +73,13 @@ $(VENV)/.package: $(VENV)/.runtime pyproject.toml CMakeLists.txt $(wildcard nati
 	$(PIP) --no-build-isolation --no-deps --editable .
 	touch $@
 
-$(VENV)/.tests: $(WITH_DEPS) $(NO_DEPS) | $(VENV)/.package
-	$(PIP) torch==$(TORCH) $(addprefix -r ,$(WITH_DEPS))
-	$(PIP) --no-deps $(addprefix -r ,$(NO_DEPS))
+$(VENV)/.tests: $(REQUIREMENTS) | $(VENV)/.package
+	$(call install,$(REQUIREMENTS))
+	touch $@
+
+# The suite's own requirements are given again, so that no library moves their pins.
+$(VENV)/.integrations: $(INTEGRATIONS) $(VENV)/.tests
+	$(call install,$(REQUIREMENTS) $(INTEGRATIONS))
 	touch $@
 
 include native/checks.mk

@@ -129,7 +129,9 @@ class ReadsInBackward(torch.autograd.Function):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
-    "run", [lambda y, x: y.backward(), lambda y, x: torch.autograd.grad(y, x)], ids=str
+    "run",
+    [lambda y, x: y.backward(), lambda y, x: torch.autograd.grad(y, x)],
+    ids=["backward", "grad"],
 )
 def test_syncs_in_a_custom_backward_are_found(run, device):
     x = torch.ones(3, device=device, requires_grad=True)
