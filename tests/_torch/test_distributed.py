@@ -65,7 +65,11 @@ def _groups():
     with _torch.naming_groups("ours"):
         group = dist.new_group([0], use_local_synchronization=True)
     tensor = sharded_tensor.empty(ChunkShardingSpec(0, ["rank:0/cpu"]), 2, process_group=group)
-    return group.group_name, isinstance(tensor, _torch.ShardedTensor), _torch.group_of(tensor) is group
+    return (
+        group.group_name,
+        isinstance(tensor, _torch.ShardedTensor),
+        _torch.group_of(tensor) is group,
+    )
 
 
 def test_a_group_takes_our_name_and_a_sharded_tensor_knows_its_group():

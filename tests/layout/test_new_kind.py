@@ -33,7 +33,9 @@ def _fingerprints():
     tables = Columns(), torch.empty(8, 6)
     for table in tables:
         init.xavier_normal_(table, key=Key(0, "table"))
-        shardinit.init_rows_(table, torch.tensor([2, 5]), torch.nn.init.uniform_, key=Key(1, "rows"))
+        shardinit.init_rows_(
+            table, torch.tensor([2, 5]), torch.nn.init.uniform_, key=Key(1, "rows")
+        )
     return [shardinit.fingerprint(table) for table in tables]
 
 

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 import shardinit
-from shardinit.cli.plan import plan
 from shardinit.layout import Piece
+from shardinit.weights import plan_sources
 from tests.support.bits import same_bits, tensors_of
 from tests.support.samples import ROUNDS, Samples
 
@@ -46,7 +46,7 @@ def assert_like_eager(build, reference=None, patience=24, **options):
     reference = reference or build
     eager = [everything_in(seeded(reference, seed)) for seed in range(ROUNDS[0])]
     model = seeded(lambda: shardinit.defer(build))
-    sources = [plan(model, seed=seed, **options).sources for seed in range(ROUNDS[0])]
+    sources = [plan_sources(model, seed=seed, **options).sources for seed in range(ROUNDS[0])]
     shardinit.materialize(model, seed=0, **options)
     ours = everything_in(model)
 
@@ -77,7 +77,7 @@ def _build_until_decided(undecided, build, reference, patience, options):
     model = seeded(lambda: shardinit.defer(build))
     for seed in range(ROUNDS[0], ROUNDS[-1]):
         theirs = everything_in(seeded(reference, seed))
-        ours = {pair[0].name: pair for pair in plan(model, seed=seed, **options).sources}
+        ours = {pair[0].name: pair for pair in plan_sources(model, seed=seed, **options).sources}
         for samples in undecided:
             samples.add(_window(*ours[samples.name]), theirs[samples.name])
         if seed + 1 in ROUNDS:

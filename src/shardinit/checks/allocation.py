@@ -56,10 +56,24 @@ def empty(
     dtype: torch.dtype | None = None,
     device: torch.device | str | int | None = None,
 ) -> Tensor:
-    """`torch.empty`, for every unquantised dtype in deterministic mode too.
+    """Allocate as `torch.empty` does, for every unquantised dtype in deterministic mode too.
 
-    There it holds NaN, the largest integer, True, or zeros for bits and packed types, unless
-    `torch.utils.deterministic.fill_uninitialized_memory` is off.
+    Args:
+        *size: The shape, as integers or as one sequence.
+        dtype: The dtype. By default, torch's.
+        device: The device. By default, torch's.
+
+    Returns:
+        A new tensor. In deterministic mode it holds NaN, the largest integer, True, or zeros for
+        bits and packed types, unless `torch.utils.deterministic.fill_uninitialized_memory` is off.
+
+    Raises:
+        ValueError: If `dtype` is quantised.
+
+    Example:
+        >>> with shardinit.deterministic():
+        ...     shardinit.empty(2, dtype=torch.bits8).view(torch.uint8).tolist()
+        [0, 0]
     """
     if dtype in _QUANTISED:
         raise ValueError(f"dtype {dtype} is quantised, and needs a scale. Use an integer dtype.")
@@ -75,9 +89,25 @@ def empty(
 
 @contextlib.contextmanager
 def deterministic(*, fill: bool = True) -> Iterator[DeterministicMode]:
-    """Turn deterministic algorithms on, and make torch's allocations behave like `empty`.
+    """A context with deterministic algorithms, in which torch's allocations behave like `empty`.
 
-    `fill=False` keeps the algorithms and skips the fills. The settings are restored on exit.
+    The settings are restored on exit.
+
+    Args:
+        fill: If false, keep the algorithms, and skip the fills of new memory.
+
+    Yields:
+        An object whose `filled_bytes` counts the bytes filled in the block so far.
+
+    Raises:
+        TypeError: If `fill` is no bool.
+
+    Example:
+        >>> with shardinit.deterministic() as mode:
+        ...     torch.empty(2)
+        tensor([nan, nan])
+        >>> mode.filled_bytes
+        8
     """
     if not isinstance(fill, bool):
         raise TypeError(f"fill must be True or False, not {fill!r}.")

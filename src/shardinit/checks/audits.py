@@ -16,9 +16,19 @@ from shardinit.model import slots, state_dict_tensors
 
 @dataclass(frozen=True, order=True)
 class Finding:
-    """A fault in one tensor.
+    """A fault that `audit` found in one tensor.
 
-    `kind` is "meta", "nan", "duplicate_shards", "replica_mismatch" or "outliers".
+    Attributes:
+        name: The tensor's dotted name.
+        kind: "meta" (it has no values), "nan", "duplicate_shards" (different parts hold the same
+            bytes), "replica_mismatch" (copies of one part differ) or "outliers" (some values lie
+            far outside the rest).
+        detail: What was seen, in words.
+
+    Example:
+        >>> (finding,) = shardinit.audit(nn.Embedding(4, 4, device="meta"))
+        >>> print(finding)
+        weight: meta: it has no values
     """
 
     name: str
@@ -30,11 +40,29 @@ class Finding:
 
 
 def audit(model: nn.Module, *, process_group: ProcessGroup | None = None) -> list[Finding]:
-    """The faults in a model's parameters and buffers, sorted, and the same on every rank.
+    """Look for the usual faults of initialisation in any model's parameters and buffers.
 
-    All ranks of the model's meshes and DDP groups must call it. `process_group` brings in more
-    ranks, such as those that hold copies of a plain model.
-    Scratch is bounded, and the collectives grow only with the number of meshes.
+    All ranks of the model's meshes and DDP groups must call it. Scratch memory is bounded, and
+    the collectives grow only with the number of meshes.
+
+    Args:
+        model: A model, sharded or not, however it got its values.
+        process_group: More ranks to bring in, such as those that hold copies of a plain model.
+
+    Returns:
+        A `Finding` for each fault, sorted, and the same on every rank.
+
+    Raises:
+        TypeError: If `model` is no module, or `process_group` no group that this rank is in.
+        ValueError: If the ranks of a mesh hold tensors of different names or shapes on it.
+
+    Example:
+        >>> model = nn.Linear(4, 4)
+        >>> shardinit.audit(model)
+        []
+        >>> model.bias.data[0] = torch.nan
+        >>> shardinit.audit(model)
+        [Finding(name='bias', kind='nan', detail='1 of 4 values are NaN')]
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")

@@ -30,11 +30,28 @@ class _Summary:
 def fingerprint(
     module_or_tensor: nn.Module | Tensor, /, *, process_group: ProcessGroup | None = None
 ) -> str:
-    """A versioned string for the names, dtypes, shapes and bits of `state_dict()`, or of a tensor.
+    """Hash the names, dtypes, global shapes and bits of a `state_dict()`, or of one tensor.
 
-    It is the same for every layout and on every rank. All ranks that hold a shard must call it.
-    `process_group` brings in more ranks, such as other pipeline stages with their tensors.
-    Scratch is bounded, and the collectives grow only with the number of meshes.
+    All ranks that hold a shard must call it. No tensor is gathered: scratch memory is bounded, and
+    the collectives grow only with the number of meshes.
+
+    Args:
+        module_or_tensor: A model or a tensor, sharded or not.
+        process_group: More ranks to bring in, such as other pipeline stages with their tensors.
+
+    Returns:
+        A versioned string, the same for every layout and on every rank.
+
+    Raises:
+        UninitializedError: If a tensor is on the meta device, or lazy.
+        TypeError: If an argument has the wrong type, a tensor is sparse, quantised, nested or a
+            wrapper subclass, or this rank is not in `process_group`.
+        ValueError: If ranks disagree on the tensors' names, dtypes or shapes, or this rank is
+            outside a tensor's mesh and no rank of `process_group` is inside.
+
+    Example:
+        >>> shardinit.fingerprint(torch.arange(6.0).view(2, 3))
+        'v1:1618ef665384e10a822a620f0e622d6a'
     """
     tensors = _tensors_of(module_or_tensor)
     everyone = ranks_of((tensors[name] for name in sorted(tensors)), [process_group])

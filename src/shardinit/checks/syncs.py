@@ -34,7 +34,19 @@ _CUDA_WARNING = "called a synchronizing CUDA operation"
 
 @dataclass(frozen=True)
 class Sync:
-    """An op that makes the host wait, and the nearest line outside torch that led to it."""
+    """An op that makes the host wait for a device, and the line of your code that led to it.
+
+    Attributes:
+        op: The op's name, such as "item" or "nonzero".
+        filename: The nearest file outside torch, NumPy, shardinit and the standard library.
+        lineno: The line in that file.
+
+    Example:
+        >>> with shardinit.detect_syncs(device="cpu") as syncs:
+        ...     value = torch.ones(1).item()
+        >>> syncs[0].op, syncs[0].lineno
+        ('item', 2)
+    """
 
     op: str
     filename: str
@@ -46,10 +58,26 @@ class Sync:
 
 @contextlib.contextmanager
 def detect_syncs(*, device: _Device = None) -> Iterator[list[Sync]]:
-    """Yield a list that collects this thread's host syncs, forward and backward.
+    """A context that lists the ops that make the host wait for a device, as `.item()` does.
 
-    Only tensors on `device`'s type count. That is the accelerator if there is one; otherwise CPU
-    tensors stand for device tensors.
+    It watches this thread, and the backward passes that it starts.
+
+    Args:
+        device: Only tensors on this type of device count. By default, the accelerator. With none,
+            CPU tensors are watched as if they were on one.
+
+    Yields:
+        A list that gains a `Sync` for each such op.
+
+    Raises:
+        ValueError: If `device` is not available here.
+
+    Example:
+        >>> x = torch.arange(4.0)
+        >>> with shardinit.detect_syncs(device="cpu") as syncs:
+        ...     total = x[x > 1].sum().item()
+        >>> [sync.op for sync in syncs]
+        ['index', 'item']
     """
     syncs: list[Sync] = []
     with _watching(syncs.append, device):
@@ -61,7 +89,29 @@ def forbid_syncs(function: F, /, *, device: _Device = None) -> F: ...
 @overload
 def forbid_syncs(*, device: _Device = None) -> "_Forbidding": ...
 def forbid_syncs(function: Callable[..., Any] | None = None, /, *, device: _Device = None) -> Any:
-    """Raise `SyncError` at the first host sync. A context manager or a decorator."""
+    """Raise at the first op that makes the host wait for a device. A context or a decorator.
+
+    It watches this thread, and the backward passes that it starts.
+
+    Args:
+        function: The function to guard, when used as `@forbid_syncs`.
+        device: Only tensors on this type of device count. By default, the accelerator. With none,
+            CPU tensors are watched as if they were on one.
+
+    Returns:
+        The guarded function or, without `function`, a context manager that also decorates.
+
+    Raises:
+        SyncError: At the first host sync, with its op and line.
+        TypeError: If `function` is not callable, or is a class, a generator or a coroutine.
+        ValueError: If `device` is not available here.
+
+    Example:
+        >>> with shardinit.forbid_syncs(device="cpu"):
+        ...     torch.ones(4).sum().item()
+        Traceback (most recent call last):
+        shardinit.errors.SyncError: ...: item makes the host wait for the device. ...
+    """
     return _Forbidding(device) if function is None else _Forbidding(device)(function)
 
 

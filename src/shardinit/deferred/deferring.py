@@ -29,10 +29,32 @@ M = TypeVar("M", bound=nn.Module)
 
 
 def defer(build: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-    """Return `build(*args, **kwargs)`: a module whose meta tensors remember their recipes.
+    """Build a model on the meta device, and record how each tensor gets its values.
 
-    Nothing is allocated. Given a deferred module, `build` may edit or extend it.
-    Raises `RecordingError`, with the line, for what cannot be replayed.
+    Nothing is allocated. `materialize` later computes this rank's part of each tensor.
+
+    Args:
+        build: A class or function that makes the model. Given a deferred module, it may edit or
+            extend that instead.
+        *args: Passed to `build`.
+        **kwargs: Passed to `build`.
+
+    Returns:
+        `build(*args, **kwargs)`, whose meta tensors remember the steps that fill them.
+
+    Raises:
+        TypeError: If `build` is a model already or not callable, or neither returns a module nor
+            is given one.
+        RecordingError: If `build` does something that cannot be replayed. The message names the
+            line or the tensor.
+
+    Example:
+        >>> model = shardinit.defer(nn.Linear, 8, 4)
+        >>> model.weight.is_meta
+        True
+        >>> report = shardinit.materialize(model, seed=0)
+        >>> model.weight.is_meta
+        False
     """
     if isinstance(build, nn.Module) or not callable(build):
         raise TypeError(
@@ -74,10 +96,28 @@ def defer(build: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
 
 
 def prefix(module: M, name: str) -> M:
-    """Put `name` and a dot before the names of a deferred module's draws, and return the module.
+    """Rename the random draws of a deferred module, so that it is no copy of another.
 
-    With the module's place in the final model as `name`, its values are those that it would have
-    had if the whole model had been deferred at once.
+    A draw's values follow from the seed and its tensor's name, so equal modules that were
+    deferred apart would get equal values.
+
+    Args:
+        module: A result of `defer`.
+        name: Goes, with a dot, before the name of each draw. If it is the module's path in the
+            final model, the values are those of deferring the whole model at once.
+
+    Returns:
+        `module`, changed in place.
+
+    Raises:
+        ValueError: If `name` is empty or no string, or `module` is not deferred.
+
+    Example:
+        >>> student = shardinit.defer(nn.Linear, 8, 8)
+        >>> teacher = shardinit.prefix(shardinit.defer(nn.Linear, 8, 8), "teacher")
+        >>> report = shardinit.materialize(nn.ModuleList([student, teacher]), seed=0)
+        >>> torch.equal(student.weight, teacher.weight)
+        False
     """
     if not isinstance(name, str) or not name:
         raise ValueError(f"name must be a dotted name, such as 'encoder', not {name!r}.")

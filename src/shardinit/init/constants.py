@@ -15,7 +15,25 @@ from shardinit.stream import Key, Window
 def constant_(
     tensor: Tensor, val: float, *, key: Key | None = None, window: Window | None = None
 ) -> Tensor:
-    """Fill `tensor` with `val`."""
+    """Fill `tensor` with `val`.
+
+    Args:
+        tensor: A plain tensor, `DTensor` or `ShardedTensor`. Only this rank's part is written.
+        val: A number.
+        key: Ignored, since nothing is random.
+        window: Where a plain `tensor` lies in a larger one.
+
+    Returns:
+        `tensor`.
+
+    Raises:
+        TypeError: If an argument has the wrong type.
+        ValueError: If `window` does not fit.
+
+    Example:
+        >>> shardinit.init.constant_(torch.empty(2), 0.5).tolist()
+        [0.5, 0.5]
+    """
     if not isinstance(val, Number | Tensor):
         raise TypeError(f"val must be a number, not {val!r}.")
     with overwriting(tensor, key, window) as layout:
@@ -25,12 +43,46 @@ def constant_(
 
 
 def ones_(tensor: Tensor, *, key: Key | None = None, window: Window | None = None) -> Tensor:
-    """Fill `tensor` with 1."""
+    """Fill `tensor` with 1.
+
+    Args:
+        tensor: A plain tensor, `DTensor` or `ShardedTensor`. Only this rank's part is written.
+        key: Ignored, since nothing is random.
+        window: Where a plain `tensor` lies in a larger one.
+
+    Returns:
+        `tensor`.
+
+    Raises:
+        TypeError: If an argument has the wrong type.
+        ValueError: If `window` does not fit.
+
+    Example:
+        >>> shardinit.init.ones_(torch.empty(2)).tolist()
+        [1.0, 1.0]
+    """
     return constant_(tensor, 1, key=key, window=window)
 
 
 def zeros_(tensor: Tensor, *, key: Key | None = None, window: Window | None = None) -> Tensor:
-    """Fill `tensor` with 0."""
+    """Fill `tensor` with 0.
+
+    Args:
+        tensor: A plain tensor, `DTensor` or `ShardedTensor`. Only this rank's part is written.
+        key: Ignored, since nothing is random.
+        window: Where a plain `tensor` lies in a larger one.
+
+    Returns:
+        `tensor`.
+
+    Raises:
+        TypeError: If an argument has the wrong type.
+        ValueError: If `window` does not fit.
+
+    Example:
+        >>> shardinit.init.zeros_(torch.empty(2)).tolist()
+        [0.0, 0.0]
+    """
     with overwriting(tensor, key, window) as layout:
         for piece in layout.pieces:
             piece.tensor.zero_()
@@ -38,7 +90,24 @@ def zeros_(tensor: Tensor, *, key: Key | None = None, window: Window | None = No
 
 
 def eye_(tensor: Tensor, *, key: Key | None = None, window: Window | None = None) -> Tensor:
-    """Fill a matrix with the identity."""
+    """Fill a matrix with the identity.
+
+    Args:
+        tensor: A plain tensor, `DTensor` or `ShardedTensor`. Only this rank's part is written.
+        key: Ignored, since nothing is random.
+        window: Where a plain `tensor` lies in a larger one.
+
+    Returns:
+        `tensor`.
+
+    Raises:
+        TypeError: If an argument has the wrong type.
+        ValueError: If `tensor` is no matrix, its elements share memory, or `window` does not fit.
+
+    Example:
+        >>> shardinit.init.eye_(torch.empty(1, 3), window=shardinit.Window((3, 3), (1, 0))).tolist()
+        [[0.0, 1.0, 0.0]]
+    """
     with overwriting(tensor, key, window) as layout:
         if len(layout.global_shape) != 2:
             raise ValueError(f"tensor must have 2 dims, but its shape is {layout.global_shape}.")
@@ -52,7 +121,26 @@ def eye_(tensor: Tensor, *, key: Key | None = None, window: Window | None = None
 def dirac_(
     tensor: Tensor, groups: int = 1, *, key: Key | None = None, window: Window | None = None
 ) -> Tensor:
-    """Fill a convolution's weight so that each of its `groups` passes its input through."""
+    """Fill a convolution's weight so that each of its `groups` passes its input through.
+
+    Args:
+        tensor: A plain tensor, `DTensor` or `ShardedTensor`. Only this rank's part is written.
+        groups: The convolution's number of groups.
+        key: Ignored, since nothing is random.
+        window: Where a plain `tensor` lies in a larger one.
+
+    Returns:
+        `tensor`.
+
+    Raises:
+        TypeError: If an argument has the wrong type.
+        ValueError: If `tensor` does not have 3, 4 or 5 dims, its elements share memory, `groups` is
+            no positive integer that divides dim 0, or `window` does not fit.
+
+    Example:
+        >>> shardinit.init.dirac_(torch.empty(1, 1, 3)).tolist()
+        [[[0.0, 1.0, 0.0]]]
+    """
     with overwriting(tensor, key, window) as layout:
         shape = layout.global_shape
         if len(shape) not in (3, 4, 5):

@@ -34,7 +34,31 @@ def uniform_(
     key: Key | None = None,
     window: Window | None = None,
 ) -> Tensor:
-    """Fill `tensor` uniformly, strictly between `a` and `b`."""
+    """Fill `tensor` uniformly, strictly between `a` and `b`.
+
+    Args:
+        tensor: A plain tensor, `DTensor` or `ShardedTensor`. Only this rank's part is written.
+        a: The lower bound.
+        b: The upper bound. If it equals `a`, that value is the fill.
+        generator: Gives the seed if there is no `key`; by default, torch's CPU generator does. All
+            ranks of a distributed tensor must then call, and use the first one's seed.
+        key: Decides the values, with no collective and no host sync. The same on every rank.
+        window: Where a plain `tensor` lies in a larger one.
+
+    Returns:
+        `tensor`.
+
+    Raises:
+        TypeError: If an argument has the wrong type, or `tensor` an unsupported dtype.
+        ValueError: If `a > b`, a bound is not finite or overflows the dtype, `window` does not fit,
+            or both `key` and `generator` are given.
+
+    Example:
+        >>> key = shardinit.Key(0, "weight")
+        >>> weight = shardinit.init.uniform_(torch.empty(64, 64), -1, 1, key=key)
+        >>> weight.abs().max().item() < 1
+        True
+    """
     with overwriting(tensor, key, window) as layout:
         _draw_(layout, tensor.dtype, Uniform(a, b), key, generator)
     return tensor
@@ -49,7 +73,31 @@ def normal_(
     key: Key | None = None,
     window: Window | None = None,
 ) -> Tensor:
-    """Fill `tensor` from the normal distribution."""
+    """Fill `tensor` from the normal distribution.
+
+    Args:
+        tensor: A plain tensor, `DTensor` or `ShardedTensor`. Only this rank's part is written.
+        mean: The mean.
+        std: The standard deviation.
+        generator: Gives the seed if there is no `key`; by default, torch's CPU generator does. All
+            ranks of a distributed tensor must then call, and use the first one's seed.
+        key: Decides the values, with no collective and no host sync. The same on every rank.
+        window: Where a plain `tensor` lies in a larger one.
+
+    Returns:
+        `tensor`.
+
+    Raises:
+        TypeError: If an argument has the wrong type, or `tensor` an unsupported dtype.
+        ValueError: If `std` is negative, `mean` or `std` is not finite, values would overflow the
+            dtype, `window` does not fit, or both `key` and `generator` are given.
+
+    Example:
+        >>> key = shardinit.Key(0, "weight")
+        >>> weight = shardinit.init.normal_(torch.empty(64, 64), std=0.02, key=key)
+        >>> round(weight.std().item(), 2)
+        0.02
+    """
     with overwriting(tensor, key, window) as layout:
         _draw_(layout, tensor.dtype, Normal(mean, std), key, generator)
     return tensor
@@ -66,7 +114,33 @@ def trunc_normal_(
     key: Key | None = None,
     window: Window | None = None,
 ) -> Tensor:
-    """Fill `tensor` from the normal distribution cut to `[a, b]`, which are values, not sigmas."""
+    """Fill `tensor` from the normal distribution, cut to `[a, b]`.
+
+    Args:
+        tensor: A plain tensor, `DTensor` or `ShardedTensor`. Only this rank's part is written.
+        mean: The mean before the cut.
+        std: The standard deviation before the cut.
+        a: The lower bound: a value, not a number of sigmas. It may be infinite.
+        b: The upper bound, likewise.
+        generator: Gives the seed if there is no `key`; by default, torch's CPU generator does. All
+            ranks of a distributed tensor must then call, and use the first one's seed.
+        key: Decides the values, with no collective and no host sync. The same on every rank.
+        window: Where a plain `tensor` lies in a larger one.
+
+    Returns:
+        `tensor`.
+
+    Raises:
+        TypeError: If an argument has the wrong type, or `tensor` an unsupported dtype.
+        ValueError: If `a > b`, `std` is negative, `mean` or `std` is not finite, values would
+            overflow the dtype, `window` does not fit, or both `key` and `generator` are given.
+
+    Example:
+        >>> key = shardinit.Key(0, "weight")
+        >>> weight = shardinit.init.trunc_normal_(torch.empty(64, 64), a=-0.5, b=0.5, key=key)
+        >>> weight.abs().max().item() <= 0.5
+        True
+    """
     with overwriting(tensor, key, window) as layout:
         _draw_(layout, tensor.dtype, TruncNormal(mean, std, a, b), key, generator)
     return tensor
@@ -80,7 +154,32 @@ def xavier_uniform_(
     key: Key | None = None,
     window: Window | None = None,
 ) -> Tensor:
-    """Fill `tensor` uniformly, with Glorot's variance for its global shape."""
+    """Fill `tensor` uniformly, with variance `2 * gain**2 / (fan_in + fan_out)` (Glorot).
+
+    The fans come from the global shape.
+
+    Args:
+        tensor: A plain tensor, `DTensor` or `ShardedTensor`. Only this rank's part is written.
+        gain: A factor on the values, as from `calculate_gain`.
+        generator: Gives the seed if there is no `key`; by default, torch's CPU generator does. All
+            ranks of a distributed tensor must then call, and use the first one's seed.
+        key: Decides the values, with no collective and no host sync. The same on every rank.
+        window: Where a plain `tensor` lies in a larger one.
+
+    Returns:
+        `tensor`.
+
+    Raises:
+        TypeError: If an argument has the wrong type, or `tensor` an unsupported dtype.
+        ValueError: If `tensor` has under 2 dims, `gain` is negative or not finite, `window` does
+            not fit, or both `key` and `generator` are given.
+
+    Example:
+        >>> key = shardinit.Key(0, "weight")
+        >>> weight = shardinit.init.xavier_uniform_(torch.empty(100, 100), key=key)
+        >>> round(weight.std().item(), 2)
+        0.1
+    """
     with overwriting(tensor, key, window) as layout:
         bound = math.sqrt(3.0) * _xavier_std(layout.global_shape, gain)
         _draw_(layout, tensor.dtype, Uniform(-bound, bound), key, generator)
@@ -95,7 +194,32 @@ def xavier_normal_(
     key: Key | None = None,
     window: Window | None = None,
 ) -> Tensor:
-    """Fill `tensor` normally, with Glorot's variance for its global shape."""
+    """Fill `tensor` normally, with variance `2 * gain**2 / (fan_in + fan_out)` (Glorot).
+
+    The fans come from the global shape.
+
+    Args:
+        tensor: A plain tensor, `DTensor` or `ShardedTensor`. Only this rank's part is written.
+        gain: A factor on the values, as from `calculate_gain`.
+        generator: Gives the seed if there is no `key`; by default, torch's CPU generator does. All
+            ranks of a distributed tensor must then call, and use the first one's seed.
+        key: Decides the values, with no collective and no host sync. The same on every rank.
+        window: Where a plain `tensor` lies in a larger one.
+
+    Returns:
+        `tensor`.
+
+    Raises:
+        TypeError: If an argument has the wrong type, or `tensor` an unsupported dtype.
+        ValueError: If `tensor` has under 2 dims, `gain` is negative or not finite, `window` does
+            not fit, or both `key` and `generator` are given.
+
+    Example:
+        >>> key = shardinit.Key(0, "weight")
+        >>> weight = shardinit.init.xavier_normal_(torch.empty(100, 100), key=key)
+        >>> round(weight.std().item(), 2)
+        0.1
+    """
     with overwriting(tensor, key, window) as layout:
         std = _xavier_std(layout.global_shape, gain)
         _draw_(layout, tensor.dtype, Normal(0.0, std), key, generator)
@@ -112,7 +236,34 @@ def kaiming_uniform_(
     key: Key | None = None,
     window: Window | None = None,
 ) -> Tensor:
-    """Fill `tensor` uniformly, with He's variance for its global shape."""
+    """Fill `tensor` uniformly, with variance `gain**2 / fan` (He).
+
+    The gain comes from `nonlinearity`, and the fan from the global shape.
+
+    Args:
+        tensor: A plain tensor, `DTensor` or `ShardedTensor`. Only this rank's part is written.
+        a: The negative slope, for "leaky_relu".
+        mode: "fan_in" keeps the variance in forward, and "fan_out" in backward.
+        nonlinearity: The function after the layer, as `calculate_gain` names it.
+        generator: Gives the seed if there is no `key`; by default, torch's CPU generator does. All
+            ranks of a distributed tensor must then call, and use the first one's seed.
+        key: Decides the values, with no collective and no host sync. The same on every rank.
+        window: Where a plain `tensor` lies in a larger one.
+
+    Returns:
+        `tensor`.
+
+    Raises:
+        TypeError: If an argument has the wrong type, or `tensor` an unsupported dtype.
+        ValueError: If `tensor` has under 2 dims, `a` is not finite, `mode` or `nonlinearity` is
+            unknown, `window` does not fit, or both `key` and `generator` are given.
+
+    Example:
+        >>> key = shardinit.Key(0, "weight")
+        >>> weight = shardinit.init.kaiming_uniform_(torch.empty(50, 200), key=key)
+        >>> round(weight.std().item(), 2)
+        0.1
+    """
     with overwriting(tensor, key, window) as layout:
         bound = math.sqrt(3.0) * _kaiming_std(layout.global_shape, a, mode, nonlinearity)
         _draw_(layout, tensor.dtype, Uniform(-bound, bound), key, generator)
@@ -129,7 +280,34 @@ def kaiming_normal_(
     key: Key | None = None,
     window: Window | None = None,
 ) -> Tensor:
-    """Fill `tensor` normally, with He's variance for its global shape."""
+    """Fill `tensor` normally, with variance `gain**2 / fan` (He).
+
+    The gain comes from `nonlinearity`, and the fan from the global shape.
+
+    Args:
+        tensor: A plain tensor, `DTensor` or `ShardedTensor`. Only this rank's part is written.
+        a: The negative slope, for "leaky_relu".
+        mode: "fan_in" keeps the variance in forward, and "fan_out" in backward.
+        nonlinearity: The function after the layer, as `calculate_gain` names it.
+        generator: Gives the seed if there is no `key`; by default, torch's CPU generator does. All
+            ranks of a distributed tensor must then call, and use the first one's seed.
+        key: Decides the values, with no collective and no host sync. The same on every rank.
+        window: Where a plain `tensor` lies in a larger one.
+
+    Returns:
+        `tensor`.
+
+    Raises:
+        TypeError: If an argument has the wrong type, or `tensor` an unsupported dtype.
+        ValueError: If `tensor` has under 2 dims, `a` is not finite, `mode` or `nonlinearity` is
+            unknown, `window` does not fit, or both `key` and `generator` are given.
+
+    Example:
+        >>> key = shardinit.Key(0, "weight")
+        >>> weight = shardinit.init.kaiming_normal_(torch.empty(50, 200), key=key)
+        >>> round(weight.std().item(), 2)
+        0.1
+    """
     with overwriting(tensor, key, window) as layout:
         std = _kaiming_std(layout.global_shape, a, mode, nonlinearity)
         _draw_(layout, tensor.dtype, Normal(0.0, std), key, generator)
@@ -137,7 +315,26 @@ def kaiming_normal_(
 
 
 def bits_(tensor: Tensor, *, key: Key, window: Window | None = None) -> Tensor:
-    """Fill an int32 `tensor` with the raw Philox words of `key`."""
+    """Fill an int32 `tensor` with the raw random words of the Philox generator.
+
+    Args:
+        tensor: A plain tensor, `DTensor` or `ShardedTensor`. Only this rank's part is written.
+        key: Decides the values, with no collective and no host sync. The same on every rank.
+        window: Where a plain `tensor` lies in a larger one.
+
+    Returns:
+        `tensor`.
+
+    Raises:
+        TypeError: If an argument has the wrong type, or `tensor` is not int32.
+        ValueError: If `window` does not fit.
+
+    Example:
+        >>> key = shardinit.Key(0, "weight")
+        >>> words = shardinit.init.bits_(torch.empty(8, dtype=torch.int32), key=key)
+        >>> words.unique().numel()
+        8
+    """
     check_key(key)
     with overwriting(tensor, key, window) as layout:
         _draw_(layout, tensor.dtype, Bits(), key, None)

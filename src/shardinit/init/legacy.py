@@ -34,7 +34,32 @@ def legacy_trunc_normal_(
     """Fill `tensor` with the bits that `torch.nn.init.trunc_normal_` gave in torch 2.11.
 
     That includes its outliers: a uniform value at the end of its range becomes `a` or `b`, however
-    many sigmas away those are. It takes only plain tensors, and refuses `key=` and `window=`.
+    many sigmas away those are. It warns of that once. Use it only to reproduce old jobs.
+
+    Args:
+        tensor: A plain floating-point tensor.
+        mean: The mean before the cut.
+        std: The standard deviation before the cut.
+        a: The lower bound: a value, not a number of sigmas. It may be infinite.
+        b: The upper bound, likewise.
+        generator: The generator to draw from. By default, torch's.
+        key: Must be None, since the values come from torch's generator.
+        window: Must be None, since the values depend on the layout.
+
+    Returns:
+        `tensor`.
+
+    Raises:
+        TypeError: If an argument has the wrong type, or `tensor` an unsupported dtype.
+        ValueError: If `key` or `window` is given, `tensor` is distributed, `a > b`, `std` is not
+            positive, or `mean` or `std` is not finite.
+        RecordingError: If it is called while recording, as in `defer`.
+
+    Example:
+        >>> generator = torch.Generator().manual_seed(0)
+        >>> weight = shardinit.init.legacy_trunc_normal_(torch.empty(64), generator=generator)
+        >>> weight.abs().max().item() <= 2
+        True
     """
     if not isinstance(tensor, Tensor):
         raise TypeError(f"tensor must be a torch.Tensor, not {type(tensor).__name__}.")

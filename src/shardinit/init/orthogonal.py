@@ -23,8 +23,31 @@ def orthogonal_(
 ) -> Tensor:
     """Fill `tensor`, with its dims after the first flattened, with a (semi-)orthogonal matrix.
 
-    Every rank that holds a part factorises the whole matrix, on one CPU thread. That takes up to
-    three times the matrix's size, which must fit in `max_scratch_bytes`.
+    Every rank that holds a part factorises the whole matrix, on one CPU thread. The last bits
+    can depend on the processor and the version of torch.
+
+    Args:
+        tensor: A plain tensor, `DTensor` or `ShardedTensor`. Only this rank's part is written.
+        gain: A factor on the values, as from `calculate_gain`.
+        generator: Gives the seed if there is no `key`; by default, torch's CPU generator does. All
+            ranks of a distributed tensor must then call, and use the first one's seed.
+        key: Decides the values, with no collective and no host sync. The same on every rank.
+        window: Where a plain `tensor` lies in a larger one.
+        max_scratch_bytes: The memory limit. It takes up to three times the whole matrix's size.
+
+    Returns:
+        `tensor`.
+
+    Raises:
+        TypeError: If an argument has the wrong type, or `tensor` an unsupported dtype.
+        ValueError: If `tensor` has under 2 dims, `gain` is not finite, `max_scratch_bytes` is too
+            small, `window` does not fit, or both `key` and `generator` are given.
+
+    Example:
+        >>> key = shardinit.Key(0, "weight")
+        >>> weight = shardinit.init.orthogonal_(torch.empty(4, 8), key=key)
+        >>> torch.allclose(weight @ weight.T, torch.eye(4), atol=1e-5)
+        True
     """
     with overwriting(tensor, key, window) as layout:
         shape, gain = layout.global_shape, number("gain", gain)

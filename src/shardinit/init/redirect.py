@@ -28,9 +28,17 @@ INITIALISERS: dict[str, Callable[..., torch.Tensor]] = {
 
 @contextmanager
 def patched_init() -> Iterator[None]:
-    """On this thread, send calls of `torch.nn.init`'s functions to `shardinit.init`.
+    """A context that sends this thread's calls of `torch.nn.init` to `shardinit.init`.
 
     References taken earlier, as by `from torch.nn.init import normal_`, are sent there too.
+    Tensor methods, such as `weight.normal_()`, are not.
+
+    Example:
+        >>> with shardinit.patched_init():
+        ...     theirs = nn.init.normal_(torch.empty(4), generator=torch.manual_seed(0))
+        >>> ours = shardinit.init.normal_(torch.empty(4), generator=torch.manual_seed(0))
+        >>> torch.equal(theirs, ours)
+        True
     """
     with replacing_initialisers(INITIALISERS):
         yield

@@ -31,7 +31,30 @@ def sparse_(
 ) -> Tensor:
     """Fill a matrix normally, then zero `ceil(sparsity * rows)` random elements of each column.
 
-    The cost follows the local shard. With `key=`, there is no collective and no host sync.
+    The count is exact over the global column, though the cost follows the local shard.
+
+    Args:
+        tensor: A plain tensor, `DTensor` or `ShardedTensor`. Only this rank's part is written.
+        sparsity: The fraction of each column to zero.
+        std: The standard deviation of the rest.
+        generator: Gives the seed if there is no `key`; by default, torch's CPU generator does. All
+            ranks of a distributed tensor must then call, and use the first one's seed.
+        key: Decides the values, with no collective and no host sync. The same on every rank.
+        window: Where a plain `tensor` lies in a larger one.
+
+    Returns:
+        `tensor`.
+
+    Raises:
+        TypeError: If an argument has the wrong type, or `tensor` an unsupported dtype.
+        ValueError: If `tensor` is no matrix, `sparsity` is outside [0, 1], `std` is negative or not
+            finite, `window` does not fit, or both `key` and `generator` are given.
+
+    Example:
+        >>> key = shardinit.Key(0, "weight")
+        >>> weight = shardinit.init.sparse_(torch.empty(8, 3), sparsity=0.25, key=key)
+        >>> (weight == 0).sum(dim=0).tolist()
+        [2, 2, 2]
     """
     with overwriting(tensor, key, window) as layout:
         shape, sparsity = layout.global_shape, number("sparsity", sparsity)

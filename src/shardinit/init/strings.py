@@ -39,10 +39,27 @@ class InitFn:
 
 
 def create_init_fn(text: str) -> InitFn:
-    """The initialiser that `text` names, as `name,argument,...` or `name(argument, ...)`.
+    """Turn a config string into an initialiser. The text is parsed, and never run.
 
-    Nothing in the text is run. Whatever is wrong with it raises `ConfigError` here, not at the
-    first fill. With `USE_INPLACE_TRUNC_NORMAL=1`, `trunc_normal_` means `legacy_trunc_normal_`.
+    With `USE_INPLACE_TRUNC_NORMAL=1` in the environment, `trunc_normal_` means
+    `legacy_trunc_normal_`.
+
+    Args:
+        text: A function of `torch.nn.init`, as `name,argument,...` or `name(argument, ...)`.
+            Arguments are numbers, quoted strings, arithmetic and `calculate_gain(...)`.
+
+    Returns:
+        A function that fills a tensor in place and returns it. It takes the initialiser's `key=`,
+        `window=` and `generator=`. It pickles, and spellings of one meaning are equal.
+
+    Raises:
+        ConfigError: For whatever is wrong with `text`: here, and not at the first fill.
+
+    Example:
+        >>> init_fn = shardinit.create_init_fn("nn.init.normal_,std=0.02/2")
+        >>> init_fn
+        shardinit.init.normal_(mean=0.0, std=0.01)
+        >>> table = init_fn(torch.empty(100, 8), key=shardinit.Key(0, "users"))
     """
     with expressions.reading(text):
         call = _as_call(text)

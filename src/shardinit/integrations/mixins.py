@@ -33,7 +33,20 @@ _TORCH_NORMS = (nn.LayerNorm, nn.RMSNorm)
 
 
 class FSDP2Mixin:
-    """Gives an `nn.Module` a `fully_shard` method, with steps that the model can override."""
+    """Gives an `nn.Module` a `fully_shard` method, with steps that the model can override.
+
+    Attributes:
+        fsdp2_config: The `ShardConfig` that `fully_shard` used.
+        fsdp2_kwargs: The keyword arguments that it made for torch's `fully_shard`.
+
+    Example:
+        On every rank, after `init_process_group`:
+
+        >>> class Model(nn.Linear, shardinit.FSDP2Mixin): ...
+        >>> model = shardinit.defer(Model, 8, 8)
+        >>> model.fully_shard(seed=0)
+        True
+    """
 
     fsdp2_config: ShardConfig
     fsdp2_kwargs: dict[str, Any]
@@ -48,9 +61,34 @@ class FSDP2Mixin:
         strict: bool = True,
         **materialize_options: Any,
     ) -> bool:
-        """Shard, materialise if the model is on meta, call `post_meta_init`, and return True.
+        """Shard the model, materialise it if it is on meta, and call `post_meta_init`.
 
-        `materialize_options` go to `shardinit.materialize`, which needs `seed=` for any draw.
+        Whatever `shard` and `materialize` raise passes through. After an error of `materialize`,
+        the model is sharded and still on meta.
+
+        Args:
+            process_group: The ranks to shard over, which all make this call. By default, all.
+            fsdp2_config_path: A YAML path, a mapping or a `ShardConfig`, as for `shard`.
+            mesh: In place of `process_group`, the data-parallel part of a mesh of your own.
+            strict: If false, unknown keys and patterns that match nothing only warn.
+            **materialize_options: Passed to `materialize`, which needs `seed=` for any draw.
+
+        Returns:
+            True.
+
+        Raises:
+            TypeError: If the class is no `nn.Module`, or `materialize` lacks one of the options.
+            ValueError: If the model has values, and `checkpoint`, `init` or `rules` is given.
+
+        Example:
+            On every rank, after `init_process_group`:
+
+            >>> class Model(nn.Linear, shardinit.FSDP2Mixin): ...
+            >>> model = shardinit.defer(Model, 8, 8)
+            >>> model.fully_shard(fsdp2_config_path={"param_dtype": "bf16"}, seed=0)
+            True
+            >>> model.weight.is_meta
+            False
         """
         model = _as_module(self)
         is_meta = any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers()))
@@ -72,30 +110,92 @@ class FSDP2Mixin:
         return True
 
     def _fully_shard(self, fsdp2_kwargs: dict[str, Any], fsdp2_config: ShardConfig) -> None:
-        """Recompute, wrap the units and the root, and prefetch.
+        """Set up recomputation, wrap the units and the root, and set prefetching.
 
-        Experts and ignored modules are done by now. An override passes `fsdp2_kwargs` to each
-        of its calls of torch's `fully_shard`, and ends with the model itself.
+        Experts and ignored modules are done by now. An override calls torch's `fully_shard` on
+        the modules of its choice, and ends with the model itself.
+
+        Args:
+            fsdp2_kwargs: To pass to each call of torch's `fully_shard`.
+            fsdp2_config: The checked config.
+
+        Example:
+            On every rank, after `init_process_group`:
+
+            >>> from torch.distributed.fsdp import fully_shard
+            >>> class Model(nn.Sequential, shardinit.FSDP2Mixin):
+            ...     def _fully_shard(self, fsdp2_kwargs, fsdp2_config):
+            ...         for module in (self[0], self):
+            ...             fully_shard(module, **fsdp2_kwargs)
+            >>> shardinit.defer(lambda: Model(nn.Linear(8, 8), nn.Linear(8, 2))).fully_shard(seed=0)
+            True
         """
         model = _as_module(self)
         selection = select(model, fsdp2_config, None if self._fsdp2_strict else lambda _: None)
         wrap_units(model, selection, fsdp2_config, fsdp2_kwargs)
 
     def post_meta_init(self) -> None:
-        """Called last by `fully_shard`, when every tensor has its values."""
+        """A hook that `fully_shard` calls last, when every tensor has its values.
+
+        Example:
+            On every rank, after `init_process_group`:
+
+            >>> class Model(nn.Linear, shardinit.FSDP2Mixin):
+            ...     def post_meta_init(self):
+            ...         print("on meta:", self.weight.is_meta)
+            >>> shardinit.defer(Model, 8, 8).fully_shard(seed=0)
+            on meta: False
+            True
+        """
 
     def freeze(self, config: Any) -> None:
-        """For the trainer to call before `fully_shard`, with the model's own config."""
+        """A hook for your trainer to call before `fully_shard`. By default it does nothing.
+
+        Args:
+            config: The model's own config.
+
+        Example:
+            >>> class Model(nn.Linear, shardinit.FSDP2Mixin):
+            ...     def freeze(self, config):
+            ...         self.bias.requires_grad_(not config["freeze_bias"])
+            >>> model = shardinit.defer(Model, 8, 8)
+            >>> model.freeze({"freeze_bias": True})
+            >>> model.bias.requires_grad
+            False
+        """
 
 
 class WeightInitMixin:
-    """Gives an `nn.Module` a generic `init_weights`, whose values do not depend on the layout."""
+    """Gives an `nn.Module` a generic `init_weights`, whose values do not depend on the layout.
+
+    `materialize` calls it for a model built under `torch.device("meta")`. A deferred model takes
+    its values from its constructor, so call it there.
+
+    Example:
+        >>> class Model(nn.Linear, shardinit.WeightInitMixin): ...
+        >>> with torch.device("meta"):
+        ...     model = Model(8, 8)
+        >>> shardinit.materialize(model, seed=0)["weight"].description
+        'normal(mean=0, std=0.02)'
+    """
 
     def init_weights(self) -> None:
         """Apply `_init_weights` to every module, children first.
 
         A nested module with its own `_init_weights` governs its subtree, and a module with
         `_is_initialized` set is skipped. On a sharded model, every rank makes this call.
+
+        Raises:
+            TypeError: If the class is no `nn.Module`.
+            Error: If the model is sharded and has values, and an override writes to a slice of a
+                sharded dim, or draws other than normally or uniformly.
+
+        Example:
+            >>> class Model(nn.Linear, shardinit.WeightInitMixin): ...
+            >>> model = Model(8, 2)
+            >>> model.init_weights()
+            >>> model.bias.tolist()
+            [0.0, 0.0]
         """
         model = _as_module(self)
         shared = {
@@ -113,7 +213,22 @@ class WeightInitMixin:
                 _zero_padding(embedding)
 
     def _init_weights(self, module: nn.Module, std: float = 0.02) -> None:
-        """Initialise the tensors that `module` holds itself."""
+        """Initialise the tensors that `module` holds itself. Override it for another scheme.
+
+        Biases and padding rows get 0, scales of norms 1, and other floating-point parameters a
+        normal draw. Running statistics and `nn.MultiheadAttention` get their own reset.
+
+        Args:
+            module: One module of the model.
+            std: The standard deviation of the normal draws.
+
+        Example:
+            >>> class Model(shardinit.WeightInitMixin, nn.Linear):
+            ...     def _init_weights(self, module):
+            ...         super()._init_weights(module, std=0.01)
+            >>> shardinit.materialize(Model(8, 8, device="meta"), seed=0)["weight"].description
+            'normal(mean=0, std=0.01)'
+        """
         if getattr(module, "_is_initialized", False):
             return
         with torch.no_grad(), global_writes():

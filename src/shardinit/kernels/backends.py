@@ -35,8 +35,20 @@ def kernel_for(device: torch.device) -> Kernel:
 def warmup(device: torch.device | str | int) -> None:
     """Do now what the first draw on `device` would do: load its kernel and, on a GPU, check it.
 
-    That check is the only time that a keyed draw on a GPU makes the host wait. Call this before
-    a region that must not wait, such as a CUDA graph capture.
+    That check is the only time that a draw with `key=` on a GPU makes the host wait. Call this
+    before a region that must not wait, such as a CUDA graph capture. If the check fails, it warns,
+    and draws go through the CPU, which does wait.
+
+    Args:
+        device: The device that tensors will be filled on.
+
+    Raises:
+        ConfigError: If `SHARDINIT_BACKEND` names no backend, or one that cannot fill on `device`.
+        Error: If the check would run inside a CUDA graph capture, or a forced Triton kernel fails.
+        OSError: If the native kernel is forced, and cannot be loaded.
+
+    Example:
+        >>> shardinit.warmup("cuda" if torch.cuda.is_available() else "cpu")
     """
     kernel_for(torch.empty(0, device=device).device)  # so that "cuda" gains its index
 

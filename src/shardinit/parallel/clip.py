@@ -26,14 +26,34 @@ def clip_grad_norm_(
     *,
     pipeline_group: dist.ProcessGroup | None = None,
 ) -> Tensor:
-    """As `torch.nn.utils.clip_grad_norm_`, for gradients on any mix of meshes, or on none.
+    """Clip as `torch.nn.utils.clip_grad_norm_` does, for gradients on any mix of meshes or none.
 
-    Replicas count once. The ranks of `pipeline_group` hold different parameters of one model,
-    and their norms are combined. Makes one small all-reduce for each axis of each mesh that
-    splits a gradient.
+    Replicas count once. Every rank must call it: it makes one small all-reduce for each axis of
+    each mesh that splits a gradient.
+
+    Args:
+        parameters: The tensors whose gradients are scaled in place.
+        max_norm: The largest total norm to allow.
+        norm_type: The order of the norm. It may be infinite.
+        error_if_nonfinite: Whether to raise if the total norm is NaN or infinite.
+        foreach: Whether to use torch's foreach ops. By default, where they are supported.
+        pipeline_group: Ranks that hold different parameters of one model. Their norms are
+            combined, so a weight that two stages hold counts twice.
 
     Returns:
         The total norm before clipping: a plain tensor, equal on every rank.
+
+    Raises:
+        ValueError: If `norm_type` is not positive, with `DTensor` gradients or `pipeline_group`.
+        RuntimeError: If `error_if_nonfinite` is set, and the total norm is not finite.
+
+    Example:
+        >>> weight = nn.Parameter(torch.zeros(2))
+        >>> weight.grad = torch.tensor([3.0, 4.0])
+        >>> shardinit.clip_grad_norm_([weight], max_norm=1.0)
+        tensor(5.)
+        >>> weight.grad
+        tensor([0.6000, 0.8000])
     """
     parameters = parameters if isinstance(parameters, Tensor) else list(parameters)
     tensors = [parameters] if isinstance(parameters, Tensor) else parameters

@@ -1,5 +1,6 @@
 """`ShardConfig`: the keys of a sharding config, and the spellings that each accepts."""
 
+import inspect
 import os
 import re
 import reprlib
@@ -94,32 +95,65 @@ _Patterns = Annotated[
 
 
 class _Keys(pydantic.BaseModel):
-    model_config = pydantic.ConfigDict(frozen=True, extra="forbid", arbitrary_types_allowed=True)
+    model_config = pydantic.ConfigDict(
+        frozen=True,
+        extra="forbid",
+        arbitrary_types_allowed=True,
+        use_attribute_docstrings=True,
+    )
 
     sharding_size: Annotated[int | Literal["auto"], BeforeValidator(_size_or_auto)] = "auto"
+    """Ranks in a shard group; groups replicate each other. "auto" is all, and None is 1."""
     sub_modules_to_wrap: _Patterns | None = None
+    """The FSDP2 units. By default, the repeated blocks; [] wraps only the root."""
     reshard_after_forward: Annotated[bool | int, BeforeValidator(_flag_or_size)] = True
+    """Free a unit's gathered parameters after forward. A number reshards over that many ranks."""
     param_dtype: _Dtype | None = None
+    """The dtype of computation, such as "bf16". By default, that of the parameters."""
     reduce_dtype: _Dtype | None = None
+    """The dtype in which gradients are reduced. By default, that of computation."""
     output_dtype: _Dtype | None = None
+    """The dtype to which each unit's output is cast. By default, it is not cast."""
     cast_forward_inputs: _Flag = True
+    """Cast each unit's floating-point inputs to `param_dtype`."""
     offload_to_cpu: _Flag = False
+    """Keep shards and their gradients on the CPU."""
     pin_memory: _Flag = True
+    """Pin offloaded shards, where there is an accelerator."""
     num_to_forward_prefetch: _Count = 0
+    """How many following units each unit gathers early in forward. 0 leaves it to FSDP2."""
     num_to_backward_prefetch: _Count = 0
+    """How many preceding units each unit gathers early in backward. 0 leaves it to FSDP2."""
     ignored_modules: _Patterns = ()
+    """Modules whose parameters stay whole on every rank."""
     recompute_modules: _Patterns = ()
+    """Modules whose activations are computed again in backward (activation checkpointing)."""
     use_reentrant: _Flag = False
+    """Use torch's reentrant form of activation checkpointing."""
     align_fsdp_param_groups: _Flag = False
+    """Make each norm and router in a block a unit, leaving the block only its linear layers."""
     expert_parallel_size: Annotated[int, BeforeValidator(_size)] = 1
+    """Ranks over which the experts are split. It must divide the numbers of ranks and experts."""
     moe_modules: _Patterns = ()
+    """The modules that hold the experts' weights, stacked along dim 0."""
     reshard_local_experts: _Flag = True
+    """Shard each rank's experts over the remaining ranks. If false, replicate them."""
 
 
 class ShardConfig(_Keys):
     """How to shard a model. Frozen; its fields are the YAML keys, and `==` compares only those.
 
-    A wrong key or value raises `ConfigError`.
+    Modules are chosen by patterns: a path such as "model.layers.{*}" or "model.layers.{0-3}", or
+    a class name. One pattern serves for a list. A unit is a module whose parameters FSDP2 gathers
+    together.
+
+    Raises:
+        ConfigError: If a key or a value is wrong.
+
+    Example:
+        >>> config = shardinit.ShardConfig(sub_modules_to_wrap="layers.{*}", param_dtype="bf16")
+        >>> config.sub_modules_to_wrap, config.param_dtype
+        (('layers.{*}',), torch.bfloat16)
     """
 
     _origin: Origin = pydantic.PrivateAttr(default_factory=Origin)
@@ -131,7 +165,24 @@ class ShardConfig(_Keys):
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, strict: bool = True) -> Self:
-        """Read a YAML file. If not `strict`, an unknown key only warns."""
+        """Read and check a YAML file. This needs no model and no process group.
+
+        Args:
+            path: The file, in UTF-8, or in UTF-16 with a byte-order mark.
+            strict: If false, an unknown key only warns.
+
+        Returns:
+            The config. It remembers the file's lines, for the errors of `shard`.
+
+        Raises:
+            ConfigError: If the file cannot be read or parsed, or a key or a value is wrong.
+
+        Example:
+            >>> from pathlib import Path
+            >>> _ = Path("fsdp2.yaml").write_text("param_dtype: bf16")
+            >>> shardinit.ShardConfig.load("fsdp2.yaml").param_dtype
+            torch.bfloat16
+        """
         return cls._build(*read_yaml(path), strict=strict)
 
     @classmethod
@@ -148,6 +199,12 @@ class ShardConfig(_Keys):
 
     def _values(self) -> tuple[object, ...]:
         return tuple((type(value), value) for _, value in self)  # True and 1 differ in meaning
+
+
+# `help()` does not show the descriptions of pydantic's fields by itself.
+ShardConfig.__doc__ = f"{inspect.getdoc(ShardConfig)}\n\nAttributes:\n" + "\n".join(
+    f"    {name}:\n        {field.description}" for name, field in ShardConfig.model_fields.items()
+)
 
 
 ConfigLike = ShardConfig | Mapping[str, Any] | str | os.PathLike[str] | None

@@ -30,19 +30,36 @@ def shard(
     mesh: DeviceMesh | None = None,
     strict: bool = True,
 ) -> _Model:
-    """Apply FSDP2 to `model` in place, and return it. No value changes, and no weight is sent.
+    """Apply FSDP2 to `model` in place. No value changes, and no weight is sent.
 
     Args:
         model: A deferred model, or one that has the same values on every rank.
         config: A YAML path, a mapping or a `ShardConfig`. By default, each repeated block is
             sharded over all ranks.
         process_group: The ranks to shard over, which all make this call. By default, all ranks.
-        mesh: In place of `process_group`, the data-parallel part of a mesh of your own.
+        mesh: In place of `process_group`, the data-parallel part of a mesh of your own: one axis,
+            or two named ones for HSDP (replicate, then shard).
         strict: If false, unknown keys and patterns that match nothing only warn.
 
+    Returns:
+        `model`.
+
     Raises:
-        ConfigError: The config is wrong, or does not fit the model or the ranks. The model is
+        ConfigError: If the config is wrong, or does not fit the model or the ranks. The model is
             then unchanged.
+        TypeError: If `model`, `config` or `mesh` has the wrong type.
+        ValueError: If `model` is already sharded, is in DDP or is a container with no forward,
+            if both `process_group` and `mesh` are given, or if this rank is not in the one given.
+        RuntimeError: If there is no process group yet.
+
+    Example:
+        On every rank, after `init_process_group`:
+
+        >>> model = shardinit.defer(nn.TransformerEncoderLayer, 8, 2)
+        >>> model = shardinit.shard(model, {"sub_modules_to_wrap": ["linear1", "linear2"]})
+        >>> report = shardinit.materialize(model, seed=0)
+        >>> type(model.linear1.weight).__name__
+        'DTensor'
     """
     config = as_config(config, strict=strict)
     selection, options = prepare(model, config, process_group, mesh, strict=strict)

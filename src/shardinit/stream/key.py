@@ -7,7 +7,22 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Key:
-    """Names one draw. Equal keys give equal values; other keys give independent ones."""
+    """Names one draw (a random fill). Equal keys give equal values; others, independent ones.
+
+    Attributes:
+        seed: Any integer. Use the same on every rank.
+        name: Any string, usually the tensor's name.
+        value: The 64-bit key of the Philox generator, hashed from both.
+
+    Raises:
+        TypeError: If `seed` is no integer, or `name` no string.
+
+    Example:
+        >>> key = shardinit.Key(seed=0, name="head.weight")
+        >>> first = shardinit.init.normal_(torch.empty(4), key=key)
+        >>> torch.equal(first, shardinit.init.normal_(torch.empty(4), key=key))
+        True
+    """
 
     seed: int
     name: str

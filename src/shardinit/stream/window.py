@@ -10,7 +10,25 @@ INDEX_LIMIT = 2**63
 
 @dataclass(frozen=True, init=False)
 class Window:
-    """Says that a plain tensor is the part at `offsets` of a tensor of `global_shape`."""
+    """Says that a plain tensor is the part at `offsets` of a larger tensor of `global_shape`.
+
+    Attributes:
+        global_shape: The shape of the whole tensor.
+        offsets: Where the part starts along each dim. Its size is that of the plain tensor.
+
+    Raises:
+        TypeError: If either is not a sequence of integers.
+        ValueError: If they differ in length or hold a negative number, `offsets` lie outside
+            `global_shape`, or that has 2**63 elements or more.
+
+    Example:
+        >>> key = shardinit.Key(0, "table")
+        >>> whole = shardinit.init.normal_(torch.empty(100, 8), key=key)
+        >>> window = shardinit.Window(global_shape=(100, 8), offsets=(90, 0))
+        >>> part = shardinit.init.normal_(torch.empty(10, 8), key=key, window=window)
+        >>> torch.equal(part, whole[90:])
+        True
+    """
 
     global_shape: tuple[int, ...]
     offsets: tuple[int, ...]
@@ -36,7 +54,7 @@ class Window:
 
     @property
     def start(self) -> int:
-        """The global index of the window's first element."""
+        """The flat global index of the window's first element."""
         return sum(map(operator.mul, self.offsets, self.steps))
 
 

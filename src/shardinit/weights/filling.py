@@ -43,10 +43,48 @@ def materialize(
     """Allocate and fill this rank's part of every meta tensor. `Parameter` objects are kept.
 
     A tensor takes its values from the first of `rules` that matches it, else from `checkpoint`,
-    else from what `defer` or `init` recorded. `seed` is required if anything is drawn.
+    else from what `defer` or `init` recorded. Tensors that have values are left alone.
 
     Every rank of the model's meshes, and of `process_group`, must call this. It makes three small
     all-reduces on each of their groups. If any rank fails, all raise, and no model is changed.
+
+    Args:
+        model: A result of `defer`, or a model built on the meta device. It may be sharded.
+        seed: Required if anything is random. The same on every rank.
+        device: Where to allocate. By default, the mesh's device, else that of the model's other
+            tensors, else torch's default. Shards under CPU offload always go to the CPU.
+        init: A function that initialises the model, which is recorded on global shapes. Without
+            it or `defer`, `init_weights` is used, or else each module's `reset_parameters`.
+        rules: Maps patterns for tensors or modules, such as "layers.{*}.bias", to a config string
+            (see `create_init_fn`) or a function that fills a whole tensor in place.
+        checkpoint: A safetensors file or folder, a `torch.distributed.checkpoint` folder, or a
+            Hugging Face Hub name.
+        key_map: Renames the checkpoint's keys: a mapping of prefixes, or a function of a key. A
+            new name of None leaves the key out.
+        allow_missing: Patterns for tensors that the checkpoint may lack. Those are initialised.
+        progress: Whether rank 0 shows a bar. By default it does after a second, on a terminal.
+        max_scratch_bytes: The memory limit for steps that need whole tensors, such as QR.
+        process_group: More ranks that must agree and fail together, such as other pipeline stages.
+
+    Returns:
+        A `Report` of where each tensor's values came from.
+
+    Raises:
+        UninitializedError: If some elements would never be written.
+        RecordingError: If the ranks disagree on the seed or the model, an initialiser cannot be
+            replayed or needs over `max_scratch_bytes`, modules deferred apart would be copies
+            (see `prefix`), or this is called inside `defer`.
+        CheckpointError: If the checkpoint cannot be read, or does not fit the model.
+        ConfigError: If a pattern or a config string is wrong, or a rule matches nothing.
+        TypeError: If an argument has the wrong type.
+        ValueError: If `seed` is needed and missing, `device` is meta, `max_scratch_bytes` is
+            negative, or `key_map` or `allow_missing` comes without `checkpoint`.
+
+    Example:
+        >>> model = shardinit.defer(nn.Linear, 8, 2)
+        >>> report = shardinit.materialize(model, seed=0, rules={"bias": "nn.init.zeros_"})
+        >>> model.bias.tolist()
+        [0.0, 0.0]
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")

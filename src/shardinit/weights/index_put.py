@@ -37,9 +37,31 @@ def index_put_(
 ) -> Tensor:
     """Do this rank's part of `table[rows] = values`, or of `+=`. No collectives, no host syncs.
 
-    `rows` are global and may be negative. `values` broadcast to whole global rows. A repeated row
-    gets its last value, or with `accumulate` the sum of all. A row out of range fails an assertion
-    on the device, and nothing is written. Autograd does not record the write.
+    Each rank skips the rows that it does not hold, so give a row to every rank that holds part of
+    it. Autograd does not record the write.
+
+    Args:
+        table: A plain tensor, `DTensor` or `ShardedTensor`.
+        rows: A plain int64 or int32 tensor of global row numbers, which may be negative.
+        values: A plain tensor of the table's dtype, which broadcasts to whole global rows.
+        accumulate: Whether to add. A repeated row then gets the sum of its values, and otherwise
+            the last.
+        window: Where a plain `table` lies in a larger one.
+
+    Returns:
+        `table`.
+
+    Raises:
+        TypeError: If an argument has the wrong type or dtype.
+        ValueError: If `table` is a scalar, `values` does not broadcast, or `window` does not fit.
+        RuntimeError: If a row is out of range. On a GPU, a device-side assertion fails instead.
+            Nothing is written.
+
+    Example:
+        >>> window = shardinit.Window((4, 1), offsets=(2, 0))  # rows 2 and 3 of 4
+        >>> rows, values = torch.tensor([0, 3]), torch.tensor([[5.0], [7.0]])
+        >>> shardinit.index_put_(torch.zeros(2, 1), rows, values, window=window).tolist()
+        [[0.0], [7.0]]
     """
     layout = layout_of(table, window)
     checked = check_rows(rows, layout.global_shape)

@@ -10,10 +10,27 @@ from shardinit.model import without_indices
 
 @dataclass(frozen=True)
 class ReportEntry:
-    names: tuple[str, ...]  # several, if they are tied
-    shape: tuple[int, ...]  # global
+    """How `materialize` filled one tensor.
+
+    Attributes:
+        names: Its dotted names in the model: several, if it is tied.
+        name: The first of those.
+        shape: Its global shape.
+        dtype: Its dtype.
+        source: "constructor", "init", "rule" or "checkpoint".
+        description: Its values in words, or the key that they were read from.
+        local_bytes: What this rank allocated for it.
+
+    Example:
+        >>> entry = shardinit.materialize(shardinit.defer(nn.Embedding, 10, 4), seed=0)["weight"]
+        >>> entry.shape, entry.source, entry.description
+        ((10, 4), 'constructor', 'normal(mean=0, std=1)')
+    """
+
+    names: tuple[str, ...]
+    shape: tuple[int, ...]
     dtype: torch.dtype
-    source: str  # constructor, init, rule or checkpoint
+    source: str
     description: str
     local_bytes: int
 
@@ -24,10 +41,26 @@ class ReportEntry:
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """Where each tensor's values came from. Printing it folds repeated layers into one line."""
+    """Where each tensor's values came from. Printing it folds repeated layers into one line.
+
+    `report[name]` is the entry of one tensor, or raises `KeyError` if that was not filled.
+
+    Attributes:
+        entries: A `ReportEntry` for each tensor that `materialize` filled.
+        unused: Keys of the checkpoint that nothing read.
+        seconds: How long the call took on this rank.
+        loaded: Names of the tensors that were read from the checkpoint.
+        initialized: Names of the others.
+        local_bytes: What this rank allocated for them all.
+
+    Example:
+        >>> report = shardinit.materialize(shardinit.defer(nn.Linear, 8, 2), seed=0)
+        >>> report.initialized, report.loaded, report.local_bytes
+        (('weight', 'bias'), (), 72)
+    """
 
     entries: tuple[ReportEntry, ...]
-    unused: tuple[str, ...]  # keys of the checkpoint that nothing read
+    unused: tuple[str, ...]
     seconds: float
 
     @property

@@ -20,12 +20,36 @@ def init_rows_(
     window: Window | None = None,
     max_scratch_bytes: int = MAX_SCRATCH_BYTES,
 ) -> Tensor:
-    """Give the global `rows` what a fill of the whole table by `init_fn` under `key` gives them.
+    """Give some rows of a table the values that a fill of the whole table would give them.
 
-    `init_fn` is any callable that fills a tensor in place. It is recorded on the global shape, and
-    never sees the table. `rows` are as for `index_put_`. No collectives, no host syncs.
-    Only steps that need the whole table, such as QR, cost more than the rows: `max_scratch_bytes`
-    bounds those.
+    No collectives, no host syncs. The cost follows the number of rows, except for steps that need
+    the whole table, such as QR.
+
+    Args:
+        table: A plain tensor, `DTensor` or `ShardedTensor`.
+        rows: Global row numbers, as for `index_put_`.
+        init_fn: Any callable that fills a tensor in place. It is recorded on the global shape,
+            and never sees the table.
+        key: The key of the whole table's fill.
+        window: Where a plain `table` lies in a larger one.
+        max_scratch_bytes: The memory limit for steps that need the whole table.
+
+    Returns:
+        `table`.
+
+    Raises:
+        TypeError: If an argument has the wrong type, or `rows` is not int64 or int32.
+        ValueError: If `table` is a scalar, or `window` does not fit it.
+        RuntimeError: If a row is out of range. On a GPU, a device-side assertion fails instead.
+        RecordingError: If `init_fn` cannot be replayed, or needs over `max_scratch_bytes`.
+        UninitializedError: If `init_fn` leaves elements unwritten.
+
+    Example:
+        >>> key, rows = shardinit.Key(0, "users"), torch.tensor([3, -1])
+        >>> table = shardinit.init_rows_(torch.zeros(100, 8), rows, nn.init.normal_, key=key)
+        >>> whole = shardinit.init.normal_(torch.empty(100, 8), key=key)
+        >>> torch.equal(table[rows], whole[rows])
+        True
     """
     check_key(key)
     if not callable(init_fn):

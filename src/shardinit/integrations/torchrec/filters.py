@@ -56,9 +56,26 @@ class TorchRecFilter:
 
 
 def create_threshold_filter(text: str) -> Callable[[Tensor], Admission]:
-    """The `threshold_filtering_func` of an eviction policy that `text` describes.
+    """Turn a config string into the admission filter of a zero-collision-hash (ZCH) table.
 
-    Nothing in the text is run. The result pickles, and equals the result of the same text.
+    The text is parsed, and never run.
+
+    Args:
+        text: A comparison such as "lambda x: (x > 10, 10)", or one of TorchRec's three threshold
+            filters, as "FILTER", "lambda x: FILTER(x, ...)" or "partial(FILTER, name=...)".
+
+    Returns:
+        The `threshold_filtering_func` of an eviction policy: from counts of ids, it gives a mask
+        of those admitted, and the threshold. It pickles, and equals the result of the same text.
+
+    Raises:
+        ConfigError: If `text` has another form, or a wrong argument.
+
+    Example:
+        >>> from shardinit.integrations.torchrec import create_threshold_filter
+        >>> admit = create_threshold_filter("lambda x: (x > 10, 10)")
+        >>> admit(torch.tensor([3, 30]))
+        (tensor([False,  True]), 10)
     """
     with expressions.reading(text):
         match expressions.parse(text):

@@ -39,11 +39,44 @@ def distribute(
     max_scratch_bytes: int = MAX_SCRATCH_BYTES,
     **dmp_arguments: Any,
 ) -> DistributedModelParallel:
-    """Return `DistributedModelParallel(module, **dmp_arguments)`, with every tensor filled.
+    """Shard a model with TorchRec, and fill each shard in place.
 
-    Each meta table gets the values of its `init_fn` under `Key(seed, table name)`, whatever the
-    plan. Dense meta tensors go through `materialize`, which takes `init` and `rules`. Every rank
-    must call this, and all raise if a table is refused on any.
+    Each table gets the values of its `init_fn` under `Key(seed, table name)`, whatever the plan.
+    Dense meta tensors go through `materialize`, whose errors pass through. Every rank must call
+    this, and all raise if a table is refused on any.
+
+    Args:
+        module: A model whose tables are on the meta device, as after `defer`.
+        seed: The same on every rank.
+        init: For the dense parts, as in `materialize`.
+        rules: For the dense parts, as in `materialize`.
+        max_scratch_bytes: The memory limit for steps that need whole tensors, such as QR.
+        **dmp_arguments: Passed to `DistributedModelParallel`: `plan`, `sharders`, `env`, `device`
+            and the rest. `init_parameters` has no effect.
+
+    Returns:
+        `DistributedModelParallel(module, **dmp_arguments)`, with every tensor filled.
+
+    Raises:
+        ConfigError: If `module` is already sharded; a table has values, is quantised, is tied,
+            shares its name or uses `legacy_trunc_normal_`; or the plan has an unknown path or
+            table, or a kernel whose rows cannot be filled in advance.
+        RecordingError: If the ranks disagree on the seed or a table, or an `init_fn` cannot be
+            replayed or needs over `max_scratch_bytes`.
+        UninitializedError: If an `init_fn` or the plan leaves elements with no values.
+        TypeError: If an argument is unknown, or has the wrong type.
+        ValueError: If `device` is meta.
+        RuntimeError: If there is no process group yet.
+
+    Example:
+        On every rank, after `init_process_group`:
+
+        >>> from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
+        >>> table = EmbeddingBagConfig(100, 8, "users", feature_names=["user"])
+        >>> module = shardinit.defer(EmbeddingBagCollection, [table])
+        >>> model = shardinit.integrations.torchrec.distribute(module, seed=0)
+        >>> shardinit.audit(model)
+        []
     """
     group = _process_group(dmp_arguments.get("env"))
     ranks = Ranks(() if group is None else (group,))
