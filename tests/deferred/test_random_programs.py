@@ -60,7 +60,7 @@ def test_holes_are_where_garbage_would_end_up(seeds):
         for entry, expected in zip(model._shardinit_recipes.values(), garbage, strict=True):
             found = torch.zeros(expected.shape, dtype=torch.bool)
             for hole in unwritten_parts(entry.recipe.view):
-                hole.region.within(found).fill_(True)
+                hole.region.view_of(found).fill_(True)
             if entry.recipe.view.traits.calls:  # a step that runs whole spreads its holes
                 assert found[expected.isnan()].all(), seed
                 assert found.any() == expected.isnan().any(), seed

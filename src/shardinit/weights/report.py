@@ -1,6 +1,5 @@
 """What `materialize` did."""
 
-from collections import Counter
 from dataclasses import dataclass
 
 import torch
@@ -100,13 +99,10 @@ class Report:
         return "\n".join([self._summary(), *lines, *["unused keys:"] * bool(unused), *unused])
 
     def _unused(self) -> dict[str, int]:
-        counts = Counter(map(without_indices, self.unused))
-        return {
-            key if counts[without_indices(key)] == 1 else without_indices(key): counts[
-                without_indices(key)
-            ]
-            for key in self.unused
-        }
+        alike: dict[str, list[str]] = {}
+        for key in self.unused:
+            alike.setdefault(without_indices(key), []).append(key)
+        return {pattern if keys[1:] else keys[0]: len(keys) for pattern, keys in alike.items()}
 
     def _summary(self) -> str:
         return (

@@ -135,9 +135,9 @@ def _store(address, quads, place):
         pointers = tl.multiple_of(pointers, [1, QUAD_BYTES])
         tl.store(pointers, quads, mask=(in_rows & (column < columns))[:, None])
     else:
-        even, odd = tl.in_chunks(quads.reshape(BLOCKS, 2, 2))
-        e0, e2 = tl.in_chunks(even)
-        e1, e3 = tl.in_chunks(odd)
+        even, odd = tl.split(quads.reshape(BLOCKS, 2, 2))
+        e0, e2 = tl.split(even)
+        e1, e3 = tl.split(odd)
         elements = (e0, e1, e2, e3)
         for k in tl.static_range(4):
             inside = in_rows & (column + k >= 0) & (column + k < columns)
