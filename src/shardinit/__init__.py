@@ -25,7 +25,7 @@ from shardinit.integrations import FSDP2Mixin, WeightInitMixin
 from shardinit.kernels import warmup
 from shardinit.parallel import ShardConfig, clip_grad_norm_, shard
 from shardinit.stream import Key, Window
-from shardinit.weights import Report, ReportEntry, index_put_, init_rows_, materialize
+from shardinit.weights import Report, ReportEntry, index_put_, init_rows_, load, materialize
 
 __all__ = [
     "CheckpointError",
@@ -56,6 +56,7 @@ __all__ = [
     "init",
     "init_rows_",
     "integrations",
+    "load",
     "materialize",
     "patched_init",
     "prefix",

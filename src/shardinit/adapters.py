@@ -6,17 +6,17 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from torch import nn
+from torch import Tensor, nn
 
 if TYPE_CHECKING:
-    from shardinit.checkpoint import Lazy, TensorToWrite
+    from shardinit.checkpoint import Saved
 
 
 @dataclass(frozen=True)
 class Conversion:
     """Saved tensors under the names, and in the shapes, that a model has for them."""
 
-    tensors: Mapping[str, Lazy]
+    tensors: Mapping[str, Tensor]
     never_saved: Collection[str] = ()  # the model's library leaves these to the constructor
 
 
@@ -24,7 +24,7 @@ class Conversion:
 class Folder:
     """What to write, so that a model's library can open it."""
 
-    tensors: Sequence[TensorToWrite]
+    tensors: Sequence[Saved]
     texts: Mapping[str, str] = field(default_factory=dict)  # by file name
 
 
@@ -46,10 +46,13 @@ class Adapter:
     def from_saved(
         self, model: nn.Module, saved: Conversion, wanted: Collection[str]
     ) -> Conversion:
-        """Translate the keys and layouts that the library publishes into those of `model`."""
+        """Translate the keys and layouts that the library publishes into those of `model`.
+
+        It runs while recording, so any torch code will do, and nothing is read.
+        """
         return saved
 
-    def to_saved(self, model: nn.Module, tied: Sequence[Sequence[TensorToWrite]]) -> Folder | None:
+    def to_saved(self, model: nn.Module, tied: Sequence[Sequence[Saved]]) -> Folder | None:
         """The folder for a model of this library, given each tensor under all its names."""
         return None
 

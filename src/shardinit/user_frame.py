@@ -5,6 +5,8 @@ import sys
 from collections.abc import Iterator
 from types import FrameType
 
+from torch import nn
+
 _LIBRARIES = {"torch", "numpy", "shardinit", *sys.stdlib_module_names}
 
 
@@ -24,3 +26,15 @@ def user_line() -> str:
         if is_user_frame(frame):
             break
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def in_constructor() -> bool:
+    """Whether a model is being built from plain arguments, as opposed to edited or wrapped."""
+    outermost = None
+    for frame in frames_outwards(inspect.currentframe()):
+        if frame.f_code.co_name == "__init__" and isinstance(frame.f_locals.get("self"), nn.Module):
+            outermost = frame
+    if outermost is None:
+        return False
+    arguments = outermost.f_code.co_varnames[1 : outermost.f_code.co_argcount]
+    return not any(isinstance(outermost.f_locals.get(name), nn.Module) for name in arguments)

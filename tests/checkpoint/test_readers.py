@@ -178,9 +178,15 @@ def test_damage_after_opening_is_found_on_reading(root):
 
 def test_the_stamp_is_of_the_content_and_not_of_the_place(originals, root):
     for name in ("single", "indexed", "dcp"):
-        assert open_saved(root / name).stamp == open_saved(originals / name).stamp
+        assert (
+            open_saved(root / name).tensors["a.weight"].stamp
+            == open_saved(originals / name).tensors["a.weight"].stamp
+        )
     save_file(TENSORS | {"a.weight": -TENSORS["a.weight"]}, root / "single/model.safetensors")
-    assert open_saved(root / "single").stamp != open_saved(originals / "single").stamp
+    assert (
+        open_saved(root / "single").tensors["a.weight"].stamp
+        != open_saved(originals / "single").tensors["a.weight"].stamp
+    )
 
 
 def test_many_small_tensors_open_their_file_once_and_do_not_keep_it(tmp_path, monkeypatch):

@@ -10,15 +10,15 @@ import torch
 from safetensors.torch import load_file
 
 from shardinit import CheckpointError
-from shardinit.checkpoint import TensorToWrite, open_saved, safetensors_reader, write_folder, writer
-from shardinit.checkpoint.lazy import Held
+from shardinit.checkpoint import open_saved, safetensors_reader, write_folder, writer
 from shardinit.checkpoint.safetensors_reader import DTYPES
+from shardinit.checkpoint.saved import in_memory
 from tests.support.bits import same_bits
 from tests.support.ranks import run_alone
 
 
 def entries(tensors):
-    return [TensorToWrite(key, tensor.dtype, Held(tensor)) for key, tensor in tensors.items()]
+    return [in_memory(key, tensor) for key, tensor in tensors.items()]
 
 
 def write(folder, value, count=3, **options):

@@ -274,16 +274,12 @@ class Double(core.ConversionOps):
 def load_through_arithmetic(folder):
     mapping = [core.WeightConverter("lm_head.weight", "lm_head.weight", [Double()])]
     conversion_mapping.register_checkpoint_conversion_mapping("llama", mapping, overwrite=True)
-    with pytest.raises(CheckpointError) as caught:
-        loaded(llama, folder)
-    return str(caught.value)
+    return loaded(llama, folder).lm_head.weight
 
 
-def test_a_conversion_that_computes_values_is_refused(tmp_path):
-    save_file(llama().state_dict(), tmp_path / "model.safetensors")
-    message = run_alone(load_through_arithmetic, tmp_path)
-    assert "Cannot make lm_head.weight" in message
-    assert "[Double]: it computes new values with aten.mul" in message
+def test_a_conversion_may_compute_values(tmp_path):
+    save_file(state := llama().state_dict(), tmp_path / "model.safetensors")
+    assert torch.equal(run_alone(load_through_arithmetic, tmp_path), 2 * state["lm_head.weight"])
 
 
 def test_a_plain_model_loads_without_importing_transformers(tmp_path):

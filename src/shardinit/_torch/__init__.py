@@ -51,7 +51,12 @@ from shardinit._torch.operators import (
     map_leaves,
     operator,
 )
-from shardinit._torch.patches import naming_groups, replacing_initialisers, replacing_trunc_normal
+from shardinit._torch.patches import (
+    ignoring_loads_in_fsdp,
+    naming_groups,
+    replacing_initialisers,
+    replacing_trunc_normal,
+)
 from shardinit._torch.patching import patched
 from shardinit._torch.pytree import flatten
 from shardinit._torch.tensors import (

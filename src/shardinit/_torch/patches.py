@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch.distributed import distributed_c10d
+from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 
 from shardinit._torch.patching import patched, rerouted
 
@@ -42,3 +43,11 @@ def naming_groups(name: str) -> AbstractContextManager[object]:
     groups, such as pipeline stages, which then wait for each other under different names.
     """
     return patched(distributed_c10d, "_process_group_name", lambda *args, **kwargs: name)
+
+
+def ignoring_loads_in_fsdp() -> AbstractContextManager[object]:
+    """After `load_state_dict`, FSDP2 takes whatever is in a parameter's slot for its new shard.
+
+    During a recording that is a placeholder.
+    """
+    return patched(FSDPParam, "reset_sharded_param", lambda self: None)

@@ -15,8 +15,7 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, TensorSt
 from torch.distributed.checkpoint.planner import LoadPlan, ReadItem
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from shardinit.checkpoint.lazy import Index
-from shardinit.checkpoint.saved import Checkpoint, Saved, file_inside
+from shardinit.checkpoint.saved import Checkpoint, Index, Saved, file_inside
 from shardinit.errors import CheckpointError
 from shardinit.layout import Chunk
 
@@ -32,14 +31,16 @@ def open_dcp(metadata_path: Path) -> Checkpoint:
             f"{metadata_path} is truncated, or is not torch.distributed.checkpoint's ({error})."
         ) from error
     _check_files(metadata_path, metadata.storage_data)
+    with metadata_path.open("rb") as file:  # it holds a random id of the save
+        stamp = hashlib.file_digest(file, "blake2b").digest()
     tensors = {
-        key: Saved(key, tuple(entry.size), entry.properties.dtype, partial(_read_, reader, entry))
+        key: Saved(
+            key, tuple(entry.size), entry.properties.dtype, partial(_read_, reader, entry), stamp
+        )
         for key, entry in metadata.state_dict_metadata.items()
         if isinstance(entry, TensorStorageMetadata)  # the other entries are pickles
     }
-    with metadata_path.open("rb") as file:  # it holds a random id of the save
-        stamp = hashlib.file_digest(file, "blake2b").digest()
-    return Checkpoint(tensors, stamp, is_state_dict=True)
+    return Checkpoint(tensors, is_state_dict=True)
 
 
 def _check_files(metadata_path: Path, storage_data: dict[Any, Any]) -> None:

@@ -2,24 +2,26 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import TypeVar
 
-from shardinit.checkpoint.saved import Saved
+from shardinit.checkpoint.saved import ExtraState, Saved
 from shardinit.errors import CheckpointError
 from shardinit.messages import listed
 from shardinit.model import canonical
 
 KeyMap = Mapping[str, str | None] | Callable[[str], str | None]
 
+_T = TypeVar("_T", bound=Saved | ExtraState)
 _DDP_PART = "module"
 
 
 def renamed(
-    tensors: Mapping[str, Saved], key_map: KeyMap | None, names: Collection[str]
-) -> dict[str, Saved]:
+    tensors: Mapping[str, _T], key_map: KeyMap | None, names: Collection[str]
+) -> dict[str, _T]:
     """Apply `key_map` and remove wrapper parts. `names` are those of the model's tensors."""
     rename = key_map if callable(key_map) else _prefix_renamer(key_map, tensors)
     has_ddp_part = any(name.startswith(f"{_DDP_PART}.") for name in names)
-    result: dict[str, Saved] = {}
+    result: dict[str, _T] = {}
     for key, saved in tensors.items():
         new = rename(key)
         if new is None:

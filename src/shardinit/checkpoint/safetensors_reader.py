@@ -12,8 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardinit.checkpoint.lazy import Held, Index
-from shardinit.checkpoint.saved import Checkpoint, Saved, file_inside
+from shardinit.checkpoint.saved import Checkpoint, Index, Saved, file_inside, in_memory
 from shardinit.dtypes import copy_
 from shardinit.errors import CheckpointError
 from shardinit.layout import chunks
@@ -57,8 +56,9 @@ def open_files(paths: Sequence[Path], homes: Mapping[str, Path] | None = None) -
     tensors: dict[str, Saved] = {}
     found_in: dict[str, Path] = {}
     kept_open = lru_cache(maxsize=2)(partial(_open, backend="pread"))  # a layer may span two files
+    stamp = _stamp(paths)
     for path in paths:
-        for saved in _header(path, kept_open):
+        for saved in _header(path, kept_open, stamp):
             if homes.get(saved.key, path) != path:
                 continue
             if found_in.setdefault(saved.key, path) != path:
@@ -67,7 +67,7 @@ def open_files(paths: Sequence[Path], homes: Mapping[str, Path] | None = None) -
                     "Pass the one file to load, or an index."
                 )
             tensors[saved.key] = saved
-    return Checkpoint(tensors, _stamp(paths), is_state_dict=False)
+    return Checkpoint(tensors, is_state_dict=False)
 
 
 def open_index(index: Path) -> Checkpoint:
@@ -118,7 +118,7 @@ def _reading(path: Path) -> Iterator[None]:
         raise CheckpointError(f"Cannot read {path}: {error}.") from error
 
 
-def _header(path: Path, kept_open: _Opener) -> list[Saved]:
+def _header(path: Path, kept_open: _Opener, stamp: bytes) -> list[Saved]:
     with _reading(path), _open(path, "pread") as file:
         if (version := (file.metadata() or {}).get(FORMAT_KEY, FORMAT_VERSION)) != FORMAT_VERSION:
             raise CheckpointError(
@@ -126,7 +126,7 @@ def _header(path: Path, kept_open: _Opener) -> list[Saved]:
                 f"{FORMAT_VERSION}. Upgrade shardinit."
             )
         reader = partial(_read_, path, kept_open)
-        return [Saved(key, *_entry(file, path, key), reader) for key in file.keys()]  # noqa: SIM118 (not a dict)
+        return [Saved(key, *_entry(file, path, key), reader, stamp) for key in file.keys()]  # noqa: SIM118 (not a dict)
 
 
 def _entry(file: Any, path: Path, key: str) -> tuple[Index, torch.dtype]:
@@ -146,7 +146,7 @@ def _read_(path: Path, kept_open: _Opener, saved: Saved, out: Tensor, offsets: I
             # Opening parses the header, which takes longer than this read where a file holds
             # thousands of experts. pread maps nothing, but reads only whole tensors.
             whole = _unchanged(kept_open(path), path, saved).get_tensor(saved.key)
-            Held(whole).read_(out, offsets)
+            in_memory(saved.key, whole).read_(out, offsets)
             return
         for chunk in chunks(out.shape, limit, within=saved.shape):
             # Pages stay resident for as long as the file is mapped, so each slice maps it anew.

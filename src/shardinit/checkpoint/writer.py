@@ -11,12 +11,10 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
-from shardinit.checkpoint.lazy import Lazy
 from shardinit.checkpoint.safetensors_reader import (
     DTYPES,
     FORMAT_KEY,
@@ -24,6 +22,7 @@ from shardinit.checkpoint.safetensors_reader import (
     INDEX_NAME,
     SINGLE_NAME,
 )
+from shardinit.checkpoint.saved import Saved
 from shardinit.dtypes import raw_bytes
 from shardinit.errors import CheckpointError
 from shardinit.layout import chunks
@@ -33,19 +32,6 @@ MAX_FILE_BYTES = 5 * 10**9
 _CHUNK_BYTES = 64 * 2**20
 _STAGING_PREFIX = ".shardinit-partial-"
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
-
-
-@dataclass(frozen=True)
-class TensorToWrite:
-    """A tensor to write."""
-
-    key: str
-    dtype: torch.dtype
-    values: Lazy
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.values.shape) * self.dtype.itemsize
 
 
 def check_destination(folder: Path, *, force: bool) -> None:
@@ -62,7 +48,7 @@ def check_destination(folder: Path, *, force: bool) -> None:
 
 def write_folder(
     folder: Path,
-    entries: Sequence[TensorToWrite],
+    tensors: Sequence[Saved],
     *,
     texts: Mapping[str, str] | None = None,
     metadata: Mapping[str, str] | None = None,
@@ -70,19 +56,21 @@ def write_folder(
     max_file_bytes: int = MAX_FILE_BYTES,
     advance: Callable[[int], object] = lambda nbytes: None,
 ) -> list[str]:
-    """Write `entries`, their index, and `texts` by file name. Return the names of the files.
+    """Write `tensors`, their index, and `texts` by file name. Return the names of the files.
 
     `metadata` goes into the index and each file. Holds one chunk in memory. Nothing in `folder`
     changes until all is on the disk, and the index appears last.
     """
-    if odd := [f"{entry.key} ({entry.dtype})" for entry in entries if entry.dtype not in _CODES]:
+    if odd := [
+        f"{tensor.key} ({tensor.dtype})" for tensor in tensors if tensor.dtype not in _CODES
+    ]:
         raise CheckpointError(f"safetensors cannot store the dtypes of {listed(odd)}.")
-    files = _split(entries, max_file_bytes)
-    total = sum(entry.nbytes for entry in entries)
+    files = _split(tensors, max_file_bytes)
+    total = sum(tensor.nbytes for tensor in tensors)
     metadata = {FORMAT_KEY: FORMAT_VERSION, **(metadata or {})}
     index = {
         "metadata": {"total_size": total, **metadata},
-        "weight_map": {entry.key: name for name, group in files.items() for entry in group},
+        "weight_map": {tensor.key: name for name, group in files.items() for tensor in group},
     }
     contents: dict[str, Iterable[bytes | memoryview]] = {
         **{name: [text.encode()] for name, text in (texts or {}).items()},
@@ -102,15 +90,15 @@ def write_folder(
     return list(contents)
 
 
-def _split(entries: Sequence[TensorToWrite], max_file_bytes: int) -> dict[str, list[TensorToWrite]]:
-    groups: list[list[TensorToWrite]] = [[]]
+def _split(tensors: Sequence[Saved], max_file_bytes: int) -> dict[str, list[Saved]]:
+    groups: list[list[Saved]] = [[]]
     size = 0
-    for entry in entries:
-        if groups[-1] and size + entry.nbytes > max_file_bytes:
+    for tensor in tensors:
+        if groups[-1] and size + tensor.nbytes > max_file_bytes:
             groups.append([])
             size = 0
-        groups[-1].append(entry)
-        size += entry.nbytes
+        groups[-1].append(tensor)
+        size += tensor.nbytes
     return {
         f"model-{number:05}-of-{len(groups):05}.safetensors": group
         for number, group in enumerate(groups, start=1)
@@ -151,30 +139,30 @@ def _write(path: Path, blocks: Iterable[bytes | memoryview]) -> None:
 
 
 def _file_blocks(
-    entries: Sequence[TensorToWrite], metadata: Mapping[str, str], advance: Callable[[int], object]
+    tensors: Sequence[Saved], metadata: Mapping[str, str], advance: Callable[[int], object]
 ) -> Iterator[bytes | memoryview]:
-    entries = sorted(entries, key=lambda entry: -entry.dtype.itemsize)  # keeps each one aligned
-    yield _header(entries, metadata)
+    tensors = sorted(tensors, key=lambda tensor: -tensor.dtype.itemsize)  # keeps each one aligned
+    yield _header(tensors, metadata)
     buffer = torch.empty(_CHUNK_BYTES, dtype=torch.uint8, device="cpu")
-    for entry in entries:
-        shape, elements = entry.values.shape, buffer.view(entry.dtype)
+    for tensor in tensors:
+        shape, elements = tensor.shape, buffer.view(tensor.dtype)
         for chunk in chunks(shape, len(elements)):
             out = elements[: math.prod(chunk.shape)].view(chunk.shape)
-            entry.values.read_(out, chunk.offsets)
+            tensor.read_(out, chunk.offsets)
             yield raw_bytes(out)
             advance(out.nbytes)
 
 
-def _header(entries: Sequence[TensorToWrite], metadata: Mapping[str, str]) -> bytes:
+def _header(tensors: Sequence[Saved], metadata: Mapping[str, str]) -> bytes:
     fields: dict[str, object] = {"__metadata__": {"format": "pt", **metadata}}
     start = 0
-    for entry in entries:
-        code, shape = _CODES[entry.dtype], list(entry.values.shape)
+    for tensor in tensors:
+        code, shape = _CODES[tensor.dtype], list(tensor.shape)
         if code == "F4":
             shape[-1] *= 2
-        span = [start, start + entry.nbytes]
-        fields[entry.key] = {"dtype": code, "shape": shape, "data_offsets": span}
-        start += entry.nbytes
+        span = [start, start + tensor.nbytes]
+        fields[tensor.key] = {"dtype": code, "shape": shape, "data_offsets": span}
+        start += tensor.nbytes
     text = json.dumps(fields, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     return len(text).to_bytes(8, "little") + text

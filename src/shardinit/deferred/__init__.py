@@ -8,6 +8,8 @@
 """
 
 from shardinit.deferred.deferring import defer, prefix
-from shardinit.deferred.initialisers import Attributes, record_init, record_initialiser
-from shardinit.deferred.store import forget, recipe_of, recipes_on, was_emptied
+from shardinit.deferred.initialisers import record_init, record_initialiser
+from shardinit.deferred.placeholders import Attributes, undone, unwritten_like
+from shardinit.deferred.renumbering import earlier_names
+from shardinit.deferred.store import EarlierRecordings, forget, recipe_of, recipes_on, was_emptied
 from shardinit.deferred.unreachable import check_all_reachable

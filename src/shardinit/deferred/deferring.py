@@ -9,6 +9,7 @@ from torch.nn.parameter import is_lazy
 
 from shardinit._torch import is_wrapper, leaves, no_modes, parameter_dict
 from shardinit.deferred.placeholders import adopt, restore, with_placeholders
+from shardinit.deferred.renumbering import noting_names
 from shardinit.deferred.store import EarlierRecordings, KeptRecipe, keep, outdate, recipes_on
 from shardinit.deferred.unreachable import note_unreachable
 from shardinit.errors import RecordingError
@@ -70,14 +71,15 @@ def defer(build: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         adopt(histories, before)
         sharded = [slot for slot in before if slot.tensor.is_meta and is_distributed(slot.tensor)]
         recorded: list[Slot] = []
+        roots: list[nn.Module] = []
         try:
-            with with_placeholders(histories, sharded) as originals:
+            with with_placeholders(histories, sharded) as originals, noting_names(roots):
                 try:
                     with recording(histories):
                         result = build(*args, **kwargs)
                 finally:
                     outdate(histories.edited)
-                roots = list(dict.fromkeys([*leaves(result, nn.Module), *given]))
+                roots += dict.fromkeys([*leaves(result, nn.Module), *given])
                 if not roots:
                     raise TypeError(
                         f"build must return a torch.nn.Module, not {type(result).__name__}, or "

@@ -1,24 +1,18 @@
 """Record code that fills tensors which already exist: one initialiser, or a model's `init`."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from shardinit._torch import buffer_dict, child_dict, leaves, parameter_dict
-from shardinit.deferred.placeholders import adopt, untie, with_placeholders
+from shardinit._torch import leaves
+from shardinit.deferred.placeholders import Attributes, adopt, undone, untie, with_placeholders
 from shardinit.deferred.store import EarlierRecordings
 from shardinit.errors import RecordingError
 from shardinit.model import Slot, slots, ties
 from shardinit.recipe import Recipe, View, check_written, name_draws, unwritten_parts
 from shardinit.recording import StorageHistories, fill_escaped_constants, recording
-
-_REGISTRIES = (parameter_dict, buffer_dict, child_dict)
-
-Attributes = list[tuple[nn.Module | Tensor, str, Any]]
-"""The plain values that `init` set, now undone."""
 
 
 class Recorded(NamedTuple):
@@ -90,7 +84,7 @@ def _run_init(
     histories = StorageHistories(EarlierRecordings())
     adopt(histories, before)
     attributes: Attributes = []
-    with with_placeholders(histories, before), _undone(model, attributes):
+    with with_placeholders(histories, before), undone(model, attributes):
         untie(histories, untied)
         with torch.no_grad(), recording(histories):
             init(model)
@@ -98,7 +92,7 @@ def _run_init(
         _check_same_tensors(before, after)
         views = {s.name: histories.read(after[s.name]) for s in before if s.tensor.is_meta}
     fill_escaped_constants(histories, set())
-    return after, views, attributes
+    return after, views, [change for change in attributes if not [*leaves(change[2], Tensor)]]
 
 
 def _check_no_new_ties(groups: list[list[Slot]], after: dict[str, Tensor]) -> None:
@@ -124,25 +118,3 @@ def _check_same_tensors(before: list[Slot], after: dict[str, Tensor]) -> None:
             f"The model's init adds, removes or reshapes {', '.join(changed)}. It may only "
             "write values. Make such changes with shardinit.defer(edit, model)."
         )
-
-
-@contextlib.contextmanager
-def _undone(model: nn.Module, changes: Attributes) -> Iterator[None]:
-    """Put every attribute back afterwards, and list the plain values that were set."""
-    saved = [
-        (module, dict(vars(module)), [(of(module), dict(of(module))) for of in _REGISTRIES])
-        for module in model.modules()
-    ]
-    try:
-        yield
-    finally:
-        for module, attributes, registries in saved:
-            changes += [
-                (module, name, value)
-                for name, value in vars(module).items()
-                if (name not in attributes or attributes[name] is not value)
-                and not any(True for _ in leaves(value, Tensor))
-            ]
-            for holder, contents in [(vars(module), attributes), *registries]:
-                holder.clear()
-                holder.update(contents)

@@ -2,16 +2,28 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from shardinit._torch import is_strided, is_wrapper, own_data, plain_like
+from shardinit._torch import (
+    buffer_dict,
+    child_dict,
+    is_strided,
+    is_wrapper,
+    own_data,
+    parameter_dict,
+    plain_like,
+)
 from shardinit.deferred.store import recipe_of
 from shardinit.model import Slot, own_slots, ties
 from shardinit.recipe import Literal, Recipe, View
 from shardinit.recording import StorageHistories
+
+Attributes = list[tuple[nn.Module | Tensor, str, Any]]
+"""Plain attributes that were set, each with its owner, its name and its value."""
 
 
 def adopt(histories: StorageHistories, found: Iterable[Slot]) -> None:
@@ -49,7 +61,7 @@ def untie(histories: StorageHistories, groups: Iterable[list[Slot]]) -> None:
     for first, *others in groups:
         for slot in others:
             if slot.kind != "attribute" and (slot.module, slot.path) != (first.module, first.path):
-                slot.put(_unwritten(histories, slot.tensor))
+                slot.put(unwritten_like(histories, slot.tensor))
 
 
 def restore(modules: Iterable[nn.Module], originals: dict[int, Tensor]) -> None:
@@ -64,7 +76,7 @@ def _placeholder(histories: StorageHistories, tied: list[Slot]) -> Tensor:
         return tensor
     if tensor.is_meta and not is_wrapper(tensor):
         return plain_like(tensor, own_data(tensor))
-    placeholder = _unwritten(histories, tensor)
+    placeholder = unwritten_like(histories, tensor)
     if tensor.is_meta:
         recipe = recipe_of(tied)
     elif is_wrapper(tensor):
@@ -76,7 +88,35 @@ def _placeholder(histories: StorageHistories, tied: list[Slot]) -> Tensor:
     return placeholder
 
 
-def _unwritten(histories: StorageHistories, tensor: Tensor) -> Tensor:
+def unwritten_like(histories: StorageHistories, tensor: Tensor) -> Tensor:
     placeholder = plain_like(tensor, torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
     histories.start(placeholder)
     return placeholder
+
+
+@contextlib.contextmanager
+def undone(model: nn.Module, changes: Attributes) -> Iterator[None]:
+    """Restore every attribute, tensor and child afterwards, and list the attributes set."""
+    saved = [
+        (
+            module,
+            [
+                (of(module), dict(of(module).items()))
+                for of in (vars, parameter_dict, buffer_dict, child_dict)
+            ],
+        )
+        for module in model.modules()
+    ]
+    try:
+        yield
+    finally:
+        for module, holders in saved:
+            changes += [(module, name, value) for name, value in _new_items(*holders[0])]
+            for holder, contents in holders:
+                if len(holder) != len(contents) or _new_items(holder, contents):
+                    holder.clear()
+                    holder.update(contents)
+
+
+def _new_items(now: dict[str, Any], before: dict[str, Any]) -> list[tuple[str, Any]]:
+    return [(k, value) for k, value in now.items() if k not in before or before[k] is not value]

@@ -14,6 +14,7 @@ from typing import Any
 from torch import Tensor, UntypedStorage, nn
 
 from shardinit._torch import intercept_apply, version, watch_edits
+from shardinit.deferred.renumbering import NAMES_ATTRIBUTE
 from shardinit.layout import StridedRegion, is_distributed
 from shardinit.model import RECIPES_ATTRIBUTE, UNREACHABLE_ATTRIBUTE, Slot, own_slots
 from shardinit.recipe import Recipe, View
@@ -95,6 +96,7 @@ def keep(module: nn.Module, path: str, kept: KeptRecipe | None) -> None:
 
 def forget(modules: Iterable[nn.Module]) -> None:
     for module in modules:
+        vars(module).pop(NAMES_ATTRIBUTE, None)
         vars(module).pop(UNREACHABLE_ATTRIBUTE, None)
         if vars(module).pop(RECIPES_ATTRIBUTE, None) is not None:
             intercept_apply(module, None)

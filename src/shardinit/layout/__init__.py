@@ -19,3 +19,4 @@ from shardinit.layout.pieces import (
 from shardinit.layout.ranks import Ranks, backends_of, identify
 from shardinit.layout.regions import CopyRequest, StridedRegion, split, translate
 from shardinit.layout.splits import runs_held, splits_by_dim
+from shardinit.layout.windows import as_windows, direct_out

@@ -25,6 +25,15 @@ class Chunk(NamedTuple):
     def shifted(self, offsets: Sequence[int]) -> "Chunk":
         return Chunk(tuple(map(operator.add, self.offsets, offsets)), self.shape)
 
+    def overlap(self, other: "Chunk") -> "Chunk":
+        starts = tuple(map(max, self.offsets, other.offsets))
+        stops = (min(a.stop, b.stop) for a, b in zip(self.slices, other.slices, strict=True))
+        return Chunk(starts, tuple(map(operator.sub, stops, starts)))
+
+    def within(self, outer: "Chunk") -> "Chunk":
+        """This chunk, counted from the first element of `outer`."""
+        return Chunk(tuple(map(operator.sub, self.offsets, outer.offsets)), self.shape)
+
 
 def chunks(
     shape: Sequence[int], max_numel: int, within: Sequence[int] | None = None

@@ -12,10 +12,18 @@ from shardinit.model.inventory import (
     own_slots,
     parameter_slots,
     persistent_tensors,
+    registered_slots,
     slots,
     state_dict_tensors,
     ties,
 )
 from shardinit.model.matching import match_modules, match_tensors
-from shardinit.model.paths import canonical, join, named_modules, parents, without_indices
+from shardinit.model.paths import (
+    canonical,
+    join,
+    named_modules,
+    parents,
+    remove_wrappers_,
+    without_indices,
+)
 from shardinit.model.patterns import Pattern

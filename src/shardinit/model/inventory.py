@@ -44,10 +44,16 @@ class Slot(NamedTuple):
         """Whether it is a parameter in a plain attribute, as in an RNN. Sharding outdates those."""
         return self.kind == "attribute" and isinstance(self.tensor, nn.Parameter)
 
+    def get(self) -> Tensor:
+        """The parameter or buffer that is here now. For an attribute, `tensor`."""
+        return self.tensor if self.kind == "attribute" else self._holder()[self.path]
+
     def put(self, tensor: Tensor) -> None:
         """Replace this parameter or buffer, unseen by hooks."""
-        holder = parameter_dict if self.kind == "parameter" else buffer_dict
-        holder(self.module)[self.path] = tensor
+        self._holder()[self.path] = tensor
+
+    def _holder(self) -> dict[str, Tensor]:
+        return (parameter_dict if self.kind == "parameter" else buffer_dict)(self.module)
 
 
 @dataclass(frozen=True, eq=False)

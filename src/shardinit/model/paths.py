@@ -41,6 +41,16 @@ def named_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     return _walk("", model, set())
 
 
+def remove_wrappers_(model: nn.Module) -> nn.Module:
+    """Put each wrapped module in its wrapper's place, so that its name is the canonical one."""
+    modules = dict(named_modules(model))  # the innermost of a name comes last
+    for name, module in list(modules.items())[1:]:
+        parent, _, part = name.rpartition(".")
+        if (children := child_dict(modules[parent]))[part] is not module:
+            children[part] = module
+    return modules[""]
+
+
 def _walk(name: str, module: nn.Module, above: set[int]) -> Iterator[tuple[str, nn.Module]]:
     yield name, module
     above.add(id(module))

@@ -1,7 +1,7 @@
 """A recipe is the steps that give one tensor its values. Nothing here knows of modules or ranks.
 
-- A *step* makes values: a constant, a literal, a draw, a copy, an elementwise op, or an op that
-  needs full tensors.
+- A *step* makes values: a constant, a literal, a saved tensor, a draw, a copy, or an op. An op is
+  elementwise, blockwise, or needs full tensors.
 - A *write* puts a step's values into a strided region of a storage, on top of the earlier writes.
   So the latest write is the *state* of the storage.
 - A *view* is a strided region of one state: a tensor as it was at one moment. Steps read views,
@@ -14,10 +14,18 @@ would overflow Python's stack. So its functions are generators that `yield` wher
 and `trampoline.py` runs them on a stack of its own.
 """
 
+from shardinit.recipe.blockwise import blockwise
 from shardinit.recipe.calls import run_on_full_tensors
 from shardinit.recipe.coverage import unwritten_parts
 from shardinit.recipe.naming import Renamer, name_draws
-from shardinit.recipe.recipe import Recipe, check_scratch, check_written, replay_, replay_rows
+from shardinit.recipe.recipe import (
+    Recipe,
+    as_saved,
+    check_scratch,
+    check_written,
+    replay_,
+    replay_rows,
+)
 from shardinit.recipe.replay import evaluate
 from shardinit.recipe.schedule import MAX_SCRATCH_BYTES
 from shardinit.recipe.steps import (
@@ -29,8 +37,12 @@ from shardinit.recipe.steps import (
     Elementwise,
     FullTensorOp,
     Literal,
+    Load,
     Step,
     TensorSpec,
     View,
     Write,
+    is_computed,
+    reachable,
+    saved_in,
 )

@@ -8,9 +8,10 @@ from shardinit._torch import leaves
 from shardinit.layout import CopyRequest, StridedRegion, translate
 from shardinit.recipe.replay import evaluate
 from shardinit.recipe.steps import (
+    BlockwiseOp,
     Call,
-    Elementwise,
     FullTensorOp,
+    OpStep,
     Unwritten,
     View,
     Write,
@@ -49,7 +50,7 @@ def _are_overwritten(view: View) -> bool:
     elements, and see whether the result changes.
     """
     steps = [write.step for write in reachable(view) if write.traits.has_unwritten]
-    calls = [step.call for step in steps if isinstance(step, Elementwise | FullTensorOp)]
+    calls = [step.call for step in steps if isinstance(step, OpStep)]
     if not calls or not all(map(_only_moves, calls)) or view.region.numel > _MAX_TRIAL:
         return False
     trials = [evaluate(view, 0, unwritten).contiguous().view(-1) for unwritten in (0, 1)]
@@ -101,7 +102,7 @@ def describe_unwritten(found: list[UnwrittenPart], shape: tuple[int, ...]) -> st
 def _inputs(
     write: Write, request: CopyRequest, spoiled: StridedRegion | None
 ) -> list[tuple[Write, CopyRequest, StridedRegion | None]]:
-    if isinstance(write.step, FullTensorOp):
+    if isinstance(write.step, BlockwiseOp | FullTensorOp):
         return [
             (view.state, CopyRequest.of(view.region), spoiled or request.out)
             for view in write.inputs

@@ -5,14 +5,18 @@ import itertools
 
 from shardinit.dtypes import dtype_name
 from shardinit.recipe.steps import (
+    BlockwiseOp,
     Constant,
     Copy,
     Draw,
     Elementwise,
     FullTensorOp,
     Literal,
+    Load,
     View,
     Write,
+    is_computed,
+    saved_in,
 )
 from shardinit.stream import Bits, Normal, TruncNormal, Uniform
 
@@ -22,6 +26,9 @@ _PARTS = 4
 
 
 def describe(view: View, depth: int = _DEPTH) -> str:
+    if view.traits.is_saved and not view.traits.is_random and not is_computed(view):
+        first, *rest = sorted(saved.key for saved in saved_in(view))
+        return f"loaded from {first}" + (f" and {len(rest)} more" if rest else "")
     if not view.live:
         return "no elements"
     parts = list(dict.fromkeys(_step(write, depth) for write in view.live[:-65:-1]))
@@ -37,6 +44,8 @@ def _step(write: Write, depth: int) -> str:
             return f"constant {step.value:.6g}"
         case Literal():
             return "literal values"
+        case Load():
+            return f"loaded from {step.saved.key}"
         case Draw():
             fields = dataclasses.asdict(step.distribution).items()
             listed = ", ".join(f"{name}={value:.6g}" for name, value in fields)
@@ -45,13 +54,13 @@ def _step(write: Write, depth: int) -> str:
             return _input(write, depth)
         case Copy():
             return f"{_input(write, depth)}, as {dtype_name(write.dtype)}"
-        case Elementwise() | FullTensorOp():
+        case Elementwise() | BlockwiseOp() | FullTensorOp():
             op = f"{step.call.operator}{' (whole)' if isinstance(step, FullTensorOp) else ''}"
             return f"{_input(write, depth)}, {op}" if write.inputs else op
     return "unwritten"
 
 
 def _input(write: Write, depth: int) -> str:
-    """The input that matters most: the first random one."""
-    view = max(write.inputs, key=lambda view: view.traits.is_random)
+    """The input that matters most: the first saved one, or else the first random one."""
+    view = max(write.inputs, key=lambda view: (view.traits.is_saved, view.traits.is_random))
     return describe(view, depth // len(view.live) - 1) if depth > 0 and view.live else "..."

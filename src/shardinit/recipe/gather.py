@@ -7,8 +7,8 @@ from shardinit.dtypes import to_device
 from shardinit.kernels import allocate, draw_, one_thread
 from shardinit.layout import CopyRequest, StridedRegion, translate
 from shardinit.recipe.calls import key_of
-from shardinit.recipe.replay import Replay, chunk_numel, compute, padded
-from shardinit.recipe.steps import Constant, Copy, Draw, Unwritten, View, Write
+from shardinit.recipe.replay import Replay, chunk_numel, compute, evaluate, padded
+from shardinit.recipe.steps import BlockwiseOp, Constant, Copy, Draw, Load, Unwritten, View, Write
 from shardinit.recipe.trampoline import Task, run_task
 
 
@@ -70,7 +70,10 @@ class _Gather:
         if isinstance(step, Copy) and step.source.dtype == write.dtype:
             source: Tensor = yield self._read(step.source, dtype, region, index)
             return source[: len(index)]
-        if (table := (yield self.replay.table(write))) is not None:
+        table = yield self.replay.table(write)
+        if isinstance(step, Load | BlockwiseOp):  # which rows to fetch is not known on the host
+            table = evaluate(View(write, region), self.replay.seed).contiguous().view(-1)
+        if table is not None:
             flat = _readdress(index, region, StridedRegion.contiguous(region.shape))
             return to_device(table, index.device)[flat]
         values: Tensor = yield compute(

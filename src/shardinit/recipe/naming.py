@@ -8,6 +8,7 @@ from typing import Any
 from shardinit._torch import map_leaves
 from shardinit.layout import CopyRequest, split
 from shardinit.recipe.steps import (
+    BlockwiseOp,
     Call,
     Copy,
     Draw,
@@ -72,8 +73,8 @@ class Renamer:
                 case Draw(key=DrawName() as draw_name):
                     step = dataclasses.replace(step, key=self._draw_name(draw_name))
                 case Copy():
-                    step = Copy(views[step.source])
-                case Elementwise() | FullTensorOp():
+                    step = dataclasses.replace(step, source=views[step.source])
+                case Elementwise() | BlockwiseOp() | FullTensorOp():
                     step = dataclasses.replace(step, call=self._call(step.call, views))
             previous = yield self._write(write.previous)
             self._copies[write] = Write(write.dtype, write.region, step, previous)

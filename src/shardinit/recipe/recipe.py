@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from shardinit._torch import map_leaves
+from shardinit.checkpoint import Saved
 from shardinit.errors import RecordingError, UninitializedError
 from shardinit.layout import Piece, StridedRegion
 from shardinit.recipe.coverage import describe_unwritten, unwritten_parts
@@ -16,6 +17,7 @@ from shardinit.recipe.gather import gather_rows
 from shardinit.recipe.replay import Replay
 from shardinit.recipe.schedule import MAX_SCRATCH_BYTES, schedule, scratch_bytes
 from shardinit.recipe.steps import (
+    BlockwiseOp,
     Constant,
     Copy,
     Draw,
@@ -23,10 +25,12 @@ from shardinit.recipe.steps import (
     Elementwise,
     FullTensorOp,
     Literal,
+    Load,
     View,
     Write,
     reachable,
 )
+from shardinit.stream import Window
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,11 +88,13 @@ class Recipe:
                     detail = step.value
                 case Literal() if step.values.numel():
                     digest.update(step.values.view(-1).view(torch.uint8).numpy().data)
+                case Load():  # `check_same_files` compares the values
+                    detail = step.saved.key, step.saved.shape
                 case Draw():
                     detail = step.distribution, step.stream, write.draw_name or step.key
                 case Copy():
                     detail = refer(step.source)
-                case Elementwise() | FullTensorOp():
+                case Elementwise() | BlockwiseOp() | FullTensorOp():
                     arguments = map_leaves(step.call.arguments, View, refer)
                     detail = (
                         str(step.call.operator),
@@ -150,6 +156,15 @@ def replay_(
     requests = [(p.tensor, region.window(p.window.offsets, p.tensor.shape)) for p in pieces]
     with torch.no_grad():
         Replay(seed).fill_(recipe.view.state, requests)
+
+
+def as_saved(key: str, recipe: Recipe, seed: int | None = None) -> Saved:
+    """A tensor whose windows are replayed as they are asked for."""
+
+    def read_(saved: Saved, out: Tensor, offsets: Sequence[int]) -> None:
+        replay_(recipe, [Piece(out, Window(saved.shape, offsets))], seed=seed)
+
+    return Saved(key, recipe.shape, recipe.dtype, read_)
 
 
 def replay_rows(

@@ -8,10 +8,12 @@ from torch import Tensor
 
 from shardinit.dtypes import as_bits, copy_, to_device
 from shardinit.kernels import allocate, draw_, one_thread
-from shardinit.layout import CopyRequest, StridedRegion, translate
+from shardinit.layout import Chunk, CopyRequest, StridedRegion, as_windows, direct_out, translate
+from shardinit.recipe.blockwise import block_calls
 from shardinit.recipe.calls import CPU, LANES, key_of, run_elementwise, run_on_full_tensors, wide
 from shardinit.recipe.schedule import schedule
 from shardinit.recipe.steps import (
+    BlockwiseOp,
     Call,
     Constant,
     Copy,
@@ -19,6 +21,7 @@ from shardinit.recipe.steps import (
     Elementwise,
     FullTensorOp,
     Literal,
+    Load,
     Unwritten,
     View,
     Write,
@@ -39,9 +42,7 @@ class Replay:
         self.seed = seed
         self._unwritten = Constant(unwritten)
         self.results: dict[Call, list[Tensor]] = {}
-        self._chunks: dict[object, Tensor] | None = (
-            None  # what the current outermost chunk has read
-        )
+        self._chunks: dict[object, Tensor] | None = None  # what the outermost chunk has read
 
     def fill_(self, state: Write, outputs: Iterable[tuple[Tensor, StridedRegion]]) -> None:
         """Overwrite each tensor with the elements of `state` in its region."""
@@ -70,12 +71,13 @@ class Replay:
 
     def table(self, write: Write) -> Task[Tensor | None]:
         """All the values of `write`, flat and on the CPU, unless it is computed by windows."""
+        is_constant = not (write.traits.is_random or write.traits.is_saved)
         match step := write.step:
             case Literal():
                 return _flat(step.values)
             case FullTensorOp():
                 return self.results[step.call][step.index]
-            case Elementwise() if not write.traits.is_random and write.region.numel <= _SMALL:
+            case Elementwise() if is_constant and write.region.numel <= _SMALL:
                 # In its own shape, it meets the same loops as in eager mode and gets the same bits.
                 with self._sharing_chunks() as known, one_thread():
                     if write not in known:
@@ -111,6 +113,8 @@ class Replay:
         elif isinstance(step, Copy) and _rounds_alike(step.source, write.dtype, out.dtype):
             for part in translate(request, region, step.source.region.expand(region.shape)):
                 yield self._fill_request(step.source.state, part, out)
+        elif isinstance(step, Load | BlockwiseOp):
+            yield self._by_windows(write, step, request, out)
         elif (table := (yield self.table(write))) is not None:
             flat = StridedRegion.contiguous(region.shape)._replace(offset=table.storage_offset())
             for part in translate(request, region, flat):
@@ -118,6 +122,34 @@ class Replay:
                     copy_(to.view_of(out), index.view_of(table))
         else:
             yield self._in_chunks(write, request, out)
+
+    def _by_windows(
+        self, write: Write, step: Load | BlockwiseOp, request: CopyRequest, out: Tensor
+    ) -> Task[None]:
+        for window, part in as_windows(request, write.region, _CHUNK_BYTES // 16):
+            direct = direct_out(part, window.shape)
+            values = direct.view_of(out) if direct else allocate(window.shape, write.dtype, CPU)
+            if isinstance(step, Load):
+                step.saved.read_(values, window.offsets)
+            else:
+                yield self._by_blocks(step, window, values)
+            if not direct:
+                copy_(part.out.view_of(out), part.source.view_of(values))
+
+    def _by_blocks(self, step: BlockwiseOp, window: Chunk, out: Tensor) -> Task[None]:
+        outer, self._chunks = (
+            self._chunks,
+            None,
+        )  # or an outer chunk would keep every block's inputs
+        for block, call in block_calls(step, window):
+            inputs = {}
+            for view in call.inputs:
+                inputs[view] = yield self._full_tensor(view)
+            with one_thread():
+                (values,) = run_on_full_tensors(call, inputs, self.seed)
+            common = block.overlap(window)
+            copy_(out[common.within(window).slices], values[common.within(block).slices])
+        self._chunks = outer
 
     def _in_chunks(self, write: Write, request: CopyRequest, out: Tensor) -> Task[None]:
         outermost = self._chunks is None
@@ -200,6 +232,8 @@ def _rounds_alike(source: View, dtype: torch.dtype, out_dtype: torch.dtype) -> b
     """Whether `source` can be computed straight into the output of a copy to `dtype`."""
     if source.dtype == dtype:
         return True
+    if out_dtype == dtype and source.traits.is_saved and not source.traits.is_random:
+        return True  # the reader casts
     if out_dtype != dtype or source.dtype != torch.float32 or wide(dtype) != torch.float32:
         return False
     steps = [write.step for write in source.live]

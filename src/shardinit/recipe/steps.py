@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from shardinit._torch import Operator, leaves
+from shardinit.checkpoint import Saved
 from shardinit.layout import CopyRequest, StridedRegion, split
 from shardinit.stream import Distribution
 
@@ -26,16 +27,16 @@ class Traits(NamedTuple):
 
     is_random: bool = False
     needs_seed: bool = False  # a draw with a key of its own is random, but needs none
+    is_saved: bool = False  # it depends on a checkpoint
     has_unwritten: bool = False  # some element that it reads was never written
     calls: frozenset["Call"] = frozenset()  # the ops on full tensors whose results it reads
     chunks: int = 0  # at most this many scratch chunks go into one chunk of it
 
     @staticmethod
     def join(parts: Iterable["Traits"], chunks: Callable[[Iterable[int]], int]) -> "Traits":
-        random, seed, unwritten, calls, counts = zip(Traits(), *parts, strict=True)
-        return Traits(
-            any(random), any(seed), any(unwritten), frozenset().union(*calls), chunks(counts)
-        )
+        random, seed, saved, unwritten, calls, counts = zip(Traits(), *parts, strict=True)
+        flags = any(random), any(seed), any(saved), any(unwritten)
+        return Traits(*flags, frozenset().union(*calls), chunks(counts))
 
 
 class TensorSpec(NamedTuple):
@@ -94,6 +95,11 @@ class Literal:
 
 
 @dataclass(frozen=True, eq=False, slots=True)
+class Load:
+    saved: Saved
+
+
+@dataclass(frozen=True, eq=False, slots=True)
 class Draw:
     distribution: Distribution
     key: DrawName | int  # an int where the constructor passed a key of its own
@@ -105,11 +111,25 @@ class Copy:
     """Broadcasts `source`, and rounds it if the dtypes differ."""
 
     source: "View"
+    in_constructor: bool = False  # as opposed to an edit of a model that exists
 
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Elementwise:
     call: Call
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class BlockwiseOp:
+    """A call whose result is computed in blocks, each from a slice of its inputs.
+
+    The blocks are the same whatever the window, so the order of each sum is too.
+    """
+
+    call: Call
+    block: tuple[int, ...]
+    # For each dim of each input: the dim of the result that it follows, or None if all is read.
+    follows: tuple[tuple[int | None, ...], ...]
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -120,7 +140,8 @@ class FullTensorOp:
     index: int
 
 
-Step = Unwritten | Constant | Literal | Draw | Copy | Elementwise | FullTensorOp
+OpStep = Elementwise | BlockwiseOp | FullTensorOp
+Step = Unwritten | Constant | Literal | Load | Draw | Copy | OpStep
 
 
 @dataclass(frozen=True, eq=False, slots=True, repr=False)
@@ -142,7 +163,7 @@ class Write:
 
     @property
     def inputs(self) -> tuple["View", ...]:
-        if isinstance(self.step, Elementwise | FullTensorOp):
+        if isinstance(self.step, OpStep):
             return self.step.call.inputs
         return (self.step.source,) if isinstance(self.step, Copy) else ()
 
@@ -218,10 +239,26 @@ def reachable(
     return queue
 
 
+def saved_in(view: View) -> list[Saved]:
+    """The distinct tensors of checkpoints that `view` depends on."""
+    steps = (write.step for write in reachable(view)) if view.traits.is_saved else ()
+    loaded = (step.saved for step in steps if isinstance(step, Load))
+    return list(dict.fromkeys(part for saved in loaded for part in saved.made_from or [saved]))
+
+
+def is_computed(view: View) -> bool:
+    """Whether any step behind `view` does more than move or cast values."""
+    return any(isinstance(write.step, OpStep) for write in reachable(view))
+
+
 def _traits(step: Step) -> Traits:
     match step:
         case Unwritten():
             return Traits(has_unwritten=True)
+        case Load():
+            return Traits(is_saved=True)
+        case BlockwiseOp():
+            return step.call.traits._replace(chunks=0)
         case Draw():
             return Traits(is_random=True, needs_seed=isinstance(step.key, DrawName))
         case Copy():

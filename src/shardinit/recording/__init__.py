@@ -16,3 +16,4 @@ from shardinit.recording.context import (
     recording,
 )
 from shardinit.recording.histories import StorageHistories
+from shardinit.recording.saved import converted, saved_tensor, view_of

@@ -9,13 +9,20 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.nn.parameter import is_lazy
 
-from shardinit._torch import has_own_data, no_function_modes, replacing_trunc_normal, swap_contents_
+from shardinit._torch import (
+    has_own_data,
+    ignoring_loads_in_fsdp,
+    no_function_modes,
+    replacing_trunc_normal,
+    swap_contents_,
+)
 from shardinit.init import deferred_keys, trunc_normal_
 from shardinit.recording.dispatch_mode import Recorder
 from shardinit.recording.function_mode import AppearOnCpu
 from shardinit.recording.histories import StorageHistories
 
 _MAX_ESCAPED_BYTES = 64 * 2**20
+_MAX_SAVED_BYTES = 64 * 2**10  # a state dict that is left lying about must not be read
 
 
 class _Current(threading.local):
@@ -43,6 +50,7 @@ def recording(histories: StorageHistories) -> Iterator[None]:
             stack.enter_context(torch.device("cpu"))
         stack.enter_context(deferred_keys())
         stack.enter_context(replacing_trunc_normal(trunc_normal_))
+        stack.enter_context(ignoring_loads_in_fsdp())
         stack.enter_context(AppearOnCpu(histories))
         stack.enter_context(Recorder(histories))
         yield
@@ -66,5 +74,6 @@ def fill_escaped_constants(histories: StorageHistories, kept: set[UntypedStorage
                 and not is_lazy(found)
                 and found.untyped_storage() in escaped
                 and histories.is_known(found)
+                and (found.nbytes <= _MAX_SAVED_BYTES or not histories.read(found).traits.is_saved)
             ):
                 swap_contents_(found, histories.values(found, "defer"))

@@ -22,7 +22,7 @@ from shardinit._torch import (
     operator,
 )
 from shardinit.kernels import DRAW_OP, decode_draw
-from shardinit.layout import StridedRegion, is_distributed
+from shardinit.layout import StridedRegion, chunks, is_distributed
 from shardinit.recipe import (
     Call,
     Constant,
@@ -32,13 +32,14 @@ from shardinit.recipe import (
     Elementwise,
     FullTensorOp,
     TensorSpec,
+    blockwise,
     evaluate,
     run_on_full_tensors,
 )
 from shardinit.recording.decompositions import DECOMPOSITIONS
 from shardinit.recording.histories import RANDOM_INTO_REAL, StorageHistories
 from shardinit.recording.index_writes import INDEX_WRITES
-from shardinit.user_frame import user_line
+from shardinit.user_frame import in_constructor, user_line
 
 aten = torch.ops.aten
 Arguments = dict[str, Any]
@@ -130,7 +131,9 @@ class Recorder(EagerDispatchMode):
     def _note(self, call: Call, results: Sequence[Tensor]) -> None:
         for index, result in enumerate(results):
             local = call.operator.is_elementwise and len(results) == 1
-            self.histories.write(result, Elementwise(call) if local else FullTensorOp(call, index))
+            self.histories.write(
+                result, Elementwise(call) if local else blockwise(call) or FullTensorOp(call, index)
+            )
 
     def _run_now(self, op: Operator, arguments: Arguments) -> Any:
         """Run `op` on real values, and let the recording go on from its results."""
@@ -202,7 +205,7 @@ class Recorder(EagerDispatchMode):
 
     def _copy(self, op: Operator, a: Arguments) -> Tensor:
         a["src"].expand(a["self"].shape)  # raises if it does not broadcast
-        self.histories.write(a["self"], Copy(self.histories.read(a["src"])))
+        self.histories.write(a["self"], Copy(self.histories.read(a["src"]), in_constructor()))
         return a["self"]  # type: ignore[no-any-return]
 
     def _draw(self, op: Operator, a: Arguments) -> None:
@@ -236,6 +239,16 @@ class Recorder(EagerDispatchMode):
                 a["source"] = self.histories.borrow(real).untyped_storage()
         return op.run(a)[0]  # type: ignore[no-any-return]
 
+    def _equal(self, op: Operator, a: Arguments) -> bool:
+        """Loaders compare tied tensors. Do it by chunks, as they may be large."""
+        first, second = a["self"], a["other"]
+        if first.shape != second.shape or not (is_strided(first) and is_strided(second)):
+            return first.shape == second.shape and bool(self._run_now(op, a))
+        return all(
+            self._run_now(op, {"self": first[chunk.slices], "other": second[chunk.slices]})
+            for chunk in chunks(first.shape, 2**20)
+        )
+
     def _all_true(self, op: Operator, a: Arguments) -> Any:
         """Only argument checks use this op, such as those of `torch.distributions`."""
         if self.histories.is_known(a["self"]):
@@ -248,6 +261,7 @@ _SPECIAL: dict[object, Callable[[Recorder, Operator, Arguments], Any]] = {
     aten.copy_: Recorder._copy,
     DRAW_OP.overloadpacket: Recorder._draw,
     aten.lift_fresh: Recorder._lift,
+    aten.equal: Recorder._equal,
     aten.set_: Recorder._set,
     IS_ALL_TRUE: Recorder._all_true,
 }

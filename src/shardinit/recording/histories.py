@@ -146,7 +146,8 @@ class StorageHistories:
             self.refuse("this writes through an overlapping or conjugated view. Clone it first.")
         if (real := self._real(tensor)) is not None:
             values = View.of(step, region.shape, tensor.dtype)
-            if not values.traits.needs_seed and not values.traits.has_unwritten:
+            stays_lazy = values.traits.is_saved and tensor.is_meta
+            if not (values.traits.needs_seed or values.traits.has_unwritten or stays_lazy):
                 region.view_of(real).copy_(evaluate(values))
                 return
             self._stop_borrowing(tensor)

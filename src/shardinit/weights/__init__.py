@@ -3,8 +3,9 @@
 from shardinit.weights.agreement import check_agreement
 from shardinit.weights.allocation import check_device
 from shardinit.weights.export import export_weights
-from shardinit.weights.filling import materialize
 from shardinit.weights.index_put import index_put_
+from shardinit.weights.loading import load
+from shardinit.weights.materializing import materialize
 from shardinit.weights.plan import Init, Rules, plan_sources
 from shardinit.weights.report import Report, ReportEntry
 from shardinit.weights.rows import init_rows_

@@ -4,16 +4,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from torch import Tensor, nn
+from torch import nn
 
 from shardinit.adapters import ADAPTERS, Folder
-from shardinit.checkpoint import MAX_FILE_BYTES, Held, Lazy, TensorToWrite, write_folder
+from shardinit.checkpoint import MAX_FILE_BYTES, Saved, in_memory, write_folder
 from shardinit.errors import ConfigError
-from shardinit.layout import Piece
 from shardinit.model import persistent_tensors
-from shardinit.stream import STREAM_VERSION, Window
+from shardinit.recipe import as_saved
+from shardinit.stream import STREAM_VERSION
 from shardinit.weights.plan import plan_sources
-from shardinit.weights.sources import Source
 
 
 @dataclass(frozen=True)
@@ -21,19 +20,6 @@ class Written:
     files: list[str]
     tensors: int
     total_bytes: int
-
-
-@dataclass(frozen=True, eq=False)
-class _Drawn(Lazy):
-    source: Source
-    sizes: tuple[int, ...]
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.sizes
-
-    def read_(self, out: Tensor, offsets: tuple[int, ...]) -> None:
-        self.source.fill_([Piece(out, Window(self.sizes, offsets))])
 
 
 def export_weights(
@@ -67,12 +53,12 @@ def export_weights(
     return Written(files, len(contents.tensors), total)
 
 
-def _tied_tensors(model: nn.Module, seed: int) -> list[list[TensorToWrite]]:
+def _tied_tensors(model: nn.Module, seed: int) -> list[list[Saved]]:
     """For each tensor, a copy under each of its names."""
     planned = plan_sources(model, seed=seed).sources
-    sources = {name: source for target, source in planned for name in target.names}
-    tied: dict[int, list[TensorToWrite]] = {}
+    recipes = {name: source.recipe for target, source in planned for name in target.names}
+    tied: dict[int, list[Saved]] = {}
     for name, tensor in persistent_tensors(model).items():
-        values = _Drawn(sources[name], tuple(tensor.shape)) if name in sources else Held(tensor)
-        tied.setdefault(id(tensor), []).append(TensorToWrite(name, tensor.dtype, values))
+        saved = as_saved(name, recipes[name], seed) if name in recipes else in_memory(name, tensor)
+        tied.setdefault(id(tensor), []).append(saved)
     return list(tied.values())

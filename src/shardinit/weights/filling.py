@@ -1,136 +1,20 @@
-"""`materialize`: plan, agree, allocate, fill, and only then change the model."""
+"""Fill every allocated shard from its source."""
 
 import contextlib
-import itertools
-import os
 import sys
-import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 
-import torch
-from torch import nn
-from torch.distributed import ProcessGroup
-
-from shardinit.checkpoint import KeyMap
-from shardinit.deferred import forget
-from shardinit.errors import RecordingError
-from shardinit.layout import Ranks, layout_of, ranks_of
+from shardinit.layout import Ranks, layout_of
 from shardinit.model import ModelTensor
-from shardinit.recipe import MAX_SCRATCH_BYTES
-from shardinit.recording import is_recording
-from shardinit.weights.agreement import check_agreement
-from shardinit.weights.allocation import Allocation, allocate_all, check_device
-from shardinit.weights.plan import Init, Plan, Rules, plan_sources
-from shardinit.weights.report import Report, ReportEntry
+from shardinit.weights.allocation import Allocation
+from shardinit.weights.plan import Plan
 
 _ORDER = {"constructor": 0, "init": 0, "checkpoint": 1, "rule": 2}  # where tensors share memory
 
 
-def materialize(
-    model: nn.Module,
-    *,
-    seed: int | None = None,
-    device: torch.device | str | int | None = None,
-    init: Init | None = None,
-    rules: Rules | None = None,
-    checkpoint: str | os.PathLike[str] | None = None,
-    key_map: KeyMap | None = None,
-    allow_missing: str | Iterable[str] = (),
-    progress: bool | None = None,
-    max_scratch_bytes: int = MAX_SCRATCH_BYTES,
-    process_group: ProcessGroup | None = None,
-) -> Report:
-    """Allocate and fill this rank's part of every meta tensor. `Parameter` objects are kept.
-
-    A tensor takes its values from the first of `rules` that matches it, else from `checkpoint`,
-    else from what `defer` or `init` recorded. Tensors that have values are left alone.
-
-    Every rank of the model's meshes, and of `process_group`, must call this. It makes three small
-    all-reduces on each of their groups. If any rank fails, all raise, and no model is changed.
-
-    Args:
-        model: A result of `defer`, or a model built on the meta device. It may be sharded.
-        seed: Required if anything is random. The same on every rank.
-        device: Where to allocate. By default, the mesh's device, else that of the model's other
-            tensors, else torch's default. Shards under CPU offload always go to the CPU.
-        init: A function that initialises the model, which is recorded on global shapes. Without
-            it or `defer`, `init_weights` is used, or else each module's `reset_parameters`.
-        rules: Maps patterns for tensors or modules, such as "layers.{*}.bias", to a config string
-            (see `create_init_fn`) or a function that fills a whole tensor in place.
-        checkpoint: A safetensors file or folder, a `torch.distributed.checkpoint` folder, or a
-            Hugging Face Hub name.
-        key_map: Renames the checkpoint's keys: a mapping of prefixes, or a function of a key. A
-            new name of None leaves the key out.
-        allow_missing: Patterns for tensors that the checkpoint may lack. Those are initialised.
-        progress: Whether rank 0 shows a bar. By default it does after a second, on a terminal.
-        max_scratch_bytes: The memory limit for steps that need whole tensors, such as QR.
-        process_group: More ranks that must agree and fail together, such as other pipeline stages.
-
-    Returns:
-        A `Report` of where each tensor's values came from.
-
-    Raises:
-        UninitializedError: If some elements would never be written.
-        RecordingError: If the ranks disagree on the seed or the model, an initialiser cannot be
-            replayed or needs over `max_scratch_bytes`, modules deferred apart would be copies
-            (see `prefix`), or this is called inside `defer`.
-        CheckpointError: If the checkpoint cannot be read, or does not fit the model.
-        ConfigError: If a pattern or a config string is wrong, or a rule matches nothing.
-        TypeError: If an argument has the wrong type.
-        ValueError: If `seed` is needed and missing, `device` is meta, `max_scratch_bytes` is
-            negative, or `key_map` or `allow_missing` comes without `checkpoint`.
-
-    Example:
-        >>> model = shardinit.defer(nn.Linear, 8, 2)
-        >>> report = shardinit.materialize(model, seed=0, rules={"bias": "nn.init.zeros_"})
-        >>> model.bias.tolist()
-        [0.0, 0.0]
-    """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
-    if is_recording():
-        raise RecordingError("materialize cannot run inside defer. Call it on defer's result.")
-    start = time.perf_counter()
-    ranks = ranks_of(itertools.chain(model.parameters(), model.buffers()), [process_group])
-    with torch.inference_mode(False), torch.no_grad():
-        with ranks.fail_together():
-            chosen = check_device(device)
-            planned = plan_sources(
-                model,
-                seed=seed,
-                init=init,
-                rules=rules,
-                checkpoint=checkpoint,
-                key_map=key_map,
-                allow_missing=allow_missing,
-                max_scratch_bytes=max_scratch_bytes,
-            )
-        if ranks.groups:
-            digests = {target.name: source.digest() for target, source in planned.sources}
-            check_agreement(digests, planned.seed, ranks, same_tensors=process_group is None)
-        with ranks.fail_together():
-            allocations = allocate_all(model, [target for target, _ in planned.sources], chosen)
-            _fill(planned, allocations, progress)
-        for allocation in allocations.values():
-            allocation.commit()
-    for owner, name, value in planned.attributes:
-        object.__setattr__(owner, name, value)
-    entries = tuple(
-        ReportEntry(
-            target.names,
-            tuple(target.tensor.shape),
-            target.tensor.dtype,
-            source.kind,
-            source.describe(),
-            allocations[target].local_bytes,
-        )
-        for target, source in planned.sources
-    )
-    forget(model.modules())
-    return Report(entries, planned.unused, time.perf_counter() - start)
-
-
-def _fill(planned: Plan, allocations: dict[ModelTensor, Allocation], progress: bool | None) -> None:
+def fill_all(
+    planned: Plan, allocations: dict[ModelTensor, Allocation], progress: bool | None
+) -> None:
     # All at once: after a fill, which empties the processor's caches, Python is twice as slow.
     pieces = {target: layout_of(made.values).pieces for target, made in allocations.items()}
     with _progress(sum(a.local_bytes for a in allocations.values()), progress) as advance:

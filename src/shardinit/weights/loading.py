@@ -1,188 +1,215 @@
-"""Match a checkpoint's tensors to a model's. No collectives; only a fill reads values."""
+"""`load`: record the model's own `load_state_dict` on a checkpoint. No values are read."""
 
-import hashlib
 import os
 import warnings
-import zlib
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from shardinit._torch import EXTRA_STATE_KEY, no_modes
 from shardinit.adapters import ADAPTERS, Conversion
-from shardinit.checkpoint import (
-    Checkpoint,
-    KeyMap,
-    Lazy,
-    open_saved,
-    renamed,
-    saved_in,
-    suggest_key_map,
-)
-from shardinit.dtypes import raw_bytes
+from shardinit.checkpoint import Checkpoint, ExtraState, KeyMap, Saved, open_saved, renamed
+from shardinit.deferred import Attributes, defer, undone, unwritten_like
 from shardinit.errors import CheckpointError
-from shardinit.layout import Piece, chunks
 from shardinit.messages import listed
-from shardinit.model import ModelTensor, match_tensors, persistent_tensors
+from shardinit.model import (
+    ModelTensor,
+    match_tensors,
+    persistent_tensors,
+    registered_slots,
+    remove_wrappers_,
+    slots,
+    ties,
+)
+from shardinit.recipe import Copy, View, saved_in
+from shardinit.recording import current_recording, saved_tensor, view_of
+from shardinit.weights.mismatches import dtype_message, missing_message, shape_message
+from shardinit.weights.tied_copies import one_of_equals
 
-_CHECKSUM_BYTES = 8 * 2**20
-
-
-@dataclass(frozen=True)
-class CheckpointSource:
-    """Fills a tensor from a checkpoint, which may hold it once for each of its tied names."""
-
-    copies: tuple[Lazy, ...]
-    stamp: bytes
-    kind: str = "checkpoint"
-
-    def describe(self) -> str:
-        first, *rest = saved_in(self.copies[0])
-        return f"loaded from {first.key}" + (f" and {len(rest)} more" if rest else "")
-
-    def digest(self) -> bytes:
-        return hashlib.blake2b(self.stamp + repr(self.copies).encode(), digest_size=16).digest()
-
-    def fill_(self, pieces: Sequence[Piece]) -> None:
-        for piece in pieces:
-            checksums = set()
-            for copy in self.copies:  # one over the other, so comparing them takes no memory
-                copy.read_(piece.tensor, piece.window.offsets)
-                checksums.add(_checksum(piece.tensor) if len(self.copies) > 1 else 0)
-            if len(checksums) > 1:
-                keys = [saved_in(copy)[0].key for copy in self.copies]
-                raise CheckpointError(
-                    f"The model ties {listed(keys)}, but the checkpoint has different values for "
-                    f"them. Untie them, or leave one out, as in key_map={{{keys[-1]!r}: None}}."
-                )
+M = TypeVar("M", bound=nn.Module)
 
 
 @dataclass(frozen=True)
 class Loading:
-    """A source for each tensor that the checkpoint holds, and the keys that nothing reads."""
+    """What loading a checkpoint does to a model."""
 
-    sources: dict[str, CheckpointSource]
-    unused: tuple[str, ...]
+    views: dict[ModelTensor, View] = field(default_factory=dict)  # the new values
+    attributes: Attributes = field(default_factory=list)  # set by hooks and by `set_extra_state`
+    names: Collection[str] = ()  # of the saved tensors, after `key_map` and the adapters
+    unused: tuple[str, ...] = ()  # keys that nothing reads
 
 
-def open_checkpoint(
-    model: nn.Module,
-    targets: Sequence[ModelTensor],
+def load(
+    model: M,
     checkpoint: str | os.PathLike[str],
     *,
     key_map: KeyMap | None = None,
     allow_missing: str | Iterable[str] = (),
+) -> M:
+    """Make the saved values the recipes of a deferred module. Only headers are read.
+
+    It works inside or outside `defer`, before or after sharding, on a submodule, and several
+    times. Later edits see the saved values. The model's `load_state_dict` hooks run.
+
+    Args:
+        model: A deferred module. Tensors that already have values keep them, with a warning.
+        checkpoint: A file, a folder or a hub name.
+        key_map: Renames the checkpoint's keys: a mapping of prefixes, or a function.
+        allow_missing: Patterns of the tensors that keep their recipes if the checkpoint lacks them.
+
+    Returns:
+        `model`.
+
+    Raises:
+        CheckpointError: The checkpoint cannot be read, or does not fit. The model is unchanged.
+        ValueError: No tensor of `model` is deferred.
+
+    Example:
+        >>> from safetensors.torch import save_file
+        >>> save_file({"weight": torch.ones(2, 2), "bias": torch.ones(2)}, "layer.safetensors")
+        >>> layer = shardinit.load(shardinit.defer(nn.Linear, 2, 2), "layer.safetensors")
+        >>> shardinit.materialize(layer).loaded
+        ('weight', 'bias')
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
+    if (histories := current_recording()) is None:
+        defer(lambda m: load(m, checkpoint, key_map=key_map, allow_missing=allow_missing), model)
+        return model
+    with no_modes():
+        targets = [ModelTensor(tuple(t)) for t in ties(slots(model)) if t[0].tensor.is_meta]
+    if not targets:
+        raise ValueError("model has no deferred tensor. Build it with shardinit.defer.")
+    loading = record_load(
+        model, targets, checkpoint, key_map, allow_missing, lambda t: histories.read(t.tensor)
+    )
+    with no_modes():
+        for target, view in loading.views.items():
+            histories.write(target.tensor, Copy(view))
+    for owner, name, value in loading.attributes:
+        object.__setattr__(owner, name, value)
+    return model
+
+
+def record_load(
+    model: nn.Module,
+    targets: list[ModelTensor],
+    checkpoint: str | os.PathLike[str],
+    key_map: KeyMap | None,
+    allow_missing: str | Iterable[str],
+    values_of: Callable[[ModelTensor], View],
 ) -> Loading:
-    """Find the persistent `targets` in `checkpoint`, or raise `CheckpointError`."""
-    targets = [target for target in targets if target.is_persistent]
-    wanted = {name for target in targets for name in target.names}
+    """Find `targets` in `checkpoint`, or raise. Call it while recording. It changes no model."""
+    wanted = {name for target in targets if target.is_persistent for name in target.names}
     allowed: set[str] = set()
     for pattern in [allow_missing] if isinstance(allow_missing, str) else allow_missing:
         allowed |= match_tensors(pattern, model, wanted, strict=False)
+    with no_modes():
+        opened, state = open_saved(checkpoint), persistent_tensors(model)
+        with_values = {name for name, tensor in state.items() if not tensor.is_meta}
 
-    opened, state = open_saved(checkpoint), persistent_tensors(model)
-    conversion = _convert(model, state, opened, key_map, wanted)
-    found = conversion.tensors
-    sources = {
-        target.name: CheckpointSource(copies, opened.stamp)
-        for target in targets
-        if (copies := tuple(found[name] for name in target.names if name in found))
-    }
-    used = {saved.key for name in wanted & found.keys() for saved in saved_in(found[name])}
-    unused = tuple(key for key in opened.tensors if key not in used)
+    found, never_saved = _state_dict(model, state, opened, key_map, wanted)
+    given = {name: value for name, value in found.items() if name in wanted or name not in state}
+    for target in targets:
+        copies = [given[name] for name in target.names if name in given]
+        if len(copies) > 1 and all(copy.shape == target.tensor.shape for copy in copies):
+            given |= dict.fromkeys(target.names, one_of_equals(copies, target.tensor.dtype))
+    attributes: Attributes = []
+    try:
+        with torch.no_grad(), undone(model, attributes):
+            written = _written_by_load(model, targets, given, values_of)
+    except RuntimeError as error:  # torch's, for all that the modules and their hooks object to
+        message = shape_message({name: state[name] for name in state if name in wanted}, given)
+        raise CheckpointError(f"{checkpoint}: {message or error}") from error
+    views = {target: view for target, view in written.items() if view is not None}
 
+    used = {saved.key for view in views.values() for saved in saved_in(view)}
+    unused = tuple(key for key in opened.tensors if key not in used and not _is_extra(key))
     # Whatever is allowed, a checkpoint that fits nothing is a mistake.
-    fits = not state.keys().isdisjoint(found)
+    fits = bool(used) or not state.keys().isdisjoint(found)
     missing = [
         target.name
         for target in targets
-        if target.name not in sources
+        if target.is_persistent
+        and target not in written
         and not (fits and allowed.intersection(target.names))
-        and not all(name in conversion.never_saved for name in target.names)
+        and not all(name in never_saved for name in target.names)
     ]
-    problems = [
-        _missing_message(missing, unused),
-        _shape_message(state, found, wanted),
-        _dtype_message(state, found, wanted, unused),
-    ]
-    if any(problems):
+    if any(problems := [missing_message(missing, unused), dtype_message(views, unused)]):
         raise CheckpointError(f"{checkpoint}: " + "\n".join(filter(None, problems)))
-    if kept := [name for name in found if name in state and not state[name].is_meta]:
+    if kept := [name for name in found if name in with_values]:
         message = f"These tensors already have values, so {checkpoint} is not loaded into them"
         warnings.warn(f"{message}: {listed(kept)}.", stacklevel=2)
-    return Loading(sources, unused)
+    return Loading(views, attributes, set(found), unused)
 
 
-def _convert(
+def _state_dict(
     model: nn.Module,
-    state: Mapping[str, Tensor],
-    checkpoint: Checkpoint,
+    state: dict[str, Tensor],
+    opened: Checkpoint,
     key_map: KeyMap | None,
     wanted: set[str],
-) -> Conversion:
-    by_name = renamed(checkpoint.tensors, key_map, state)
-    # Some conversions keep the name and the shape, and would scramble a model's own state dict.
-    native = {
-        name: saved
-        for name, saved in by_name.items()
-        if checkpoint.is_state_dict and name in state and state[name].shape == saved.shape
-    }
-    foreign = {name: saved for name, saved in by_name.items() if name not in native}
+) -> tuple[dict[str, Any], Collection[str]]:
+    """The checkpoint under the model's names, and the names that its library never saves."""
+    contents: dict[str, Saved | ExtraState] = {**opened.tensors, **opened.extra_state}
+    own: dict[str, Any] = {}
+    foreign = {}
+    for name, saved in renamed(contents, key_map, state).items():
+        if isinstance(saved, ExtraState):
+            with no_modes():
+                own[name] = saved.read()
+        # Some conversions keep the name and the shape, and would scramble a model's own state dict.
+        elif _is_extra(name) or (
+            opened.is_state_dict and name in state and state[name].shape == saved.shape
+        ):
+            own[name] = saved_tensor(saved)
+        else:
+            foreign[name] = saved_tensor(saved)
     conversion = Conversion(foreign)
     for adapter in ADAPTERS:
-        conversion = adapter.from_saved(model, conversion, wanted - native.keys())
-    return Conversion({**conversion.tensors, **native}, conversion.never_saved)
+        conversion = adapter.from_saved(model, conversion, wanted - own.keys())
+    return {**conversion.tensors, **own}, conversion.never_saved
 
 
-def _missing_message(missing: list[str], unused: Sequence[str]) -> str:
-    if not missing:
-        return ""
-    message = f"no values for {len(missing)} of the model's tensors: {listed(missing)}."
-    if key_map := suggest_key_map(missing, unused):
-        return f"{message} Did you mean key_map={key_map!r}?"
-    message += f" To initialise them, pass allow_missing=[{missing[0]!r}, ...]."
-    return message + (f" To rename keys, pass key_map. Unused: {listed(unused)}." if unused else "")
+def _is_extra(key: str) -> bool:
+    return key.rpartition(".")[2] == EXTRA_STATE_KEY
 
 
-def _shape_message(state: Mapping[str, Tensor], found: Mapping[str, Lazy], wanted: set[str]) -> str:
-    wrong = [
-        f"{name} is {list(found[name].shape)} there and {list(tensor.shape)} in the model"
-        for name, tensor in state.items()
-        if name in wanted and name in found and found[name].shape != tensor.shape
-    ]
-    advice = "Check the model's config. To initialise a tensor instead, give it a rule, or"
-    advice += " leave its key out with key_map={key: None} and allow it to be missing."
-    return f"wrong shapes: {listed(wrong, '; ')}. {advice}" if wrong else ""
+def _written_by_load(
+    model: nn.Module,
+    targets: list[ModelTensor],
+    state: dict[str, Any],
+    values_of: Callable[[ModelTensor], View],
+) -> dict[ModelTensor, View | None]:
+    """Load `state` into placeholders, and give the values of those that it wrote to.
 
+    None is for a tensor that a hook left with its own values, as BatchNorm does with its counter.
+    """
+    histories = current_recording()
+    assert histories is not None
+    before = {}
+    with no_modes():
+        for tied in ties(slot for slot in registered_slots(model) if slot.tensor.is_meta):
+            placeholder = unwritten_like(histories, tied[0].tensor)
+            for slot in tied:
+                slot.put(placeholder)
+        for target in targets:
+            if target.slots[0].kind != "attribute":
+                histories.adopt(target.slots[0].get(), values_of(target))
+            before[target] = histories.read(target.slots[0].get()).state
+    remove_wrappers_(model).load_state_dict(dict(state), strict=False)
 
-def _dtype_message(
-    state: Mapping[str, Tensor], found: Mapping[str, Lazy], wanted: set[str], unused: Sequence[str]
-) -> str:
-    has_scales = any("scale" in key for key in unused)
-    wrong = [
-        f"{saved.key} is {saved.dtype} there and {tensor.dtype} in the model"
-        for name, tensor in state.items()
-        if name in wanted and name in found
-        for saved in saved_in(found[name])
-        if not _casts(saved.dtype, tensor.dtype, has_scales)
-    ]
-    advice = "If the checkpoint is quantised, dequantise it first."
-    return f"a cast would change the meaning: {listed(wrong, '; ')}. {advice}" if wrong else ""
-
-
-def _casts(saved: torch.dtype, model: torch.dtype, has_scales: bool) -> bool:
-    if saved == model:
-        return True
-    if torch.float4_e2m1fn_x2 in (saved, model):
-        return False
-    if saved.itemsize == 1 and saved != torch.bool and model.is_floating_point:
-        return saved.is_floating_point and not has_scales  # else the codes of quantised values
-    return model == torch.bool or torch.can_cast(saved, model)
-
-
-def _checksum(tensor: Tensor) -> int:
-    checksum = 0
-    for chunk in chunks(tensor.shape, _CHECKSUM_BYTES // tensor.dtype.itemsize):
-        checksum = zlib.crc32(raw_bytes(tensor[chunk.slices]), checksum)
-    return checksum
+    written: dict[ModelTensor, View | None] = {}
+    for target in targets:
+        view = view_of(target.slots[0].get())
+        if view.region.shape != target.tensor.shape:
+            raise RuntimeError(f"a hook reshapes {target.name}. Give it that shape before loading.")
+        step = view.state.step
+        if isinstance(step, Copy) and step.source.state is before[target]:
+            written[target] = None
+        elif view.state is not before[target] or (not view.region.numel and target.name in state):
+            written[target] = view
+    return written

@@ -18,8 +18,9 @@ from shardinit.messages import listed
 from shardinit.model import ModelTensor, match_tensors
 from shardinit.recipe import MAX_SCRATCH_BYTES, Recipe, check_scratch, check_written
 from shardinit.stream import Key
-from shardinit.weights.loading import Loading, open_checkpoint
-from shardinit.weights.sources import RecipeSource, Source
+from shardinit.weights.late_loading import plan_loading
+from shardinit.weights.loading import Loading
+from shardinit.weights.sources import Source
 from shardinit.weights.targets import meta_tensors
 
 Init = Callable[[Any], object]
@@ -60,28 +61,26 @@ def plan_sources(
     targets = meta_tensors(model)
     ruled = _apply_rules(model, targets, {} if rules is None else rules)
     rest = [target for target in targets if target not in ruled]
-    loading = Loading({}, ())
+    loading = Loading()
     if checkpoint is not None:
-        loading = open_checkpoint(
-            model, rest, checkpoint, key_map=key_map, allow_missing=allow_missing
-        )
-    rest = [target for target in rest if target.name not in loading.sources]
-    kind, recorded, attributes = _find_recipes(model, rest, init)
-    _check_names(recorded)
+        loading = plan_loading(model, rest, checkpoint, key_map, allow_missing)
+    loaded = {t: Recipe(view).cast(t.tensor.dtype) for t, view in loading.views.items()}
+    check_written(((t.name, recipe) for t, recipe in loaded.items()), "Use shardinit.defer.")
+    kind, recorded, attributes = _find_recipes(model, [t for t in rest if t not in loaded], init)
+    _check_names(recorded | loaded)
 
-    recipes = recorded | ruled
+    recipes = recorded | loaded | ruled
     drawn = next((target.name for target, recipe in recipes.items() if recipe.is_random), None)
     if drawn is not None and seed is None:
         raise ValueError(f"seed is required, since {drawn} is random. Pass the same on every rank.")
-    sources: dict[ModelTensor, Source] = {}
+    sources = []
     for target in targets:
-        if (recipe := recipes.get(target)) is None:
-            sources[target] = loading.sources[target.name]
-        else:
-            check_scratch(target.name, recipe, max_scratch_bytes)
-            source_kind = "rule" if target in ruled else kind
-            sources[target] = RecipeSource(source_kind, recipe, seed, max_scratch_bytes)
-    return Plan(list(sources.items()), None if drawn is None else seed, loading.unused, attributes)
+        check_scratch(target.name, recipe := recipes[target], max_scratch_bytes)
+        is_loaded = target in loaded or recipe.view.traits.is_saved
+        origin = "rule" if target in ruled else "checkpoint" if is_loaded else kind
+        sources.append((target, Source(origin, recipe, seed, max_scratch_bytes)))
+    attributes += loading.attributes
+    return Plan(sources, None if drawn is None else seed, loading.unused, attributes)
 
 
 def _apply_rules(

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from torch import nn
 
 from shardinit.adapters import Adapter, Conversion, Folder
-from shardinit.checkpoint import TensorToWrite
+from shardinit.checkpoint import Saved
 from shardinit.integrations.transformers.configs import config_text, published
 from shardinit.integrations.transformers.conversion import convert
 from shardinit.integrations.transformers.outline import pretrained_models
@@ -26,7 +26,7 @@ class TransformersAdapter(Adapter):
     ) -> Conversion:
         return convert(model, saved, wanted)
 
-    def to_saved(self, model: nn.Module, tied: Sequence[Sequence[TensorToWrite]]) -> Folder | None:
+    def to_saved(self, model: nn.Module, tied: Sequence[Sequence[Saved]]) -> Folder | None:
         if (outline := pretrained_models(model).get("")) is None:
             return None
         return Folder(published(outline, tied), {"config.json": config_text(outline)})

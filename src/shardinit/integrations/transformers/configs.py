@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardinit.checkpoint import TensorToWrite, is_hub_name
+from shardinit.checkpoint import Saved, is_hub_name
 from shardinit.errors import ConfigError
 from shardinit.integrations.transformers.conversion import for_publishing
 from shardinit.messages import did_you_mean
@@ -79,7 +79,7 @@ def config_text(model: Any) -> str:
     return str(config.to_json_string())
 
 
-def published(model: Any, tied_entries: Sequence[Sequence[TensorToWrite]]) -> list[TensorToWrite]:
+def published(model: Any, tied_entries: Sequence[Sequence[Saved]]) -> list[Saved]:
     """What to save, given each tensor under all its names: not what `from_pretrained` ties."""
     declared = model.get_expanded_tied_weights_keys(all_submodels=True)
     entries = [

@@ -1,7 +1,7 @@
 """Read what `from_pretrained` reads, and write what it reads back.
 
-transformers' own conversions run here on meta tensors, under a tracer. So any conversion that only
-moves elements works, including those of future models and those that users register.
+transformers' own conversions run here while recording. So any of them works, including those of
+future models and those that users register.
 """
 
 import copy
@@ -13,11 +13,13 @@ from typing import Any
 from torch import Tensor, nn
 
 from shardinit.adapters import Conversion
-from shardinit.checkpoint import Lazy, TensorToWrite, Tracer, clash, saved_in
+from shardinit.checkpoint import Saved, clash
 from shardinit.errors import CheckpointError
 from shardinit.integrations.transformers.outline import pretrained_models
 from shardinit.messages import listed
 from shardinit.model import join, persistent_tensors
+from shardinit.recipe import saved_in
+from shardinit.recording import converted, view_of
 
 
 def convert(model: nn.Module, given: Conversion, wanted: Collection[str]) -> Conversion:
@@ -30,15 +32,15 @@ def convert(model: nn.Module, given: Conversion, wanted: Collection[str]) -> Con
             del tensors[head + key]
         state = persistent_tensors(outline)
         needed = {name for name in state if head + name in wanted}
-        for name, lazy in _converted(outline, state, own, needed):
-            if tensors.setdefault(head + name, lazy) is not lazy:
-                raise clash(name, saved_in(tensors[head + name])[0].key, saved_in(lazy)[0].key)
+        for name, tensor in _converted(outline, state, own, needed):
+            if tensors.setdefault(head + name, tensor) is not tensor:
+                raise clash(name, _key(tensors[head + name]), _key(tensor))
         for pattern in outline._keys_to_ignore_on_load_missing or ():
             never_saved.update(join(path, name) for name in state if re.search(pattern, name))
     return Conversion(tensors, never_saved)
 
 
-def for_publishing(model: Any, entries: Sequence[TensorToWrite]) -> list[TensorToWrite]:
+def for_publishing(model: Any, entries: Sequence[Saved]) -> list[Saved]:
     """`entries` as they are if `from_pretrained` would leave them so, else as it expects them."""
     from transformers.core_model_loading import revert_weight_conversion
 
@@ -46,20 +48,7 @@ def for_publishing(model: Any, entries: Sequence[TensorToWrite]) -> list[TensorT
     routes = _routes(model, state, [entry.key for entry in entries])
     if all(name == key and converter is None for key, name, converter, _ in routes):
         return list(entries)
-    tracer = Tracer()
-    on_meta = {entry.key: tracer.meta_tensor(entry.values, entry.dtype) for entry in entries}
-    try:
-        with tracer:
-            reverted = revert_weight_conversion(model, on_meta)
-        return [
-            TensorToWrite(key, tensor.dtype, tracer.lazy(tensor))
-            for key, tensor in reverted.items()
-        ]
-    except CheckpointError as error:
-        raise CheckpointError(
-            f"The layout that transformers saves {type(model).__name__} in cannot be streamed: "
-            f"{error}. Materialise the model and call save_pretrained."
-        ) from error
+    return converted(entries, lambda tensors: revert_weight_conversion(model, tensors))
 
 
 def _routes(
@@ -82,22 +71,24 @@ def _routes(
 
 
 def _converted(
-    model: Any, state: Mapping[str, Tensor], saved: Mapping[str, Lazy], needed: set[str]
-) -> Iterator[tuple[str, Lazy]]:
+    model: Any, state: Mapping[str, Tensor], saved: Mapping[str, Tensor], needed: set[str]
+) -> Iterator[tuple[str, Tensor]]:
     converters: dict[str, Any] = {}
-    inputs: dict[str, list[tuple[str | None, Lazy]]] = defaultdict(list)
+    inputs: dict[str, list[tuple[str | None, Tensor]]] = defaultdict(list)
     for key, name, converter, pattern in _routes(model, state, saved):
-        if name in state and converter is None:
+        if name not in state:
+            yield key, saved[key]  # a hook of the model may want it
+        elif converter is None:
             yield name, saved[key]
-        elif name in state:
+        else:
             converters.setdefault(name, converter)
             inputs[name].append((pattern, saved[key]))
     for name, converter in converters.items():
         try:
-            yield from _traced(model, name, state[name], converter, inputs[name]).items()
+            yield from _run(model, name, state[name], converter, inputs[name]).items()
         except Exception as error:  # the operations are another library's, or the user's
             if name in needed or len(converter.target_patterns) > 1:
-                keys = listed(saved_in(tensor)[0].key for _, tensor in inputs[name])
+                keys = listed(_key(tensor) for _, tensor in inputs[name])
                 raise CheckpointError(
                     f"Cannot make {name} from {keys} with transformers' {converter.operations}: "
                     f"{str(error).rstrip('.')}. If from_pretrained can load this checkpoint, save "
@@ -105,22 +96,23 @@ def _converted(
                 ) from error
 
 
-def _traced(
+def _run(
     model: Any,
     name: str,
     tensor: Tensor,
     converter: Any,
-    inputs: Sequence[tuple[str | None, Lazy]],
-) -> dict[str, Lazy]:
+    inputs: Sequence[tuple[str | None, Tensor]],
+) -> dict[str, Tensor]:
     """The results of one converter. `name` and `tensor` are the first of them in the model."""
-    converter, tracer = copy.deepcopy(converter), Tracer()
+    converter = copy.deepcopy(converter)
     for pattern, saved in inputs:
-        converter.add_tensor(
-            name, saved_in(saved)[0].key, pattern, tracer.meta_tensor(saved, tensor.dtype)
-        )
-    with tracer:
-        results = converter.convert(name, model=model, config=model.config)
+        converter.add_tensor(name, _key(saved), pattern, saved.to(tensor.dtype))
+    results = converter.convert(name, model=model, config=model.config)
     return {
-        key: tracer.lazy(result[0] if isinstance(result, list) else result)
-        for key, result in results.items()
+        key: result[0] if isinstance(result, list) else result for key, result in results.items()
     }
+
+
+def _key(tensor: Tensor) -> str:
+    """What the checkpoint calls it."""
+    return next((saved.key for saved in saved_in(view_of(tensor))), "an empty tensor")

@@ -1,0 +1,41 @@
+"""Bring the tensors of a checkpoint into a recording."""
+
+from collections.abc import Callable, Iterable, Mapping
+
+import torch
+from torch import Tensor
+
+from shardinit._torch import no_modes
+from shardinit.checkpoint import Saved
+from shardinit.recipe import Load, Recipe, View, as_saved
+from shardinit.recording.context import current_recording, recording
+from shardinit.recording.histories import StorageHistories
+
+
+def saved_tensor(saved: Saved) -> Tensor:
+    """A recorded tensor with the values of `saved`. Nothing is read."""
+    histories = current_recording()
+    assert histories is not None
+    with no_modes():
+        tensor = torch.empty(saved.shape, dtype=saved.dtype, device="meta")
+        histories.states[tensor.untyped_storage()] = View.of(
+            Load(saved), saved.shape, saved.dtype
+        ).state
+    return tensor
+
+
+def view_of(tensor: Tensor) -> View:
+    """The values of a recorded tensor, as steps."""
+    histories = current_recording()
+    assert histories is not None
+    with no_modes():
+        return histories.read(tensor)
+
+
+def converted(
+    tensors: Iterable[Saved], convert: Callable[[dict[str, Tensor]], Mapping[str, Tensor]]
+) -> list[Saved]:
+    """What `convert` makes of `tensors`, by key. A window of it reads only what it needs."""
+    with recording(StorageHistories(lambda storage: ())):
+        results = convert({saved.key: saved_tensor(saved) for saved in tensors})
+        return [as_saved(key, Recipe(view_of(tensor))) for key, tensor in results.items()]

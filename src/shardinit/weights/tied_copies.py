@@ -1,0 +1,49 @@
+"""A checkpoint may hold a tied tensor once for each name. Each rank compares its own windows."""
+
+import functools
+import zlib
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from shardinit.checkpoint import Saved
+from shardinit.dtypes import raw_bytes
+from shardinit.errors import CheckpointError
+from shardinit.layout import Piece, chunks
+from shardinit.messages import listed
+from shardinit.recipe import Recipe, replay_, saved_in
+from shardinit.recording import saved_tensor, view_of
+from shardinit.stream import Window
+
+_CHECKSUM_BYTES = 8 * 2**20
+
+
+def one_of_equals(copies: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+    """A recorded tensor with the values of `copies`, whose replay raises where they differ."""
+    recipes = [Recipe(view_of(copy)).cast(dtype) for copy in copies]
+    sources = tuple(saved for recipe in recipes for saved in saved_in(recipe.view))
+    if len(set(sources)) < 2:
+        return copies[0]
+    reader = functools.partial(_read_, recipes)
+    return saved_tensor(Saved(sources[0].key, recipes[0].shape, dtype, reader, made_from=sources))
+
+
+def _read_(recipes: Sequence[Recipe], saved: Saved, out: Tensor, offsets: Sequence[int]) -> None:
+    checksums = set()
+    for recipe in recipes:  # one over the other, so comparing them takes no memory
+        replay_(recipe, [Piece(out, Window(saved.shape, offsets))], seed=None)
+        checksums.add(_checksum(out))
+    if len(checksums) > 1:
+        keys = [saved_in(recipe.view)[0].key for recipe in recipes]
+        raise CheckpointError(
+            f"The model ties {listed(keys)}, but the checkpoint has different values for "
+            f"them. Untie them, or leave one out, as in key_map={{{keys[-1]!r}: None}}."
+        )
+
+
+def _checksum(tensor: Tensor) -> int:
+    checksum = 0
+    for chunk in chunks(tensor.shape, _CHECKSUM_BYTES // tensor.dtype.itemsize):
+        checksum = zlib.crc32(raw_bytes(tensor[chunk.slices]), checksum)
+    return checksum
