@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -34,6 +35,18 @@ class Adapter:
     def plain_module_path(self, path: str) -> str:
         """A Python module's dotted path as a person would write it in a pattern."""
         return path
+
+    def while_recording(self) -> AbstractContextManager[object]:
+        """Entered for each recording, to make the library's loaders give deferred tensors."""
+        return nullcontext()
+
+    def shard(self, model: nn.Module, config: object) -> bool:
+        """Shard `model` if `config` is the library's own kind of config, and say whether it was."""
+        return False
+
+    def kept_in_float32(self, model: nn.Module) -> Collection[str]:
+        """The canonical names of the parameters that mixed precision must not cast."""
+        return ()
 
     def is_cache(self, value: object) -> bool:
         """Whether `forward` adds to this argument, so that recomputation must not pass it."""

@@ -1,6 +1,6 @@
 """All that is specific to another library. Importing this imports none of those libraries."""
 
-import importlib
+import importlib.util
 from types import ModuleType
 
 from shardinit.adapters import ADAPTERS
@@ -11,7 +11,7 @@ ADAPTERS.append(TransformersAdapter())
 
 
 def __getattr__(name: str) -> ModuleType:
-    """Import `shardinit.integrations.torchrec`, and with it TorchRec, on first use."""
-    if name == "torchrec":
+    """Import `shardinit.integrations.NAME`, and with it that library, on first use."""
+    if name.isidentifier() and importlib.util.find_spec(f"{__name__}.{name}"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

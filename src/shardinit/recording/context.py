@@ -16,6 +16,7 @@ from shardinit._torch import (
     replacing_trunc_normal,
     swap_contents_,
 )
+from shardinit.adapters import ADAPTERS
 from shardinit.init import deferred_keys, trunc_normal_
 from shardinit.recording.dispatch_mode import Recorder
 from shardinit.recording.function_mode import AppearOnCpu
@@ -51,6 +52,8 @@ def recording(histories: StorageHistories) -> Iterator[None]:
         stack.enter_context(deferred_keys())
         stack.enter_context(replacing_trunc_normal(trunc_normal_))
         stack.enter_context(ignoring_loads_in_fsdp())
+        for adapter in ADAPTERS:
+            stack.enter_context(adapter.while_recording())
         stack.enter_context(AppearOnCpu(histories))
         stack.enter_context(Recorder(histories))
         yield

@@ -93,7 +93,7 @@ REFUSED = {
         lambda: bags("a", init_fn=_on_rank_2(init.ones_, init.zeros_)),
         dict,
         RecordingError,
-        "Ranks 0 and 2 disagree on table 'a'",
+        "table 'a' .ranks 0 and 2",
     ),
     "bad on one rank": (
         lambda: bags("a", init_fn=_on_rank_2(init.legacy_trunc_normal_, None)),
