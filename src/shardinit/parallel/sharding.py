@@ -1,6 +1,8 @@
 """`shard`: check everything, and only then change the model."""
 
+import os
 import warnings
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -10,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy
 
 from shardinit._torch import make_contiguous
+from shardinit.adapters import ADAPTERS
 from shardinit.model import named_modules, parameter_slots
 from shardinit.parallel.config import ConfigLike, ShardConfig, as_config
 from shardinit.parallel.experts import check_experts, expert_slots, shard_experts
@@ -24,7 +27,7 @@ _Model = TypeVar("_Model", bound=nn.Module)
 
 def shard(
     model: _Model,
-    config: ConfigLike = None,
+    config: ConfigLike | object = None,
     *,
     process_group: dist.ProcessGroup | None = None,
     mesh: DeviceMesh | None = None,
@@ -35,7 +38,8 @@ def shard(
     Args:
         model: A deferred model, or one that has the same values on every rank.
         config: A YAML path, a mapping or a `ShardConfig`. By default, each repeated block is
-            sharded over all ranks.
+            sharded over all ranks. transformers' `DistributedConfig` applies that library's own
+            plans, over all ranks.
         process_group: The ranks to shard over, which all make this call. By default, all ranks.
         mesh: In place of `process_group`, the data-parallel part of a mesh of your own: one axis,
             or two named ones for HSDP (replicate, then shard).
@@ -61,6 +65,9 @@ def shard(
         >>> type(model.linear1.weight).__name__
         'DTensor'
     """
+    if not isinstance(config, ShardConfig | Mapping | str | os.PathLike | None):
+        _shard_by_library(model, config, is_placed=process_group is not None or mesh is not None)
+        return model
     config = as_config(config, strict=strict)
     selection, options = prepare(model, config, process_group, mesh, strict=strict)
     wrap_units(model, selection, config, options)
@@ -104,6 +111,16 @@ def prepare(
         for module in experts.values():
             shard_experts(module, expert_mesh, inner_options(options))
     return selection, options
+
+
+def _shard_by_library(model: nn.Module, config: object, *, is_placed: bool) -> None:
+    """Offer the config to each adapter. A library makes its own meshes, from all ranks."""
+    _check_model(model)
+    kind = type(config).__name__
+    if is_placed or not any(adapter.shard(model, config) for adapter in ADAPTERS):
+        other = "With process_group or mesh, config" if is_placed else "config"
+        libraries = "" if is_placed else " (or transformers' DistributedConfig)"
+        raise TypeError(f"{other} is a path, a mapping or a ShardConfig{libraries}, not {kind}.")
 
 
 def _check_model(model: nn.Module) -> None:
