@@ -13,6 +13,7 @@ from torch.nn.utils import parametrize
 
 import shardinit
 from shardinit import RecordingError
+from shardinit.deferred import is_deferred
 from tests.deferred.constructors import holding
 from tests.support.bits import model_bytes
 from tests.support.eager import materialized
@@ -244,3 +245,14 @@ def test_a_recipe_may_be_thousands_of_steps_deep():
         return holding(w)
 
     assert (materialized(build).w == 1500).all()
+
+
+def test_a_module_is_deferred_from_defer_until_materialize():
+    model = shardinit.defer(lambda: nn.Sequential(nn.Linear(2, 2), nn.ReLU(), nn.Linear(2, 2)))
+    assert [is_deferred(part) for part in (model, *model)] == [True, True, False, True]
+    shardinit.materialize(model[0], seed=0)
+    assert [is_deferred(part) for part in (model, *model)] == [True, False, False, True]
+    shardinit.materialize(model, seed=0)
+    assert not is_deferred(model)
+    assert not is_deferred(nn.Linear(2, 2, device="meta"))
+    assert shardinit.defer(lambda: (layer := nn.Linear(2, 2), is_deferred(layer)))[1]

@@ -7,7 +7,7 @@
   that the code sees the global shape.
 """
 
-from shardinit.deferred.deferring import defer, prefix
+from shardinit.deferred.deferring import defer, is_deferred, prefix
 from shardinit.deferred.initialisers import record_init, record_initialiser
 from shardinit.deferred.placeholders import Attributes, undone, unwritten_like
 from shardinit.deferred.renumbering import earlier_names

@@ -1,4 +1,4 @@
-"""`defer` and `prefix`."""
+"""`defer`, `is_deferred` and `prefix`."""
 
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from shardinit._torch import is_wrapper, leaves, no_modes, parameter_dict
+from shardinit._torch import is_wrapper, leaves, no_function_modes, no_modes, parameter_dict
 from shardinit.deferred.placeholders import adopt, restore, with_placeholders
 from shardinit.deferred.renumbering import noting_names
 from shardinit.deferred.store import EarlierRecordings, KeptRecipe, keep, outdate, recipes_on
@@ -95,6 +95,35 @@ def defer(build: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
     found = {id(slot.tensor) for slot in recorded}
     note_unreachable(roots, lambda tensor: id(tensor) not in found and histories.made(tensor))
     return result
+
+
+def is_deferred(module: nn.Module) -> bool:
+    """Whether any tensor of a module waits for `materialize`.
+
+    Args:
+        module: A model or a part of one. It may be sharded or wrapped.
+
+    Returns:
+        True from `defer` until `materialize`. False for a module that was only built on the meta
+        device, or whose tensors another library has offloaded.
+
+    Raises:
+        TypeError: If `module` is not a module.
+
+    Example:
+        >>> model = shardinit.defer(nn.Linear, 8, 4)
+        >>> shardinit.is_deferred(model)
+        True
+        >>> report = shardinit.materialize(model, seed=0)
+        >>> shardinit.is_deferred(model)
+        False
+    """
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"module must be a torch.nn.Module, not {type(module).__name__}.")
+    if not is_recording() and not any(map(recipes_on, module.modules())):
+        return False
+    with no_function_modes():
+        return any(slot.tensor.is_meta for slot in slots(module))
 
 
 def prefix(module: M, name: str) -> M:
