@@ -25,7 +25,7 @@ def outcome(ranks, errors):
         with ranks.fail_together():
             if dist.get_rank() in errors:
                 raise errors[dist.get_rank()]
-    except Exception as error:
+    except (Exception, KeyboardInterrupt) as error:
         return type(error), str(error)
     return None
 
@@ -53,6 +53,8 @@ def agree():
         "two failures": outcome(mixed, {1: KeyError("a"), 2: OSError(2, "gone")}),
         "odd constructor": outcome(ranks, {2: NeedsTwoArguments("x", "y")}),
         "does not pickle": outcome(ranks, {0: locked}),
+        "Ctrl-C": outcome(ranks, {2: KeyboardInterrupt()}),
+        "Ctrl-C and a failure": outcome(ranks, {0: KeyError("a"), 3: KeyboardInterrupt()}),
     }
 
 
@@ -70,6 +72,8 @@ EXPECTED = {
     "two failures": (KeyError, "'a'"),
     "odd constructor": (ValueError, "x and y"),
     "does not pickle": (RuntimeError, "holds a lock"),
+    "Ctrl-C": (KeyboardInterrupt, ""),
+    "Ctrl-C and a failure": (KeyboardInterrupt, ""),
 }
 
 

@@ -14,6 +14,7 @@ from shardinit.kernels.interface import Kernel
 from shardinit.kernels.library import load_library
 from shardinit.kernels.probing import fault_of
 from shardinit.kernels.staging import fill_staged_
+from shardinit.layout.ranks import rank_device
 
 BACKENDS = ("reference", "native", "triton")
 
@@ -40,7 +41,7 @@ def warmup(device: torch.device | str | int) -> None:
     and draws go through the CPU, which does wait.
 
     Args:
-        device: The device that tensors will be filled on.
+        device: The device that tensors will be filled on. A bare "cuda" is this rank's GPU.
 
     Raises:
         ConfigError: If `SHARDINIT_BACKEND` names no backend, or one that cannot fill on `device`.
@@ -50,7 +51,7 @@ def warmup(device: torch.device | str | int) -> None:
     Example:
         >>> shardinit.warmup("cuda" if torch.cuda.is_available() else "cpu")
     """
-    kernel_for(torch.empty(0, device=device).device)  # so that "cuda" gains its index
+    kernel_for(torch.empty(0, device=rank_device(device)).device)  # as a tensor spells it
 
 
 @functools.cache

@@ -2,15 +2,18 @@
 
 import contextlib
 import hashlib
+import os
 import pickle
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from dataclasses import dataclass, replace
+from typing import Any, Self, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
+
+from shardinit._torch.devices import may_have_context
 
 T = TypeVar("T")
 
@@ -24,6 +27,11 @@ class Ranks:
     """
 
     groups: tuple[ProcessGroup, ...] = ()
+    device: torch.device | None = None  # the caller's choice, for groups that take no CPU tensors
+
+    def on(self, device: torch.device | str | int | None) -> Self:
+        """The same ranks, which use `device` where a group needs one of its type."""
+        return self if device is None else replace(self, device=torch.device(device))
 
     def sum(self, values: Tensor) -> Tensor:
         """The sum of every rank's int64 `values`, on the CPU.
@@ -51,7 +59,8 @@ class Ranks:
             if dist.get_backend(group) == "fake":
                 continue  # It would hand back unwritten memory to unpickle.
             parts: list[Any] = [None] * group.size()
-            dist.all_gather_object(parts, known, group=group)
+            with _current(self._device_for(group)):  # torch stages the pickles on that one
+                dist.all_gather_object(parts, known, group=group)
             for part in parts:
                 known = part | known
         return sorted(known.items(), key=lambda item: item[0])
@@ -83,11 +92,12 @@ class Ranks:
     def fail_together(self) -> Iterator[None]:
         """If the block raises on any rank, raise the lowest such rank's error on all of them.
 
-        The block must make no collective that a failing rank could miss.
+        Ctrl-C counts, and comes before any error. The block must make no collective that a failing
+        rank could miss.
         """
         try:
             yield
-        except Exception as error:
+        except (Exception, KeyboardInterrupt) as error:
             if not self._shared_groups():
                 raise
             self._raise_first(error)
@@ -100,12 +110,12 @@ class Ranks:
         """This process's rank in the default group, or 0 if there is none."""
         return dist.get_rank() if dist.is_initialized() else 0
 
-    def _raise_first(self, error: Exception | None) -> None:
+    def _raise_first(self, error: BaseException | None) -> None:
         if not self.max(torch.tensor([error is not None], dtype=torch.int64, device="cpu")):
             return
         mine = None if error is None else _portable(error)
-        rank, first = next(item for item in self.gather(mine) if item[1] is not None)
-        assert first is not None
+        failures = [(rank, theirs) for rank, theirs in self.gather(mine) if theirs is not None]
+        rank, first = min(failures, key=lambda item: isinstance(item[1], Exception))
         if error is not None and (type(error), str(error)) == (type(first), str(first)):
             raise error
         first.add_note(f"Raised on rank {rank}.")
@@ -114,14 +124,54 @@ class Ranks:
     def _shared_groups(self) -> list[ProcessGroup]:
         return [group for group in self.groups if group.size() > 1]
 
+    def _device_for(self, group: ProcessGroup) -> torch.device:
+        """Where `group` takes its tensors: the CPU if it can."""
+        types = list(backends_of(group))
+        if "cpu" in types:
+            return torch.device("cpu")
+        if self.device is not None and self.device.type in types:
+            return rank_device(self.device, group)
+        return rank_device(types[0], group)
+
     def _through(
         self, values: Tensor, collective: Callable[[Tensor, ProcessGroup], object]
     ) -> Tensor:
         result = values.clone(memory_format=torch.contiguous_format)
         for group in self._shared_groups():
-            result = result.to(_device_type(group))
+            result = result.to(self._device_for(group))
             collective(result, group)
         return result.to("cpu")
+
+
+def rank_device(
+    device: torch.device | str | int, group: ProcessGroup | None = None
+) -> torch.device:
+    """This rank's device of the type of `device`. No collectives.
+
+    It is the first that is known of: the index in `device`, the device that `group` or the default
+    group is bound to, the one that the process has chosen, and the local rank. A rank that has not
+    chosen gets it as its current device, since FSDP2 and a bare "cuda" use that one.
+    """
+    device = torch.device(device)
+    module: Any = getattr(torch, device.type, None)
+    if device.type == "cpu" or not hasattr(module, "is_initialized"):  # no choice, as with MPS
+        return device
+    if not dist.is_initialized() and "LOCAL_RANK" not in os.environ:
+        index = module.current_device() if device.index is None else device.index
+        return torch.device(device.type, index)
+    bound = _bound_device(device.type, group)
+    current = module.current_device() if module.is_initialized() else None
+    # Device 0 is also what a process has by default.
+    has_chosen = bool(current) or (
+        current == 0 and bound is None and may_have_context(torch.device(device.type, 0))
+    )
+    if device.index is None:
+        local_rank = int(os.environ.get("LOCAL_RANK", Ranks.global_rank()))
+        index = current if has_chosen else local_rank % max(module.device_count(), 1)
+        device = bound or torch.device(device.type, index)
+    if not has_chosen:
+        module.set_device(bound or device)
+    return device
 
 
 def identify(*parts: object) -> int:
@@ -135,21 +185,33 @@ def backends_of(group: ProcessGroup | None) -> dict[str, str]:
     return {device_type: backend for device_type, _, backend in pairs}
 
 
-def _device_type(group: ProcessGroup) -> str:
-    """Where a group takes its tensors: the CPU if it can."""
-    types = list(backends_of(group))
-    return "cpu" if "cpu" in types else types[0]
+def _bound_device(device_type: str, group: ProcessGroup | None) -> torch.device | None:
+    """The `device_id` that `group`, or else the default group, was made with."""
+    for candidate in (group, dist.group.WORLD):
+        bound: torch.device | None = getattr(candidate, "bound_device_id", None)
+        if bound is not None and bound.type == device_type:
+            return bound
+    return None
 
 
-def _portable(error: Exception) -> Exception:
+def _current(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    if device.index is None:
+        return contextlib.nullcontext()
+    guard: contextlib.AbstractContextManager[object] = torch.get_device_module(device).device(
+        device
+    )
+    return guard
+
+
+def _portable(error: BaseException) -> BaseException:
     """A copy of `error` that pickles, with its message and the nearest type that can carry it."""
     with contextlib.suppress(Exception):
-        copy: Exception = pickle.loads(pickle.dumps(error))
+        copy: BaseException = pickle.loads(pickle.dumps(error))
         if str(copy) == str(error):
             return copy
     for kind in type(error).__mro__:
         with contextlib.suppress(Exception):
             copy = pickle.loads(pickle.dumps(kind(str(error))))
-            if isinstance(copy, Exception) and str(copy) == str(error):
+            if isinstance(copy, BaseException) and str(copy) == str(error):
                 return copy
     return RuntimeError(type(error).__name__)
