@@ -4,10 +4,11 @@ import importlib.util
 from types import ModuleType
 
 from shardinit.adapters import ADAPTERS
+from shardinit.integrations.loaders import FilesAdapter
 from shardinit.integrations.mixins import FSDP2Mixin, WeightInitMixin
 from shardinit.integrations.transformers import TransformersAdapter
 
-ADAPTERS.append(TransformersAdapter())
+ADAPTERS.extend([FilesAdapter(), TransformersAdapter()])
 
 
 def __getattr__(name: str) -> ModuleType:

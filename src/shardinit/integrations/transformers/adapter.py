@@ -1,19 +1,29 @@
 """transformers' answers to the questions of `shardinit.adapters`."""
 
 from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager
 
+import torch
 from torch import nn
 
 from shardinit.adapters import Adapter, Conversion, Folder
 from shardinit.checkpoint import Saved
+from shardinit.integrations.loaders import once_imported
+from shardinit.integrations.transformers import pretrained
 from shardinit.integrations.transformers.configs import config_text, published
 from shardinit.integrations.transformers.conversion import convert
-from shardinit.integrations.transformers.outline import pretrained_models
+from shardinit.integrations.transformers.outline import float32_parameters, pretrained_models
 
 
 class TransformersAdapter(Adapter):
     def plain_module_path(self, path: str) -> str:
         return path.replace("_hyphen_", "-").replace("_dot_", ".")  # in folders of remote code
+
+    def while_recording(self) -> AbstractContextManager[object]:
+        return once_imported(pretrained.MODULE, pretrained.deferring_loads)
+
+    def kept_in_float32(self, model: nn.Module, dtype: torch.dtype) -> Collection[str]:
+        return float32_parameters(model, dtype)
 
     def is_cache(self, value: object) -> bool:
         return hasattr(type(value), "get_seq_length")

@@ -1,12 +1,14 @@
 """Find the transformers models in a module, as they were before sharding and wrapping."""
 
+import re
 import sys
 from typing import Any
 
+import torch
 from torch import nn
 
 from shardinit._torch import child_dict
-from shardinit.model import named_modules, parents
+from shardinit.model import join, named_modules, parents
 
 
 def pretrained_models(model: nn.Module) -> dict[str, Any]:
@@ -16,11 +18,27 @@ def pretrained_models(model: nn.Module) -> dict[str, Any]:
     for path, module in named_modules(model) if library else ():
         is_outermost = found.keys().isdisjoint(parents(path))
         if library and isinstance(module, library.PreTrainedModel) and is_outermost:
-            found[path] = _outline(module)
+            found[path] = outline_of(module)
     return found
 
 
-def _outline(model: nn.Module) -> nn.Module:
+def float32_parameters(model: nn.Module, dtype: torch.dtype) -> list[str]:
+    """The canonical names of the parameters that `from_pretrained(dtype=dtype)` would not cast."""
+    lists = {
+        torch.float16: ("_keep_in_fp32_modules_strict", "_keep_in_fp32_modules"),
+        torch.bfloat16: ("_keep_in_fp32_modules_strict",),
+    }.get(dtype, ())
+    names = []
+    for path, outline in pretrained_models(model).items() if lists else ():
+        globs = [glob for each in lists for glob in getattr(outline, each, None) or ()]
+        if globs:
+            pattern = re.compile("|".join(globs).replace("*", ".*"))
+            found = outline.named_parameters(remove_duplicate=False)
+            names += [join(path, name) for name, _ in found if pattern.search(name)]
+    return names
+
+
+def outline_of(model: nn.Module) -> nn.Module:
     """A shallow copy with no wrappers and with its own classes, for looking things up.
 
     transformers picks conversions by class name and module path. FSDP2 changes the one and

@@ -1,0 +1,10 @@
+"""Let a library's own loading code run while recording, so that its meaning stays its own.
+
+Only its reading of files and its worker threads are redirected, and only for the thread that
+records. A *gate* is a patch of one entry point, such as `from_pretrained`. Every recording sets the
+gates, so they are few, and each makes its other patches when it is called.
+"""
+
+from shardinit.integrations.loaders.files import FilesAdapter, deferred_state_dict
+from shardinit.integrations.loaders.gates import gate, once_imported, refuse, refuse_options
+from shardinit.integrations.loaders.threads import without_threads

@@ -1,0 +1,112 @@
+"""Run transformers' own `from_pretrained` while recording, on tensors that are not read."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from shardinit._torch.default_device import given_default_device
+from shardinit._torch.patching import patched, rerouted
+from shardinit.integrations.loaders import (
+    deferred_state_dict,
+    gate,
+    refuse,
+    refuse_options,
+    without_threads,
+)
+from shardinit.integrations.transformers.versions import why_too_old
+
+MODULE = "transformers.modeling_utils"
+_SHARD = "Leave it out, and call shardinit.shard(model, DistributedConfig(...)) after defer."
+_QUANTISE = "Load weights that are not quantised, and quantise the model after materialize."
+_REFUSED = {
+    "device_map": "Leave it out: shard the model, and materialize puts each shard on its device.",
+    "gguf_file": "Open it outside defer once, and load what save_pretrained then writes.",
+    **dict.fromkeys(["distributed_config", "device_mesh", "tp_plan", "tp_size"], _SHARD),
+}
+_FLOAT8 = ("fp8", "mxfp8")
+
+
+@contextmanager
+def deferring_loads(library: Any) -> Iterator[None]:
+    """`library` is `MODULE`. `load_adapter` reads its files through the second gate too."""
+    model_class = library.PreTrainedModel
+    with ExitStack() as gates:
+        gates.enter_context(gate(model_class.from_pretrained, _from_pretrained))
+        # Or transformers would shard each module as it is built, which cannot be recorded.
+        gates.enter_context(gate(library.is_deepspeed_zero3_enabled, lambda original: False))
+        if why_too_old() is None:
+            gates.enter_context(gate(model_class._load_pretrained_model, _load_files))
+        yield
+
+
+def _from_pretrained(original: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+    if reason := why_too_old():
+        refuse(reason)
+    refuse_options(options, _REFUSED)
+    library: Any = sys.modules[MODULE]
+    replacements: dict[str, Callable[..., Any]] = {
+        "get_hf_quantizer": _only_dequantising,
+        "is_fsdp_enabled": lambda: False,  # or only rank 0 would get values, to broadcast them
+        "_get_resolved_distributed_checkpoint_files": _refuse_rank_files,
+    }
+    with ExitStack() as patches:
+        patches.enter_context(
+            rerouted(library.get_torch_context_manager_or_global_device, _meta_or_none)
+        )
+        for name in replacements.keys() & vars(library).keys():
+            patches.enter_context(patched(library, name, replacements[name]))
+        return original(*args, **options)
+
+
+def _meta_or_none() -> torch.device | None:
+    """transformers builds on the meta device, asks, and then initialises only what it did not load.
+
+    It asks a new tensor, which in a recording claims to be on the CPU.
+    """
+    device = given_default_device()
+    return device if device == torch.device("meta") else None
+
+
+def _load_files(
+    original: Callable[..., Any],
+    model: Any,
+    state_dict: Any,
+    checkpoint_files: list[str] | None,
+    *args: Any,
+    **options: Any,
+) -> Any:
+    if state_dict is None and checkpoint_files:
+        state_dict = {}
+        for path in checkpoint_files:
+            state_dict |= deferred_state_dict(path)
+    with without_threads(sys.modules["transformers.core_model_loading"]):
+        return original(model, state_dict, checkpoint_files, *args, **options)
+
+
+def _only_dequantising(config: Any, asked: Any, *args: Any, **options: Any) -> Any:
+    """Float8 is dequantised on every machine, as transformers does where it finds no GPU."""
+    from transformers import FineGrainedFP8Config
+    from transformers.quantizers.auto import get_hf_quantizer
+
+    saved = getattr(config, "quantization_config", None) or getattr(
+        config.get_text_config(decoder=True), "quantization_config", None
+    )
+    if asked is not None and not (saved and getattr(asked, "dequantize", False)):
+        refuse(f"from_pretrained(quantization_config=...) cannot be deferred. {_QUANTISE}")
+    if saved and asked is None:
+        method = (saved if isinstance(saved, dict) else saved.to_dict()).get("quant_method")
+        if method not in _FLOAT8:
+            name = getattr(method, "value", method)
+            refuse(f"weights that are quantised with {name} cannot be deferred. {_QUANTISE}")
+        asked = FineGrainedFP8Config(dequantize=True)
+    return get_hf_quantizer(config, asked, *args, **options)
+
+
+def _refuse_rank_files(folder: object, *args: Any, **options: Any) -> None:
+    refuse(
+        f"from_pretrained cannot be deferred on {folder}, which has a file for each rank. Build "
+        "the model with from_config, and call shardinit.load(model, folder)."
+    )
