@@ -18,3 +18,10 @@ def pytest_pycollect_makemodule(module_path, parent):
 @pytest.fixture(autouse=True)
 def _seed_torch():
     torch.manual_seed(0)
+
+
+def pytest_runtest_setup(item):
+    if marker := item.get_closest_marker("gpu"):
+        count = marker.args[0] if marker.args else 1
+        if torch.cuda.device_count() < count:
+            pytest.skip(f"needs {count} GPU{'s' * (count > 1)}")

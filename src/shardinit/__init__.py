@@ -11,7 +11,7 @@ from shardinit.checks import (
     fingerprint,
     forbid_syncs,
 )
-from shardinit.deferred import defer, prefix
+from shardinit.deferred import defer, is_deferred, prefix
 from shardinit.errors import (
     CheckpointError,
     ConfigError,
@@ -56,6 +56,7 @@ __all__ = [
     "init",
     "init_rows_",
     "integrations",
+    "is_deferred",
     "load",
     "materialize",
     "patched_init",

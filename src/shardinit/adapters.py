@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+import torch
 from torch import Tensor, nn
 
 if TYPE_CHECKING:
@@ -44,8 +45,8 @@ class Adapter:
         """Shard `model` if `config` is the library's own kind of config, and say whether it was."""
         return False
 
-    def kept_in_float32(self, model: nn.Module) -> Collection[str]:
-        """The canonical names of the parameters that mixed precision must not cast."""
+    def kept_in_float32(self, model: nn.Module, dtype: torch.dtype) -> Collection[str]:
+        """The canonical names of the parameters that mixed precision must not cast to `dtype`."""
         return ()
 
     def is_cache(self, value: object) -> bool:

@@ -16,7 +16,7 @@ from shardinit.layout.pieces import (
     local_tensors,
     ranks_of,
 )
-from shardinit.layout.ranks import Ranks, backends_of, identify
+from shardinit.layout.ranks import Ranks, backends_of, identify, rank_device
 from shardinit.layout.regions import CopyRequest, StridedRegion, split, translate
 from shardinit.layout.splits import runs_held, splits_by_dim
 from shardinit.layout.windows import as_windows, direct_out
