@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, cast
 
@@ -59,6 +60,7 @@ class FSDP2Mixin:
         *,
         mesh: DeviceMesh | None = None,
         strict: bool = True,
+        fsdp_plan: object = None,
         **materialize_options: Any,
     ) -> bool:
         """Shard the model, materialise it if it is on meta, and call `post_meta_init`.
@@ -71,13 +73,16 @@ class FSDP2Mixin:
             fsdp2_config_path: A YAML path, a mapping or a `ShardConfig`, as for `shard`.
             mesh: In place of `process_group`, the data-parallel part of a mesh of your own.
             strict: If false, unknown keys and patterns that match nothing only warn.
+            fsdp_plan: What MindSpeed-MM's trainer passes. Nothing is done then, and that trainer
+                shards the model itself: the plan does not say which ranks share a shard.
             **materialize_options: Passed to `materialize`, which needs `seed=` for any draw.
 
         Returns:
-            True.
+            True, or False if `fsdp_plan` is given.
 
         Raises:
-            TypeError: If the class is no `nn.Module`, or `materialize` lacks one of the options.
+            TypeError: If the class is no `nn.Module`, `materialize` lacks one of the options, or
+                `fsdp_plan` comes with other arguments.
             ValueError: If the model has values, and `checkpoint`, `init` or `rules` is given.
 
         Example:
@@ -91,6 +96,9 @@ class FSDP2Mixin:
             False
         """
         model = _as_module(self)
+        if fsdp_plan is not None:
+            _decline(model, process_group, fsdp2_config_path, mesh, *materialize_options.values())
+            return False
         is_meta = any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers()))
         _check_options(model, materialize_options, is_meta)
         config = as_config(fsdp2_config_path, strict=strict)
@@ -248,6 +256,21 @@ def _as_module(model: object) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise TypeError(f"{type(model).__name__} must also inherit from torch.nn.Module.")
     return model
+
+
+def _decline(model: nn.Module, *other_arguments: object) -> None:
+    if any(argument is not None for argument in other_arguments):
+        raise TypeError(
+            "fsdp_plan= leaves the sharding to MindSpeed-MM's trainer, so the other arguments "
+            "would do nothing. To shard here, pass the job file as fsdp2_config_path instead."
+        )
+    steps = ("_fully_shard", "post_meta_init")
+    if own := [n for n in steps if getattr(type(model), n) is not getattr(FSDP2Mixin, n)]:
+        warnings.warn(
+            f"MindSpeed-MM's trainer shards this model by its fsdp_plan, and does not call "
+            f"{' or '.join(own)} of {type(model).__name__}.",
+            stacklevel=3,
+        )
 
 
 def _check_options(model: nn.Module, options: dict[str, Any], is_meta: bool) -> None:

@@ -1,4 +1,4 @@
-"""Read a flat YAML file as text values, each with its line.
+"""Read a YAML file as text values, each with its line.
 
 YAML's own typing is left out: it would read the module `1.10` as 1.1, and `010` as 8.
 """
@@ -19,13 +19,20 @@ _STANDARD_TAG = "tag:yaml.org,2002:"
 _SCALAR_TAGS = {_STANDARD_TAG + name for name in ("str", "int", "float", "bool", "timestamp")}
 _QUOTE_HINT = "Quote a pattern that starts with a brace, or that stands inside [...]."
 
+_Pairs = list[tuple[yaml.Node, yaml.Node]]
+
 
 @dataclass(frozen=True)
 class Origin:
-    """Where a config came from. `lines` holds keys, and (key, item) for the items of lists."""
+    """Where a config came from. A key inside a section is a dotted path.
+
+    `lines` holds keys, and (key, item) for the items of lists. `repeats` holds a key inside a
+    section that is set twice, with its error: it matters only if that section is read.
+    """
 
     path: str = "config"
     lines: Mapping[str | tuple[str, str], int] = field(default_factory=dict)
+    repeats: tuple[tuple[str, str], ...] = ()
 
     def where(self, key: str, item: str = "") -> str:
         line = self.lines.get((key, item)) or self.lines.get(key)
@@ -42,25 +49,66 @@ class Unreadable:
         return self.what
 
 
+class Section(dict[str, object]):
+    """A mapping inside the file. Where a key takes none, the error shows it as `what`."""
+
+    what = "a mapping"
+
+    def __repr__(self) -> str:
+        return self.what
+
+
 def read_yaml(path: str | os.PathLike[str]) -> tuple[dict[str, object], Origin]:
-    """Each key's text, None or list of them. A repeated key raises `ConfigError`."""
+    """Each key's text, None, list of them or `Section`. A repeated top key raises `ConfigError`."""
     name = os.fspath(path)
-    values: dict[str, object] = {}
     lines: dict[str | tuple[str, str], int] = {}
-    for key_node, node in _pairs(_compose(_read_bytes(name), name), name):
-        key, line = str(_scalar(key_node)), _line(key_node)
-        if key in lines:
-            raise ConfigError(
-                f"{name}:{line}: {key!r} is repeated; it is first set on line {lines[key]}. "
-                "Keep one of them."
-            )
-        lines[key] = line
+    repeats: list[tuple[str, str]] = []
+
+    def read(node: yaml.Node, path: str) -> object:
         if isinstance(node, yaml.SequenceNode):
-            values[key] = [_scalar(item) for item in node.value]
-            lines |= {(key, str(_scalar(item)).strip()): _line(item) for item in node.value}
+            lines.update({(path, str(_scalar(item)).strip()): _line(item) for item in node.value})
+            return [_scalar(item) for item in node.value]
+        if not isinstance(node, yaml.MappingNode) or node.tag != _STANDARD_TAG + "map":
+            return _scalar(node)
+        section = Section(read_pairs(node.value, f"{path}."))
+        section.what = repr(_scalar(node))
+        return section
+
+    def read_pairs(pairs: _Pairs, prefix: str) -> dict[str, object]:
+        values: dict[str, object] = {}
+        merged, own = _split_merges(pairs)
+        for mapping in reversed(merged):  # the first that has a key counts
+            values |= read_pairs(mapping, prefix)
+        first: dict[str, int] = {}
+        for key_node, node in own:
+            key, line = str(_scalar(key_node)), _line(key_node)
+            if key in first:
+                message = (
+                    f"{name}:{line}: {key!r} is repeated; it is first set on line {first[key]}. "
+                    "Keep one of them."
+                )
+                if not prefix:
+                    raise ConfigError(message)
+                repeats.append((prefix + key, message))
+            first[key] = lines[prefix + key] = line
+            values[key] = read(node, prefix + key)
+        return values
+
+    values = read_pairs(_pairs(_compose(_read_bytes(name), name), name), "")
+    return values, Origin(name, lines, tuple(repeats))
+
+
+def _split_merges(pairs: _Pairs) -> tuple[list[_Pairs], _Pairs]:
+    """The mappings that `<<: *anchor` brings in, and the pairs that are written out."""
+    merged, own = [], []
+    for key, node in pairs:
+        sources = node.value if isinstance(node, yaml.SequenceNode) else [node]
+        is_merge = key.tag == _STANDARD_TAG + "merge"
+        if is_merge and all(isinstance(source, yaml.MappingNode) for source in sources):
+            merged += [source.value for source in sources]
         else:
-            values[key] = _scalar(node)
-    return values, Origin(name, lines)
+            own.append((key, node))
+    return merged, own
 
 
 def _read_bytes(name: str) -> bytes:
@@ -108,15 +156,19 @@ def _check_size(events: Iterable[yaml.Event], name: str) -> None:
         elif isinstance(event, yaml.CollectionEndEvent):
             anchor, start = opened.pop()
             sizes[anchor] = total - start
+        elif isinstance(event, yaml.AliasEvent) and event.anchor in dict(opened):
+            raise ConfigError(
+                f"{name}:{_line(event)}: *{event.anchor} stands inside its own anchor. Remove it."
+            )
         total += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
         if total > MAX_VALUES or len(opened) > MAX_DEPTH:
             raise ConfigError(
                 f"{name}:{_line(event)}: the file nests too deeply, or holds over {MAX_VALUES} "
-                "values with its aliases written out. A config is a few flat keys."
+                "values with its aliases written out. Is it the sharding config?"
             )
 
 
-def _pairs(documents: list[yaml.Node], name: str) -> list[tuple[yaml.Node, yaml.Node]]:
+def _pairs(documents: list[yaml.Node], name: str) -> _Pairs:
     documents = [document for document in documents if _scalar(document) is not None]
     if len(documents) > 1:
         raise ConfigError(f"{name}:{_line(documents[1])}: a second document. Remove the '---'.")

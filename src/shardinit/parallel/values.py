@@ -1,0 +1,108 @@
+"""The types of a config's values, and the spellings that each accepts."""
+
+import re
+import reprlib
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal
+
+import torch
+from pydantic import BeforeValidator, PlainSerializer
+
+from shardinit.dtypes import FLOATS_BY_NAME, parse_float_dtype
+from shardinit.messages import did_you_mean
+from shardinit.model import Pattern
+from shardinit.parallel.reader import Origin, Section, Unreadable
+
+_FLAGS = {
+    **dict.fromkeys(["true", "yes", "on", "1"], True),
+    **dict.fromkeys(["false", "no", "off", "0"], False),
+}
+
+
+def word(value: object) -> str:
+    """The value as lower-case text, or nothing for a container."""
+    return "" if isinstance(value, list | tuple | set | Mapping) else str(value).strip().lower()
+
+
+def expected(what: str, value: object, choices: Sequence[str] = ()) -> ValueError:
+    shown = repr(value) if isinstance(value, Unreadable | Section) else reprlib.repr(value)
+    return ValueError(f"expected {what}, not {shown}.{did_you_mean(word(value)[:50], choices)}")
+
+
+def _integer(value: object, least: int, what: str, choices: Sequence[str] = ()) -> int:
+    match = re.fullmatch(r"\+?([0-9]{1,9})(\.0{1,2})?", word(value))
+    if match is None or int(match[1]) < least:
+        raise expected(what, value, choices)
+    return int(match[1])
+
+
+def _count(value: object) -> int:
+    return _integer(value, 0, "a whole number, 0 or more")
+
+
+def _size(value: object) -> int:
+    return _integer(value, 1, "a number of ranks, 1 or more")
+
+
+def _size_or_auto(value: object) -> int | str:
+    if word(value) == "auto":
+        return "auto"
+    return _integer(value, 1, "a number of ranks, or 'auto' for all", ["auto"])
+
+
+def _flag(value: object) -> bool:
+    if word(value) not in _FLAGS:
+        raise expected("true or false", value, ["true", "false"])
+    return _FLAGS[word(value)]
+
+
+def _flag_or_size(value: object) -> bool | int:
+    if word(value) in _FLAGS and not word(value).isdigit():
+        return _flag(value)
+    return _integer(value, 1, "true, false or a number of ranks", ["true", "false"])
+
+
+def _dtype(value: object) -> torch.dtype:
+    if (dtype := parse_float_dtype(word(value))) is None:
+        raise expected("bf16, fp16, fp32 or torch's name for one", value, list(FLOATS_BY_NAME))
+    return dtype
+
+
+def _pattern(value: object) -> str:
+    if isinstance(value, type):
+        return f"{value.__module__}.{value.__name__}"
+    if not isinstance(value, str | int) or isinstance(value, bool):
+        raise expected("a module's path or class name", value)
+    return Pattern.parse(str(value)).text
+
+
+def _items(value: object) -> tuple[object, ...]:
+    items = value if isinstance(value, list | tuple) else [value]
+    return tuple(item for item in items if item is not None)
+
+
+def is_given(value: object) -> bool:
+    """A key with no value takes its default."""
+    return word(value) not in ("none", "null")
+
+
+def is_true(value: object) -> bool:
+    return _FLAGS.get(word(value), False)
+
+
+def invalid(detail: Mapping[str, Any], origin: Origin) -> str:
+    """One of pydantic's errors, after the file and line of its value."""
+    key, value = ".".join(part for part in detail["loc"] if isinstance(part, str)), detail["input"]
+    where = origin.where(key, value.strip() if isinstance(value, str) else "")
+    return f"{where}: {key}: {detail['msg'].removeprefix('Value error, ')}"
+
+
+Flag = Annotated[bool, BeforeValidator(_flag)]
+FlagOrSize = Annotated[bool | int, BeforeValidator(_flag_or_size)]
+Count = Annotated[int, BeforeValidator(_count)]
+Size = Annotated[int, BeforeValidator(_size)]
+SizeOrAuto = Annotated[int | Literal["auto"], BeforeValidator(_size_or_auto)]
+Dtype = Annotated[torch.dtype, BeforeValidator(_dtype), PlainSerializer(str, when_used="json")]
+PatternText = Annotated[str, BeforeValidator(_pattern)]
+Listed = BeforeValidator(_items)
+Patterns = Annotated[tuple[PatternText, ...], Listed]
