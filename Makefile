@@ -19,7 +19,7 @@ $(PIP) torch==$(TORCH) $(addprefix -r ,$(filter-out %.no-deps.txt,$1))
 $(PIP) --no-deps $(addprefix -r ,$(filter %.no-deps.txt,$1))
 endef
 
-.PHONY: help demo test integrations lint sweep zoo bench versions oldest newest packages clean
+.PHONY: help demo test integrations lint sweep zoo timm bench versions oldest newest packages clean
 
 help:
 	@grep -hE '^[a-z]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 14
@@ -45,8 +45,14 @@ lint: $(VENV)/.tests ## Check style, types and import layers
 sweep: $(VENV)/.tests ## Run the long tests, except the zoo
 	$(BIN)/pytest -m sweep --ignore tests/zoo
 
-zoo: $(VENV)/.tests ## Compare every transformers model type with eager construction
-	$(BIN)/pytest -n $(WORKERS) --dist worksteal -m sweep tests/zoo
+zoo: $(VENV)/.integrations ## Compare the models of transformers, diffusers, peft and timm with eager torch
+	$(BIN)/pytest -n $(WORKERS) --dist worksteal -m sweep tests/zoo --ignore tests/zoo/test_timm.py
+	$(MAKE) timm VENV=.venv-timm TORCH=2.14.1
+
+# timm needs torchvision, which does not import beside the CPU build of torch 2.13.
+timm: $(VENV)/.tests
+	$(PIP) torch==$(TORCH) -r requirements/zoo/timm.txt
+	$(BIN)/pytest -n $(WORKERS) --dist worksteal -m sweep tests/zoo/test_timm.py
 
 bench: $(VENV)/.tests ## Measure shardinit and its peers, and update docs/performance.md
 	$(BIN)/python -m benchmarks

@@ -28,6 +28,20 @@ class Folder:
 
     tensors: Sequence[Saved]
     texts: Mapping[str, str] = field(default_factory=dict)  # by file name
+    stem: str = "model"  # of the weights' file names
+    subfolder: str = ""
+    is_one_file: bool = False  # the library reads no index
+    metadata: Mapping[str, str] = field(default_factory=dict)  # for each file's header
+    clashes: Collection[str] = ()  # files that would make the library open something else
+
+
+@dataclass(frozen=True)
+class AdaptedExperts:
+    """A module that changes the weights of stacked experts, and then calls them."""
+
+    inner: nn.Module  # the experts, or another such module
+    interleaved: Collection[Tensor]  # its matrices whose column `j` belongs to expert `j % count`
+    attributes: Mapping[str, object]  # to set on it while it sees only one rank's experts
 
 
 class Adapter:
@@ -67,7 +81,18 @@ class Adapter:
         return saved
 
     def to_saved(self, model: nn.Module, tied: Sequence[Sequence[Saved]]) -> Folder | None:
-        """The folder for a model of this library, given each tensor under all its names."""
+        """What `export` writes for a model of this library, given each tensor under all names."""
+        return None
+
+    def to_pretrained(self, model: nn.Module, tied: Sequence[Sequence[Saved]]) -> Sequence[Folder]:
+        """What the library's own `save_pretrained` would write, or nothing for another's model."""
+        return ()
+
+    def adapted_experts(self, module: nn.Module, ranks: int) -> AdaptedExperts | None:
+        """How `module` works on experts that are split over `ranks`, if it is an adapter of theirs.
+
+        Raises `ValueError`, with the rest of a sentence about `module`, if it cannot.
+        """
         return None
 
 

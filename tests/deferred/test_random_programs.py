@@ -10,7 +10,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import shardinit
 from shardinit.layout import Piece
-from shardinit.recipe import replay, replay_, replay_rows
+from shardinit.recipe import replay, replay_, replay_rows, tables
 from shardinit.recipe.coverage import unwritten_parts
 from shardinit.weights.plan import plan_sources
 from tests.deferred.constructors import holding
@@ -38,7 +38,7 @@ def test_windows_and_rows_equal_those_of_the_whole(seeds, monkeypatch):
     monkeypatch.setattr(replay, "_CHUNK_BYTES", 256)
     for seed in seeds:
         rng = random.Random(seed)
-        monkeypatch.setattr(replay, "_SMALL", rng.choice([0, 2**16]))
+        monkeypatch.setattr(tables, "SMALL", rng.choice([0, 2**16]))
         sources = plan_sources(deferred(seed)).sources
         for (_, source), expected in zip(sources, run_program(seed), strict=True):
             box = random_box(rng, expected.shape)

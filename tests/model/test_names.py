@@ -163,3 +163,26 @@ def test_a_pattern_for_no_tensor_is_an_error_if_strict(pattern, message):
     with pytest.raises(ConfigError, match=message):
         match_tensors(pattern, model, model.state_dict())
     assert match_tensors(pattern, model, model.state_dict(), strict=False) == set()
+
+
+@pytest.mark.parametrize(
+    ("pattern", "matched"),
+    [
+        ("{**}.c", ["c", "a.c", "a.0.b.c"]),
+        ("a.{**}", ["a", "a.c", "a.0.b.c", "a.bc"]),
+        ("a.{**}.c", ["a.c", "a.0.b.c"]),
+        ("{**}.{0-1}.{**}", ["a.0.b.c"]),
+    ],
+)
+def test_two_stars_stand_for_any_number_of_parts(pattern, matched):
+    names = ["c", "a", "a.c", "a.0.b.c", "a.bc", "ac"]
+    assert list(filter(Pattern.parse(pattern).matches_name, names)) == matched
+
+
+@pytest.mark.parametrize(
+    ("pattern", "message"),
+    [("a{**}", "whole dotted parts"), ("{**}." * 4 + "a", "three"), ("**.a", r"'\{\*\*\}\.a'")],
+)
+def test_misplaced_stars_are_explained(pattern, message):
+    with pytest.raises(ConfigError, match=message):
+        Pattern.parse(pattern)

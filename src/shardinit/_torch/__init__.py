@@ -59,6 +59,7 @@ from shardinit._torch.patches import (
 )
 from shardinit._torch.patching import patched
 from shardinit._torch.pytree import flatten
+from shardinit._torch.swapping import can_swap, unprofiled
 from shardinit._torch.tensors import (
     assert_async,
     foreach_mul_,

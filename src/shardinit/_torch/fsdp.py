@@ -13,31 +13,38 @@ from torch.distributed.fsdp import FSDPModule
 
 @dataclass(frozen=True)
 class FsdpShard:
-    """FSDP2's record of one parameter."""
+    """FSDP2's records of one parameter: several, if it was tied after sharding."""
 
-    _record: Any
+    _records: list[Any]
 
     @property
     def padded_numel(self) -> int:
-        return int(self._record.padded_sharded_param_size.numel())
+        return int(self._records[0].padded_sharded_param_size.numel())
 
     @property
     def is_offloaded(self) -> bool:
-        return bool(self._record.offload_to_cpu)
+        return bool(self._records[0].offload_to_cpu)
 
     @property
     def is_pinned(self) -> bool:
-        return bool(self._record.pin_memory)
+        return bool(self._records[0].pin_memory)
+
+    @property
+    def memory(self) -> Tensor:
+        """The padded buffer that it has now."""
+        memory: Tensor = self._records[0]._sharded_param_data
+        return memory
 
     def use(self, padded: Tensor) -> None:
         """Say that the parameter lies in `padded`, or FSDP2 copies an uneven shard to pad it."""
-        self._record._sharded_param_data = padded
-        self._record.reset_sharded_param()
+        for record in self._records:
+            record._sharded_param_data = padded
+            record.reset_sharded_param()
 
 
 def fsdp_shards(model: nn.Module) -> dict[int, FsdpShard]:
     """By the id of each parameter that FSDP2 manages."""
-    shards = {}
+    shards: dict[int, FsdpShard] = {}
     for module in model.modules():
         if isinstance(module, FSDPModule):
             state: Any = module._get_fsdp_state()
@@ -45,5 +52,6 @@ def fsdp_shards(model: nn.Module) -> dict[int, FsdpShard]:
             for group in filter(None, [state._fsdp_param_group] if several is None else several):
                 for record in group.fsdp_params:
                     owner = record._module_info
-                    shards[id(owner.module._parameters.get(owner.param_name))] = FsdpShard(record)
+                    parameter = owner.module._parameters.get(owner.param_name)
+                    shards.setdefault(id(parameter), FsdpShard([]))._records.append(record)
     return shards

@@ -44,6 +44,19 @@ class Slot(NamedTuple):
         """Whether it is a parameter in a plain attribute, as in an RNN. Sharding outdates those."""
         return self.kind == "attribute" and isinstance(self.tensor, nn.Parameter)
 
+    @property
+    def in_object(self) -> bool:
+        """Whether an object such as a scheduler holds it, and not only lists, dicts or modules."""
+        value: object = vars(self.module) if self.kind == "attribute" else self.tensor
+        for part in self.path.split("."):
+            if isinstance(value, list | tuple):
+                value = value[int(part)]
+            elif isinstance(value, dict):
+                value = value.get(int(part) if part.isdigit() and part not in value else part)
+            else:
+                return not isinstance(value, nn.Module | Tensor | None)
+        return False
+
     def get(self) -> Tensor:
         """The parameter or buffer that is here now. For an attribute, `tensor`."""
         return self.tensor if self.kind == "attribute" else self._holder()[self.path]
@@ -141,7 +154,7 @@ def state_dict_tensors(model: nn.Module) -> dict[str, Tensor]:
 
 def _attribute_slots(module: nn.Module, name: str, skipped: set[int]) -> Iterator[Slot]:
     for attribute, value in vars(module).items():
-        if attribute not in _NOT_ATTRIBUTES:
+        if attribute not in _NOT_ATTRIBUTES and type(value) not in _SCALARS:
             for path, tensor in _tensors_in(value, attribute, skipped, _DEPTH):
                 yield Slot(name, module, path, "attribute", tensor)
 

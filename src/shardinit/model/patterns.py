@@ -1,4 +1,4 @@
-"""The syntax of patterns: `model.layers.{*}`, `layers.{0-20,25}.mlp`, `torch.nn.Linear`."""
+"""The syntax of patterns: `model.layers.{*}`, `layers.{0-20,25}`, `{**}.bias`, `nn.Linear`."""
 
 import difflib
 import itertools
@@ -16,6 +16,8 @@ MAX_INDEX = 999_999
 MAX_LENGTH = 1000
 
 _BRACES = re.compile(r"\{([^{}]*)\}")
+_ANY_PARTS = re.compile(r"\{\s*\*\*\s*\}")
+_DOTS = re.compile(r"\.(?![^{}]*\})")  # outside braces
 _RANGE = re.compile(r"\s*([0-9]+)\s*(?:-\s*([0-9]+)\s*)?")
 _VARIABLE = re.compile(r"\{[^{}]*\}|(?<![^.])[0-9]+(?![^.])")  # braces, or a part that is a number
 
@@ -37,15 +39,22 @@ class Pattern:
             raise ConfigError(f"a pattern is a string such as 'layers.{{*}}', not {text!r}.")
         text = text.strip()
         _check_shape(text)
-        pieces = _BRACES.split(canonical(text))
-        regex, listed = re.escape(pieces[0]), []
-        for inside, literal in zip(pieces[1::2], pieces[2::2], strict=True):
-            if inside.strip() == "*":
-                regex += "[^.]+"
-            else:
-                regex += "([0-9]+)"
-                listed.append(_parse_indices(inside, text))
-            regex += re.escape(literal)
+        # Each part is matched with a dot after it, so that `{**}` can stand for none.
+        regex, listed = "", []
+        for part in _DOTS.split(canonical(text)):
+            if _ANY_PARTS.fullmatch(part):
+                regex += r"(?:[^.]+\.)*"
+                continue
+            first, *pieces = _BRACES.split(part)
+            regex += re.escape(first)
+            for inside, literal in zip(pieces[::2], pieces[1::2], strict=True):
+                if inside.strip() == "*":
+                    regex += "[^.]+"
+                else:
+                    regex += "([0-9]+)"
+                    listed.append(_parse_indices(inside, text))
+                regex += re.escape(literal)
+            regex += r"\."
         return cls(text, re.compile(regex), tuple(listed))
 
     def matches_name(self, name: str) -> bool:
@@ -84,7 +93,7 @@ class Pattern:
         return f" Did you mean {near[0] if best == self.text else best!r}?"
 
     def _indices_in(self, name: str) -> tuple[int, ...] | None:
-        if (match := self._regex.fullmatch(name)) is None:
+        if (match := self._regex.fullmatch(f"{name}.")) is None:
             return None
         indices = tuple(map(int, match.groups()))
         pairs = zip(indices, self._listed, strict=True)
@@ -102,13 +111,19 @@ def _check_shape(text: str) -> None:
     if "{" in outside or "}" in outside:
         raise ConfigError(f"{text!r} has unbalanced braces.{_balanced(text)}")
     if "*" in outside:
-        fixed = re.sub(r"(?<!\{)\*+(?!\})", "{*}", text)
+        fixed = re.sub(r"(?<![{*])\*+(?![*}])", lambda stars: f"{{{stars[0][:2]}}}", text)
         raise ConfigError(f"{text!r} has a '*' outside braces. Did you mean {fixed!r}?")
     if not all(parts := outside.split(".")):
         fix = f" Did you mean {fixed!r}?" if (fixed := re.sub(r"\.+", ".", text).strip(".")) else ""
         raise ConfigError(f"{text!r} has an empty name in it.{fix}")
     if any(part.count("\0") > 2 for part in parts):  # matching would backtrack without bound
         raise ConfigError(f"{text!r} has more than two pairs of braces between two dots.")
+    count = len(_ANY_PARTS.findall(text))
+    if count > 3 or count > sum(map(bool, map(_ANY_PARTS.fullmatch, text.split(".")))):
+        raise ConfigError(
+            f"{text!r}: '{{**}}' stands for whole dotted parts, as in '{{**}}.bias', and may be "
+            "used at most three times."
+        )
 
 
 def _balanced(text: str) -> str:

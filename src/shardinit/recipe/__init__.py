@@ -26,7 +26,7 @@ from shardinit.recipe.recipe import (
     replay_,
     replay_rows,
 )
-from shardinit.recipe.replay import evaluate
+from shardinit.recipe.replay import depends_on_device, evaluate
 from shardinit.recipe.schedule import MAX_SCRATCH_BYTES
 from shardinit.recipe.steps import (
     Call,

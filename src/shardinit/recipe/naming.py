@@ -7,6 +7,7 @@ from typing import Any
 
 from shardinit._torch import map_leaves
 from shardinit.layout import CopyRequest, split
+from shardinit.recipe.skipping import Bounds
 from shardinit.recipe.steps import (
     BlockwiseOp,
     Call,
@@ -18,6 +19,7 @@ from shardinit.recipe.steps import (
     View,
     Write,
     reachable,
+    skip_misses,
 )
 from shardinit.recipe.trampoline import Task, run_task
 
@@ -42,8 +44,11 @@ def _history(view: View) -> Iterator[Write]:
 
     Unlike `View.live`, this must never get cleverer, or values would change.
     """
-    state = view.state
-    while state.previous is not None and view.region.numel:
+    if view.live == (view.state,) and view.region == view.state.region:
+        yield view.state
+        return
+    state, wanted = view.state, Bounds.of(view.region)
+    while view.region.numel and (state := skip_misses(state, wanted)).previous is not None:
         inside, outside = split(CopyRequest(view.region, view.region), state.region)
         if inside:
             yield state

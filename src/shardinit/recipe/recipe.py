@@ -3,18 +3,20 @@
 import hashlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from shardinit._torch import map_leaves
 from shardinit.checkpoint import Saved
+from shardinit.dtypes import raw_bytes
 from shardinit.errors import RecordingError, UninitializedError
 from shardinit.layout import Piece, StridedRegion
 from shardinit.recipe.coverage import describe_unwritten, unwritten_parts
 from shardinit.recipe.describe import describe
 from shardinit.recipe.gather import gather_rows
-from shardinit.recipe.replay import Replay
+from shardinit.recipe.replay import Replay, fill_plainly_
 from shardinit.recipe.schedule import MAX_SCRATCH_BYTES, schedule, scratch_bytes
 from shardinit.recipe.steps import (
     BlockwiseOp,
@@ -30,12 +32,14 @@ from shardinit.recipe.steps import (
     Write,
     reachable,
 )
+from shardinit.recipe.trampoline import Task, run_task
 from shardinit.stream import Window
 
 
 @dataclass(frozen=True, eq=False)
 class Recipe:
     view: View
+    on_cpu: bool = False  # the code asked for the CPU, which counts for a plain attribute
 
     @staticmethod
     def lost(tensor: Tensor, reason: str) -> "Recipe":
@@ -46,6 +50,10 @@ class Recipe:
 
     def __deepcopy__(self, memo: object) -> "Recipe":
         return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Pickle recurses. Given the oldest writes first, it finds each one's inputs done already.
+        return _unpickled, (_oldest_first(self.view.state), self.view, self.on_cpu)
 
     def __repr__(self) -> str:
         return f"Recipe({self.describe()})"
@@ -67,7 +75,9 @@ class Recipe:
         return describe(self.view)
 
     def cast(self, dtype: torch.dtype) -> "Recipe":
-        return self if dtype == self.dtype else Recipe(View.of(Copy(self.view), self.shape, dtype))
+        if dtype == self.dtype:
+            return self
+        return Recipe(View.of(Copy(self.view), self.shape, dtype), self.on_cpu)
 
     def draws(self) -> list[DrawName]:
         return [write.draw_name for write in reachable(self.view) if write.draw_name is not None]
@@ -87,7 +97,7 @@ class Recipe:
                 case Constant():
                     detail = step.value
                 case Literal() if step.values.numel():
-                    digest.update(step.values.view(-1).view(torch.uint8).numpy().data)
+                    digest.update(raw_bytes(step.values.resolve_conj().resolve_neg()))
                 case Load():  # `check_same_files` compares the values
                     detail = step.saved.key, step.saved.shape
                 case Draw():
@@ -104,6 +114,23 @@ class Recipe:
                     )
             digest.update(repr((write.dtype, write.region, detail)).encode())
         return digest.digest()
+
+
+def _oldest_first(state: Write) -> list[Write]:
+    done: dict[Write, None] = {}
+
+    def visit(write: Write) -> Task[None]:
+        for earlier in (write.previous, *(view.state for view in write.inputs)):
+            if earlier is not None and earlier not in done:
+                yield visit(earlier)
+        done[write] = None
+
+    run_task(visit(state))
+    return list(done)
+
+
+def _unpickled(writes: list[Write], view: View, on_cpu: bool) -> Recipe:
+    return Recipe(view, on_cpu)
 
 
 def check_written(recipes: Iterable[tuple[str, Recipe]], advice: str) -> None:
@@ -133,7 +160,7 @@ def check_written(recipes: Iterable[tuple[str, Recipe]], advice: str) -> None:
 
 def check_scratch(name: str, recipe: Recipe, max_scratch_bytes: int) -> None:
     """Raise if the steps that need whole tensors would pass the limit on any window."""
-    needs = scratch_bytes(schedule(recipe.view.live)) if recipe.view.traits.calls else {}
+    needs = scratch_bytes(schedule(reversed(recipe.view.live))) if recipe.view.traits.calls else {}
     for call, count in needs.items():
         if count > max_scratch_bytes:
             raise RecordingError(
@@ -151,11 +178,15 @@ def replay_(
     max_scratch_bytes: int = MAX_SCRATCH_BYTES,
 ) -> None:
     """Overwrite each piece with its window of `recipe`. No collectives, no host syncs."""
+    state, region = recipe.view.state, recipe.view.region
+    if region == state.region and isinstance(state.step, Draw | Constant):
+        for piece in pieces:
+            fill_plainly_(state, piece, seed)
+        return
     check_scratch("The tensor", recipe, max_scratch_bytes)
-    region = recipe.view.region
     requests = [(p.tensor, region.window(p.window.offsets, p.tensor.shape)) for p in pieces]
     with torch.no_grad():
-        Replay(seed).fill_(recipe.view.state, requests)
+        Replay(seed).fill_(state, requests)
 
 
 def as_saved(key: str, recipe: Recipe, seed: int | None = None) -> Saved:

@@ -8,7 +8,15 @@ from torch import Tensor
 
 from shardinit.dtypes import as_bits, copy_, to_device
 from shardinit.kernels import allocate, draw_, one_thread
-from shardinit.layout import Chunk, CopyRequest, StridedRegion, as_windows, direct_out, translate
+from shardinit.layout import (
+    Chunk,
+    CopyRequest,
+    Piece,
+    StridedRegion,
+    as_windows,
+    direct_out,
+    translate,
+)
 from shardinit.recipe.blockwise import block_calls
 from shardinit.recipe.calls import CPU, LANES, key_of, run_elementwise, run_on_full_tensors, wide
 from shardinit.recipe.schedule import schedule
@@ -28,11 +36,11 @@ from shardinit.recipe.steps import (
     reachable,
     trace,
 )
+from shardinit.recipe.tables import SMALL, Tables, is_table
 from shardinit.recipe.trampoline import Task, run_task
 from shardinit.stream import Normal
 
 _CHUNK_BYTES = 8 * 2**20  # all the chunks of one chain together
-_SMALL = 2**16  # elements
 
 
 class Replay:
@@ -41,6 +49,7 @@ class Replay:
     def __init__(self, seed: int | None, unwritten: int = 0) -> None:
         self.seed = seed
         self._unwritten = Constant(unwritten)
+        self._tables = Tables()
         self.results: dict[Call, list[Tensor]] = {}
         self._chunks: dict[object, Tensor] | None = None  # what the outermost chunk has read
 
@@ -50,7 +59,7 @@ class Replay:
         for out, index in outputs:
             for write, requests in trace(state, CopyRequest(StridedRegion.of(out), index)):
                 parts.setdefault(write, []).extend((request, out) for request in requests)
-        for write in self.in_order(parts):
+        for write in self.in_order(reversed(parts)):  # oldest first: later ones may read them
             for request, out in parts[write]:
                 run_task(self._write(write, request, out))
 
@@ -71,22 +80,34 @@ class Replay:
 
     def table(self, write: Write) -> Task[Tensor | None]:
         """All the values of `write`, flat and on the CPU, unless it is computed by windows."""
-        is_constant = not (write.traits.is_random or write.traits.is_saved)
         match step := write.step:
             case Literal():
                 return _flat(step.values)
             case FullTensorOp():
                 return self.results[step.call][step.index]
-            case Elementwise() if is_constant and write.region.numel <= _SMALL:
-                # In its own shape, it meets the same loops as in eager mode and gets the same bits.
-                with self._sharing_chunks() as known, one_thread():
-                    if write not in known:
-                        inputs = {}
-                        for view in step.call.inputs:
-                            inputs[view] = yield self._full_tensor(view)
-                        known[write] = _flat(run_on_full_tensors(step.call, inputs, self.seed)[0])
-                    return known[write]
+            case Elementwise() if is_table(write):
+                values: Tensor = yield self._tables.get(write, self._compute_table)
+                return values
         return None
+
+    def _compute_table(self, write: Write) -> Task[Tensor]:
+        assert isinstance(write.step, Elementwise)
+        call, region = write.step.call, write.region
+        outer, self._chunks = self._chunks, {}
+        with one_thread():
+            if write.traits.is_random:
+                values = yield compute(
+                    write,
+                    region.numel,
+                    lambda view, dtype: self._read(view, dtype, region, region, CPU),
+                )
+            else:  # in its own shape, it meets the same loops as in eager mode and gets its bits
+                inputs = {}
+                for view in call.inputs:
+                    inputs[view] = yield self._full_tensor(view)
+                values = run_on_full_tensors(call, inputs, self.seed)[0]
+        self._chunks = outer
+        return _flat(values)
 
     def _full_tensor(self, view: View) -> Task[Tensor]:
         out = _allocate_like(view)
@@ -153,7 +174,8 @@ class Replay:
 
     def _in_chunks(self, write: Write, request: CopyRequest, out: Tensor) -> Task[None]:
         outermost = self._chunks is None
-        serial = isinstance(write.step, Elementwise) and out.device == CPU
+        device = CPU if write.region.numel <= SMALL else out.device
+        serial = isinstance(write.step, Elementwise) and device == CPU
         with one_thread() if serial else contextlib.nullcontext():
             for chunk in request.chunks(chunk_numel(write) if outermost else request.source.numel):
                 with self._sharing_chunks():
@@ -161,7 +183,7 @@ class Replay:
                         write,
                         chunk.source.numel,
                         lambda view, dtype, at=chunk.source: self._read(  # type: ignore[misc]
-                            view, dtype, write.region, at, out.device
+                            view, dtype, write.region, at, device
                         ),
                     )
                     copy_(chunk.out.view_of(out), values.reshape(chunk.out.shape))
@@ -188,11 +210,11 @@ class Replay:
         return self._chunks[key]
 
     @contextlib.contextmanager
-    def _sharing_chunks(self) -> Iterator[dict[object, Tensor]]:
+    def _sharing_chunks(self) -> Iterator[None]:
         """Compute what several steps read only once, and free it all with the outermost chunk."""
         before = self._chunks
         self._chunks = {} if before is None else before
-        yield self._chunks
+        yield
         self._chunks = before
 
 
@@ -226,6 +248,23 @@ def chunk_numel(write: Write) -> int:
     if count > 32:  # it counts a shared input once for each reader, and may be far too high
         count = min(count, sum(len(w.inputs) for w in reachable(View(write, write.region))))
     return padded(_CHUNK_BYTES // (8 * (count + 3)) + 1)
+
+
+def fill_plainly_(write: Write, piece: Piece, seed: int | None) -> None:
+    """Fill a piece of a tensor that is all one draw or one constant, as most are."""
+    if isinstance(step := write.step, Draw):
+        start = step.stream.window(piece.window.offsets, ()).offset
+        draw_(piece.tensor, step.distribution, key_of(step.key, seed), start, step.stream.strides)
+    elif isinstance(step, Constant):
+        _fill_constant(piece.tensor, step, write.dtype)
+
+
+def depends_on_device(view: View) -> bool:
+    """Whether it has steps that run on the tensor's device, and so may round differently there."""
+    return view.traits.chunks > 0 and any(
+        isinstance(write.step, Elementwise) and write.region.numel > SMALL
+        for write in reachable(view)
+    )
 
 
 def _rounds_alike(source: View, dtype: torch.dtype, out_dtype: torch.dtype) -> bool:

@@ -11,6 +11,7 @@ import torch
 from shardinit._torch import Operator, leaves
 from shardinit.checkpoint import Saved
 from shardinit.layout import CopyRequest, StridedRegion, split
+from shardinit.recipe.skipping import Bounds
 from shardinit.stream import Distribution
 
 
@@ -153,9 +154,12 @@ class Write:
     step: Step
     previous: "Write | None"  # None for the first state, whose step covers every element
     traits: Traits = field(init=False)
+    run: "_Run | None" = field(init=False)  # None unless at least two writes lie below
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "traits", _traits(self.step))
+        is_deep = self.previous is not None and self.previous.previous is not None
+        object.__setattr__(self, "run", _run_ending_in(self) if is_deep else None)
 
     @staticmethod
     def nothing(dtype: torch.dtype, reason: str | None = None) -> "Write":
@@ -172,6 +176,31 @@ class Write:
         if isinstance(self.step, Draw) and isinstance(self.step.key, DrawName):
             return self.step.key
         return self.step.call.draw_name if isinstance(self.step, FullTensorOp) else None
+
+
+class _Run(NamedTuple):
+    """The last `length` writes to a storage, their bounds, and the state before them."""
+
+    length: int
+    bounds: Bounds
+    before: Write
+
+
+def _run_ending_in(write: Write) -> _Run:
+    assert write.previous is not None
+    bounds, near = Bounds.of(write.region), write.previous.run
+    if near and (far := near.before.run) and near.length == far.length:
+        return _Run(2 * near.length + 1, bounds.union(near.bounds).union(far.bounds), far.before)
+    return _Run(1, bounds, write.previous)
+
+
+def skip_misses(state: Write, wanted: Bounds) -> Write:
+    """An earlier state that differs from `state` only outside `wanted`."""
+    while (run := state.run) is not None:
+        if not run.bounds.misses(wanted):
+            break
+        state = run.before
+    return state
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -194,6 +223,8 @@ class View:
     @functools.cached_property
     def live(self) -> tuple[Write, ...]:
         """The writes that give at least one element its value, newest first."""
+        if self.region == self.state.region and self.region.numel:
+            return (self.state,)
         return tuple(write for write, _ in trace(self.state, CopyRequest(self.region, self.region)))
 
     @functools.cached_property
@@ -205,21 +236,22 @@ class View:
 
 def trace(state: Write, request: CopyRequest) -> Iterator[tuple[Write, list[CopyRequest]]]:
     """Divide `request` among the last writes to its elements. Overwritten values cost nothing."""
-    # With each part, the span of storage that it lies in: most writes miss most parts.
-    remaining = (
-        {request: (request.source.offset, request.source.last)} if request.source.numel else {}
-    )
-    while remaining and state.previous is not None:
+    # With each part, its bounds: most writes miss most parts.
+    remaining = {request: Bounds.of(request.source)} if request.source.numel else {}
+    hull = remaining.get(request)
+    while hull is not None and (state := skip_misses(state, hull)).previous is not None:
         first, last = state.region.offset, state.region.last
         reached = []
-        for part in [p for p, (low, high) in remaining.items() if low <= last and first <= high]:
+        for part in [p for p, at in remaining.items() if at.first <= last and first <= at.last]:
             inside, outside = split(part, state.region)
             if inside:
                 reached += inside
                 del remaining[part]
-                remaining |= {rest: (rest.source.offset, rest.source.last) for rest in outside}
+                remaining |= {rest: Bounds.of(rest.source) for rest in outside}
         if reached:
             yield state, reached
+            if len(remaining) <= 8:  # with more, the wider hull costs less than a new one
+                hull = functools.reduce(Bounds.union, remaining.values()) if remaining else None
         state = state.previous
     if remaining:
         yield state, list(remaining)
@@ -229,8 +261,8 @@ def reachable(
     view: View, writes_of: Callable[[View], Iterable[Write]] = lambda view: view.live
 ) -> list[Write]:
     """Every write behind `view`, once each, in an order that depends on the graph's shape alone."""
-    found = dict.fromkeys(writes_of(view))
-    queue = list(found)
+    queue = list(writes_of(view))
+    found = dict.fromkeys(queue)
     for write in queue:
         for source in write.inputs:
             fresh = [earlier for earlier in writes_of(source) if earlier not in found]

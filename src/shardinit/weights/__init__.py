@@ -6,6 +6,7 @@ from shardinit.weights.export import export_weights
 from shardinit.weights.index_put import index_put_
 from shardinit.weights.loading import load
 from shardinit.weights.materializing import materialize
-from shardinit.weights.plan import Init, Rules, plan_sources
+from shardinit.weights.plan import Init, plan_sources
 from shardinit.weights.report import Report, ReportEntry
 from shardinit.weights.rows import init_rows_
+from shardinit.weights.rules import Rules

@@ -1,23 +1,33 @@
 """Make sure that all ranks are about to fill in parts of one and the same model."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from shardinit.errors import RecordingError
-from shardinit.layout import Ranks
+from shardinit.layout import Ranks, identify
 from shardinit.messages import listed
 
-_SEED = "<seed>"
+_SEED, _ORDER = "<seed>", "<order>"
 
 
 def check_agreement(
-    digests: Mapping[str, bytes], seed: int | None, ranks: Ranks, *, same_tensors: bool = True
+    digests: Mapping[str, bytes],
+    seed: int | None,
+    ranks: Ranks,
+    *,
+    same_tensors: bool = True,
+    order: Sequence[str] = (),
 ) -> None:
     """Raise on every rank if they differ in the seed, or in the digest of a tensor's source.
 
     Without `same_tensors`, as across pipeline stages, only tensors of the same name must agree.
+    Ranks with the same parameters must also have them in the same `order`: FSDP2 and DDP pack
+    them into buffers by position.
     """
-    mine: dict[str, object] = {**digests} if seed is None else {**digests, _SEED: seed}
+    mine: dict[str, Any] = {**digests} if seed is None else {**digests, _SEED: seed}
+    mine[f"{_ORDER}{identify(sorted(order))}"] = tuple(order)
     disputed = ranks.disagreements(mine, same_keys=same_tensors)
+    orders = [disputed.pop(key) for key in list(disputed) if key.startswith(_ORDER)]
     if seeds := disputed.get(_SEED):
         shown = listed(f"rank {rank} has {seed}" for seed, rank in seeds.items())
         raise RecordingError(
@@ -30,4 +40,14 @@ def check_agreement(
             f"The ranks disagree on {len(disputed)} of the model's tensors: {shown}.\n"
             "Build the same model on every rank. If its constructor uses Python's or NumPy's "
             "generator, give that one seed on all ranks before defer."
+        )
+    for differing in orders:
+        (first, rank), (second, other), *_ = differing.items()
+        a, b = next(
+            ((a, b) for a, b in zip(first or (), second or (), strict=False) if a != b), "??"
+        )
+        raise RecordingError(
+            f"The ranks register their parameters in different orders: rank {rank} has {a} where "
+            f"rank {other} has {b}. Build modules in one order on every rank: iterate over a "
+            "sorted list, not over a set."
         )

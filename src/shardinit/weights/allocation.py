@@ -7,25 +7,21 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from shardinit._torch import FsdpShard, fsdp_shards, install_, local_tensor, placed_like
+from shardinit._torch import FsdpShard, fsdp_shards, local_tensor, placed_like
 from shardinit.kernels import allocate
 from shardinit.layout import StridedRegion
 from shardinit.model import ModelTensor
+from shardinit.weights.sources import Source
+
+_CPU = torch.device("cpu")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Allocation:
     target: ModelTensor
     values: Tensor  # laid out like the target, and not yet written
     local_bytes: int
     padded: tuple[FsdpShard, Tensor] | None = None
-
-    def commit(self) -> None:
-        """Hand the memory to the model's own tensor."""
-        install_(self.target.tensor, self.values)
-        if self.padded is not None:
-            shard, memory = self.padded
-            shard.use(memory)
 
 
 def check_device(device: torch.device | str | int | None) -> torch.device | None:
@@ -35,21 +31,30 @@ def check_device(device: torch.device | str | int | None) -> torch.device | None
 
 
 def allocate_all(
-    model: nn.Module, targets: Sequence[ModelTensor], device: torch.device | None
+    model: nn.Module, sources: Sequence[tuple[ModelTensor, Source]], device: torch.device | None
 ) -> dict[ModelTensor, Allocation]:
     shards = fsdp_shards(model)
+    if device == _CPU and any(shard.is_offloaded for shard in shards.values()):
+        device = None  # only the shards are offloaded: forward needs all else on the mesh's device
     allocations = {}
     sharing: dict[object, list[ModelTensor]] = {}
-    for target in targets:
+    on_cpu = set()
+    for target, source in sources:
         tensor = target.tensor
         if isinstance(tensor, DTensor):
             where = device or torch.device(tensor.device_mesh.device_type)
             allocations[target] = _sharded(target, tensor, where, shards.get(id(tensor)))
-        else:
-            owner = tensor.untyped_storage() if StridedRegion.of(tensor).is_nested else target
-            sharing.setdefault(owner, []).append(target)
-    where = device or _model_device(model)
+            continue
+        is_nested = tensor.is_contiguous() or StridedRegion.of(tensor).is_nested
+        sharing.setdefault(tensor.untyped_storage() if is_nested else target, []).append(target)
+        # As after `model.cuda()`, which moves only parameters and buffers.
+        if all(
+            s.kind == "attribute" and (s.in_object or source.recipe.on_cpu) for s in target.slots
+        ):
+            on_cpu.add(target)
+    default = device or _model_device(model)
     for group in sharing.values():
+        where = _CPU if on_cpu.issuperset(group) else default
         for target, values in zip(group, _plain([t.tensor for t in group], where), strict=True):
             allocations[target] = Allocation(target, values, values.nbytes)
     return allocations
@@ -63,7 +68,7 @@ def _model_device(model: nn.Module) -> torch.device:
         *(parameter.device for parameter in parameters),
         torch.get_default_device(),
     ]
-    return next((device for device in choices if device.type != "meta"), torch.device("cpu"))
+    return next((device for device in choices if device.type != "meta"), _CPU)
 
 
 def _sharded(

@@ -1,5 +1,6 @@
 """`materialize`: plan, agree, allocate, fill, and only then change the model."""
 
+import contextlib
 import itertools
 import os
 import time
@@ -10,13 +11,13 @@ from torch import nn
 from torch.distributed import ProcessGroup
 
 from shardinit.checkpoint import KeyMap, check_same_files
-from shardinit.deferred import forget
 from shardinit.errors import RecordingError
 from shardinit.layout import ranks_of
-from shardinit.recipe import MAX_SCRATCH_BYTES, saved_in
+from shardinit.recipe import MAX_SCRATCH_BYTES, depends_on_device, saved_in
 from shardinit.recording import is_recording
 from shardinit.weights.agreement import check_agreement
 from shardinit.weights.allocation import allocate_all, check_device
+from shardinit.weights.committing import commit, unswappable
 from shardinit.weights.filling import fill_all
 from shardinit.weights.plan import Init, Rules, plan_sources
 from shardinit.weights.report import Report, ReportEntry
@@ -88,6 +89,8 @@ def materialize(
         raise RecordingError("materialize cannot run inside defer. Call it on defer's result.")
     start = time.perf_counter()
     ranks = ranks_of(itertools.chain(model.parameters(), model.buffers()), [process_group])
+    with contextlib.suppress(RuntimeError, TypeError):  # a bad device raises on all ranks, below
+        ranks = ranks.on(device)
     with torch.inference_mode(False), torch.no_grad():
         with ranks.fail_together():
             chosen = check_device(device)
@@ -101,18 +104,21 @@ def materialize(
                 allow_missing=allow_missing,
                 max_scratch_bytes=max_scratch_bytes,
             )
+            sources = planned.sources if ranks.groups else ()
+            digests = {target.name: source.recipe.digest() for target, source in sources}
         if ranks.groups:
-            digests = {target.name: source.recipe.digest() for target, source in planned.sources}
-            check_agreement(digests, planned.seed, ranks, same_tensors=process_group is None)
-            views = (source.recipe.view for _, source in planned.sources)
-            check_same_files([saved for view in views for saved in saved_in(view)], ranks)
+            order = [target.name for target, _ in sources if target.slots[0].kind == "parameter"]
+            check_agreement(
+                digests, planned.seed, ranks, same_tensors=process_group is None, order=order
+            )
+            check_same_files(
+                [t for _, source in sources for t in saved_in(source.recipe.view)], ranks
+            )
         with ranks.fail_together():
-            allocations = allocate_all(model, [target for target, _ in planned.sources], chosen)
+            allocations = allocate_all(model, planned.sources, chosen)
+            replaced = unswappable(allocations.values())
             fill_all(planned, allocations, progress)
-        for allocation in allocations.values():
-            allocation.commit()
-    for owner, name, value in planned.attributes:
-        object.__setattr__(owner, name, value)
+        commit(model, allocations.values(), replaced, planned.attributes)
     entries = tuple(
         ReportEntry(
             target.names,
@@ -121,8 +127,8 @@ def materialize(
             source.kind,
             source.recipe.describe(),
             allocations[target].local_bytes,
+            depends_on_device(source.recipe.view),
         )
         for target, source in planned.sources
     )
-    forget(model.modules())
     return Report(entries, planned.unused, time.perf_counter() - start)

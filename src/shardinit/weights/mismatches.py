@@ -1,5 +1,6 @@
 """Say how a checkpoint fails to fit a model, and what to do about it."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -15,10 +16,26 @@ def missing_message(missing: list[str], unused: Sequence[str]) -> str:
     if not missing:
         return ""
     message = f"no values for {len(missing)} of the model's tensors: {listed(missing)}."
+    if moved := _moved_by_an_edit(missing, unused):
+        return (
+            f"{message} An edit, such as adding adapters, seems to have moved them: the checkpoint "
+            f"has {moved[1]} for {moved[0]}. Call shardinit.load before the edit."
+        )
     if key_map := suggest_key_map(missing, unused):
         return f"{message} Did you mean key_map={key_map!r}?"
     message += f" To initialise them, pass allow_missing=[{missing[0]!r}, ...]."
     return message + (f" To rename keys, pass key_map. Unused: {listed(unused)}." if unused else "")
+
+
+def _moved_by_an_edit(missing: list[str], unused: Sequence[str]) -> tuple[str, str] | None:
+    """A missing name, and an unused key that it equals but for a prefix and one inner part."""
+    keys = set(unused)
+    for name in missing:
+        parts = name.split(".")
+        for start, left_out in itertools.combinations(range(len(parts) - 1), 2):
+            if (key := ".".join(parts[start:left_out] + parts[left_out + 1 :])) in keys:
+                return name, key
+    return None
 
 
 def shape_message(model: Mapping[str, Tensor], found: Mapping[str, object]) -> str:

@@ -2,31 +2,37 @@
 
 import inspect
 import os
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from shardinit._torch import reset_method
 from shardinit.adapters import ADAPTERS
 from shardinit.checkpoint import KeyMap
-from shardinit.deferred import Attributes, recipe_of, recipes_on, record_init, record_initialiser
+from shardinit.deferred import Attributes, recipe_of, recipes_on, record_init
 from shardinit.errors import RecordingError
-from shardinit.init import create_init_fn
 from shardinit.messages import listed
-from shardinit.model import ModelTensor, match_tensors
+from shardinit.model import ModelTensor
 from shardinit.recipe import MAX_SCRATCH_BYTES, Recipe, check_scratch, check_written
 from shardinit.stream import Key
 from shardinit.weights.late_loading import plan_loading
 from shardinit.weights.loading import Loading
+from shardinit.weights.rules import Rules, apply_rules
 from shardinit.weights.sources import Source
 from shardinit.weights.targets import meta_tensors
 
 Init = Callable[[Any], object]
-Rules = Mapping[str, str | Callable[[Tensor], object]]
 
-_ADVICE = 'Initialise them in {where}, or pass rules={{{{"{{name}}": "nn.init.zeros_"}}}}.'
+_UNWRITTEN = (
+    "Initialise them in {where}, or give each its initialiser in rules={{{{'{{name}}': ...}}}}."
+)
+_UNWRITTEN_ON_META = (
+    "Build the model with shardinit.defer(Model, ...), which records what its constructor "
+    "computes. Otherwise:\n"
+)
 
 
 @dataclass(frozen=True)
@@ -59,7 +65,12 @@ def plan_sources(
         raise ValueError("key_map and allow_missing are for loading. Pass checkpoint= too.")
 
     targets = meta_tensors(model)
-    ruled = _apply_rules(model, targets, {} if rules is None else rules)
+    if not targets and (init is not None or rules) and [*model.parameters(), *model.buffers()]:
+        raise ValueError(
+            f"The model already has its values, so {'rules' if rules else 'init'}= would do "
+            "nothing. Build it with shardinit.defer."
+        )
+    ruled = apply_rules(model, targets, {} if rules is None else rules)
     rest = [target for target in targets if target not in ruled]
     loading = Loading()
     if checkpoint is not None:
@@ -67,6 +78,12 @@ def plan_sources(
     loaded = {t: Recipe(view).cast(t.tensor.dtype) for t, view in loading.views.items()}
     check_written(((t.name, recipe) for t, recipe in loaded.items()), "Use shardinit.defer.")
     kind, recorded, attributes = _find_recipes(model, [t for t in rest if t not in loaded], init)
+    if init is not None and loaded and not any(target.is_persistent for target in recorded):
+        warnings.warn(
+            f"{checkpoint} has every weight, so none gets its values from init=. To edit loaded "
+            "weights, call shardinit.load(model, checkpoint), then shardinit.defer(init, model).",
+            stacklevel=3,
+        )
     _check_names(recorded | loaded)
 
     recipes = recorded | loaded | ruled
@@ -83,35 +100,12 @@ def plan_sources(
     return Plan(sources, None if drawn is None else seed, loading.unused, attributes)
 
 
-def _apply_rules(
-    model: nn.Module, targets: list[ModelTensor], rules: Rules
-) -> dict[ModelTensor, Recipe]:
-    if not isinstance(rules, Mapping):
-        raise TypeError(f"rules must map patterns to initialisers, not be {rules!r}.")
-    names = dict.fromkeys(name for target in targets for name in target.names) if rules else {}
-    recipes = {}
-    for pattern, rule in rules.items():
-        function = create_init_fn(rule) if isinstance(rule, str) else rule
-        if not callable(function):
-            raise TypeError(f"rules[{pattern!r}] must be a function or a string, not {rule!r}.")
-        matched = match_tensors(pattern, model, names)
-        for target in targets:
-            if target not in recipes and not matched.isdisjoint(target.names):
-                shape, dtype = target.tensor.shape, target.tensor.dtype
-                try:
-                    recipes[target] = record_initialiser(function, shape, dtype, target.name)
-                except Exception as error:
-                    error.add_note(f"In the rule {pattern!r}, for {target.name} {list(shape)}.")
-                    raise
-    return recipes
-
-
 def _find_recipes(
     model: nn.Module, targets: list[ModelTensor], init: Init | None
 ) -> tuple[str, dict[ModelTensor, Recipe], Attributes]:
     attributes: Attributes = []
-    if not targets or (init is None and any(map(recipes_on, model.modules()))):
-        kind, where = "constructor", "the constructor"
+    if init is None and (not targets or any(map(recipes_on, model.modules()))):
+        kind, advice = "constructor", _UNWRITTEN.format(where="the constructor")
         recipes = {
             target: recipe_of(target.slots) or Recipe.lost(target.tensor, "not made by defer")
             for target in targets
@@ -127,9 +121,9 @@ def _find_recipes(
         )
         by_id, attributes = record_init(model, init, makes_ties=makes_ties)
         recipes = {target: by_id[id(target.tensor)] for target in targets}
-        where += ", build the model with shardinit.defer"
+        advice = _UNWRITTEN_ON_META + _UNWRITTEN.format(where=where)
     named = ((target.name, recipe) for target, recipe in recipes.items())
-    check_written(named, _ADVICE.format(where=where))
+    check_written(named, advice)
     return kind, recipes, attributes
 
 

@@ -19,6 +19,8 @@ class ReportEntry:
         source: "constructor", "init", "rule" or "checkpoint".
         description: Its values in words, or the key that they were read from.
         local_bytes: What this rank allocated for it.
+        device_dependent: Whether elementwise steps ran on its device, so that another kind of
+            device may round them differently.
 
     Example:
         >>> entry = shardinit.materialize(shardinit.defer(nn.Embedding, 10, 4), seed=0)["weight"]
@@ -32,6 +34,7 @@ class ReportEntry:
     source: str
     description: str
     local_bytes: int
+    device_dependent: bool = False
 
     @property
     def name(self) -> str:
@@ -118,4 +121,7 @@ def _title(entries: list[ReportEntry]) -> str:
 
 def _values(entry: ReportEntry, fold: bool = True) -> str:
     is_key = entry.source == "checkpoint" and fold
-    return f"{entry.source}: {without_indices(entry.description) if is_key else entry.description}"
+    return (
+        f"{entry.source}: {without_indices(entry.description) if is_key else entry.description}"
+        + " (device-dependent)" * entry.device_dependent
+    )

@@ -38,7 +38,9 @@ def _read_(recipes: Sequence[Recipe], saved: Saved, out: Tensor, offsets: Sequen
         keys = [saved_in(recipe.view)[0].key for recipe in recipes]
         raise CheckpointError(
             f"The model ties {listed(keys)}, but the checkpoint has different values for "
-            f"them. Untie them, or leave one out, as in key_map={{{keys[-1]!r}: None}}."
+            f"them, so it is of an untied model. Untie yours before you shard it: inside defer, "
+            "give each its own nn.Parameter. transformers does so itself, if you call "
+            "from_pretrained inside defer."
         )
 
 
