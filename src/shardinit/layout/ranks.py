@@ -22,7 +22,7 @@ T = TypeVar("T")
 class Ranks:
     """The ranks that this one reaches through `groups`, one for each mesh axis.
 
-    Every method is collective, and makes one collective on each group of several ranks.
+    Every method that exchanges values makes one collective on each group of several ranks.
     With no groups, this rank is alone.
     """
 
@@ -32,6 +32,15 @@ class Ranks:
     def on(self, device: torch.device | str | int | None) -> Self:
         """The same ranks, which use `device` where a group needs one of its type."""
         return self if device is None else replace(self, device=torch.device(device))
+
+    def device_for(self, group: ProcessGroup) -> torch.device:
+        """Where `group` takes its tensors: the CPU if it can."""
+        types = list(backends_of(group))
+        if "cpu" in types:
+            return torch.device("cpu")
+        if self.device is not None and self.device.type in types:
+            return rank_device(self.device, group)
+        return rank_device(types[0], group)
 
     def sum(self, values: Tensor) -> Tensor:
         """The sum of every rank's int64 `values`, on the CPU.
@@ -59,7 +68,7 @@ class Ranks:
             if dist.get_backend(group) == "fake":
                 continue  # It would hand back unwritten memory to unpickle.
             parts: list[Any] = [None] * group.size()
-            with _current(self._device_for(group)):  # torch stages the pickles on that one
+            with _current(self.device_for(group)):  # torch stages the pickles on that one
                 dist.all_gather_object(parts, known, group=group)
             for part in parts:
                 known = part | known
@@ -124,21 +133,12 @@ class Ranks:
     def _shared_groups(self) -> list[ProcessGroup]:
         return [group for group in self.groups if group.size() > 1]
 
-    def _device_for(self, group: ProcessGroup) -> torch.device:
-        """Where `group` takes its tensors: the CPU if it can."""
-        types = list(backends_of(group))
-        if "cpu" in types:
-            return torch.device("cpu")
-        if self.device is not None and self.device.type in types:
-            return rank_device(self.device, group)
-        return rank_device(types[0], group)
-
     def _through(
         self, values: Tensor, collective: Callable[[Tensor, ProcessGroup], object]
     ) -> Tensor:
         result = values.clone(memory_format=torch.contiguous_format)
         for group in self._shared_groups():
-            result = result.to(self._device_for(group))
+            result = result.to(self.device_for(group))
             collective(result, group)
         return result.to("cpu")
 
