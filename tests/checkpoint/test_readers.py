@@ -5,7 +5,6 @@ import os
 import shutil
 
 import pytest
-import safetensors
 import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
@@ -13,8 +12,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 from shardinit import CheckpointError
-from shardinit.checkpoint import open_saved, safetensors_reader
-from shardinit.checkpoint.locate import is_hub_name
+from shardinit.checkpoint import is_hub_name, open_saved
 from tests.support.bits import same_bits
 from tests.support.memory import MiB, peak_growth
 from tests.support.ranks import run_alone, run_ranks
@@ -74,9 +72,7 @@ def assert_holds_everything(path):
     "name",
     ["single", "single/model.safetensors", "indexed", f"indexed/{INDEX}", "unindexed", "dcp"],
 )
-@pytest.mark.parametrize("slice_bytes", [16, 2**20], ids=["mapped", "read whole"])
-def test_every_form_gives_the_tensors_and_their_windows(root, name, monkeypatch, slice_bytes):
-    monkeypatch.setattr(safetensors_reader, "_SLICE_BYTES", slice_bytes)
+def test_every_form_gives_the_tensors_and_their_windows(root, name):
     assert_holds_everything(str(root / name))
     out = torch.empty(2, 3, 4, dtype=torch.bfloat16).permute(2, 1, 0)
     open_saved(root / name).tensors["a.weight"].read_(out, (2, 1, 1))
@@ -130,7 +126,6 @@ DAMAGE = {
     "lost chunk": ("dcp/__2_0.distcp", os.unlink, "'__2_0.distcp', which is missing"),
     "short metadata": ("dcp/.metadata", lambda p: shorten(p, 100), ".metadata is truncated"),
     "lost metadata": ("dcp/.metadata", os.unlink, "is not complete"),
-    "pickle": ("single/model.safetensors", lambda p: p.rename(p.with_suffix(".bin")), "Pickled"),
     "nothing": ("single/model.safetensors", os.unlink, "holds no checkpoint"),
 }
 
@@ -144,9 +139,9 @@ def test_damage_is_found_on_opening(root, kind):
 
 
 def test_paths_that_are_no_checkpoint(root):
-    torch.save(TENSORS, root / "single/weights.pt")
+    torch.save(3, root / "single/weights.pt")
     for path, message in [
-        (root / "single/weights.pt", "Pickled"),
+        (root / "single/weights.pt", "not a state dict"),
         (str(root / "absent"), "does not exist"),
         (root, "one of its folders: dcp, indexed"),
         ("", "empty string"),
@@ -162,45 +157,6 @@ def test_a_mistyped_path_is_not_sent_to_the_hub(root, monkeypatch):
     assert all(map(is_hub_name, ["gpt2", "openai-community/gpt2", "Qwen/Qwen2.5-0.5B"]))
     paths = ["dcp", "dcp/step-1", "./a", "/a/b", "a/b/c", "~/a", "a.safetensors", "a/config.json"]
     assert not any(map(is_hub_name, paths))
-
-
-def test_damage_after_opening_is_found_on_reading(root):
-    single, chunked = open_saved(root / "single"), open_saved(root / "dcp")
-    save_file({"a.weight": torch.zeros(8, 5, 3)}, root / "single/model.safetensors")
-    os.truncate(root / "dcp/__0_0.distcp", 10)
-    with pytest.raises(CheckpointError, match="changed while"):
-        read(single.tensors["a.weight"])
-    with pytest.raises(CheckpointError, match="truncated"):
-        read(single.tensors["a.bias"])
-    with pytest.raises(CheckpointError, match=r"Cannot read 'a\.weight'"):
-        read(chunked.tensors["a.weight"])
-
-
-def test_the_stamp_is_of_the_content_and_not_of_the_place(originals, root):
-    for name in ("single", "indexed", "dcp"):
-        assert (
-            open_saved(root / name).tensors["a.weight"].stamp
-            == open_saved(originals / name).tensors["a.weight"].stamp
-        )
-    save_file(TENSORS | {"a.weight": -TENSORS["a.weight"]}, root / "single/model.safetensors")
-    assert (
-        open_saved(root / "single").tensors["a.weight"].stamp
-        != open_saved(originals / "single").tensors["a.weight"].stamp
-    )
-
-
-def test_many_small_tensors_open_their_file_once_and_do_not_keep_it(tmp_path, monkeypatch):
-    experts = {f"experts.{n}": torch.full((4, 4), n) for n in range(50)}
-    save_file(experts, tmp_path / "model.safetensors")
-    descriptors, tensors = len(os.listdir("/dev/fd")), open_saved(tmp_path).tensors
-    opened, safe_open = [], safetensors.safe_open
-    monkeypatch.setattr(
-        safetensors, "safe_open", lambda *a, **k: opened.append(a) or safe_open(*a, **k)
-    )
-    assert all(same_bits(read(saved), experts[key]) for key, saved in tensors.items())
-    assert len(opened) == 1
-    del tensors
-    assert len(os.listdir("/dev/fd")) <= descriptors
 
 
 def growth_while_reading(path, shape):
@@ -225,7 +181,7 @@ def save_table(folder):
     dcp.save({"table": table}, checkpoint_id=folder)
 
 
-def test_torchs_format_takes_one_chunk(tmp_path):
+def test_torchs_format_takes_at_most_64_mib(tmp_path):
     run_ranks(2, save_table, tmp_path / "dcp")
-    assert run_alone(growth_while_reading, tmp_path / "dcp", (2**15, 1024)) <= (64 + 8) * MiB
+    assert run_alone(growth_while_reading, tmp_path / "dcp", (2**15, 1024)) <= 64 * MiB
     shutil.rmtree(tmp_path / "dcp")

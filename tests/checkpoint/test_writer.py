@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from shardinit import CheckpointError
-from shardinit.checkpoint import open_saved, safetensors_reader, write_folder, writer
+from shardinit.checkpoint import open_saved, write_folder, writer
 from shardinit.checkpoint.safetensors_reader import DTYPES
 from shardinit.checkpoint.saved import in_memory
 from tests.support.bits import same_bits
@@ -30,9 +30,7 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
 
 
-@pytest.mark.parametrize("slice_bytes", [16, 2**20], ids=["mapped", "read whole"])
-def test_every_dtype_and_shape_comes_back(tmp_path, monkeypatch, slice_bytes):
-    monkeypatch.setattr(safetensors_reader, "_SLICE_BYTES", slice_bytes)
+def test_every_dtype_and_shape_comes_back(tmp_path, monkeypatch):
     monkeypatch.setattr(writer, "_CHUNK_BYTES", 16)
     tensors = {
         code: torch.randint(

@@ -1,7 +1,14 @@
-"""Read windows of saved tensors through a key mapping, and write safetensors."""
+"""Read windows of saved tensors through a key mapping, and write safetensors.
+
+A *run* is a range of bytes in a file. A *request* is the runs that one thread fetches in turn. A
+*part* is what one rank saved of a tensor. A *stamp* stands for one version of a file.
+"""
 
 from shardinit.checkpoint.agreement import check_same_files
+from shardinit.checkpoint.hub import is_hub_name
 from shardinit.checkpoint.keys import KeyMap, clash, renamed, suggest_key_map
-from shardinit.checkpoint.locate import is_hub_name, open_saved
+from shardinit.checkpoint.locate import open_pickle, open_safetensors, open_saved
+from shardinit.checkpoint.reads import Reads, queueing_into
 from shardinit.checkpoint.saved import Checkpoint, ExtraState, Saved, in_memory
+from shardinit.checkpoint.stored import InFiles
 from shardinit.checkpoint.writer import MAX_FILE_BYTES, check_destination, write_folder

@@ -1,17 +1,116 @@
-"""Make sure that all ranks read copies of one checkpoint."""
+"""Make sure that all ranks read one checkpoint, or equal copies of it."""
 
-from collections.abc import Iterable
+import zlib
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 
+import torch
+
+from shardinit.checkpoint.reads import Reads, queueing_into
 from shardinit.checkpoint.saved import Saved
+from shardinit.dtypes import raw_bytes
 from shardinit.errors import CheckpointError
-from shardinit.layout import Ranks
+from shardinit.layout import Chunk, Ranks, chunks
+from shardinit.layout.ranks import identify
 from shardinit.messages import listed
+
+MAX_COMPARED_BYTES = 8 * 2**30  # on one rank. Past it, blocks are skipped evenly.
+_BLOCK_BYTES = 2**18
+_BATCH_BYTES = 16 * 2**20
+
+_Name = tuple[str, int]  # a key, and how many tensors of other checkpoints had it before
 
 
 def check_same_files(tensors: Iterable[Saved], ranks: Ranks) -> None:
-    """Raise on every rank if a key that several read differs between their files. Collective."""
-    if disputed := ranks.disagreements({t.key: t.stamp for t in tensors}, same_keys=False):
+    """Raise on every rank if a tensor that several read differs between their files.
+
+    Ranks that see the same files make one small all-reduce, and read nothing. Otherwise the ranks
+    that share a copy divide its checksums among them, in a constant number of collectives.
+    """
+    mine = _by_name(tensors)
+    stamps = {name: saved.stamp for name, saved in mine.items()}
+    copy = identify(sorted(stamps.items()))
+    if ranks.all_equal(copy):
+        return
+    copy_of = dict(ranks.gather(copy))
+    sharers: dict[int, list[int]] = defaultdict(list)
+    for rank, theirs in copy_of.items():
+        sharers[theirs].append(rank)
+    place, team = sharers[copy].index(ranks.global_rank()), len(sharers[copy])
+    sizes = {name: (saved.stamp, saved.nbytes) for name, saved in mine.items()}
+    copies = {copy_of[r]: held for r, held in ranks.gather(None if place else sizes) if held}
+    if not (doubted := _with_several_stamps(copies.values())):
+        return
+    share = max(
+        sum(held[name][1] for name in doubted & held.keys()) // len(sharers[each])
+        for each, held in copies.items()
+    )
+    with ranks.fail_together():
+        names = sorted(doubted & mine.keys())
+        blocks = list(
+            _blocks({name: mine[name] for name in names}, 1 + share // MAX_COMPARED_BYTES)
+        )
+        sums = _checksums(blocks[len(blocks) * place // team : len(blocks) * (place + 1) // team])
+    totals: dict[_Name, Counter[int]] = defaultdict(Counter)
+    for rank, theirs_by_name in ranks.gather(sums):
+        for name, checksum in theirs_by_name.items():
+            totals[name][copy_of[rank]] += checksum
+    disputed = []
+    for (key, _), by_copy in totals.items():
+        holders = {checksum: sharers[each][0] for each, checksum in reversed(by_copy.items())}
+        if len(holders) > 1:
+            disputed.append("{} (ranks {} and {})".format(key, *sorted(holders.values())))
+    if disputed:
         raise CheckpointError(
             f"The ranks disagree on the saved values of {listed(disputed)}: their copies of the "
             "checkpoint differ. Give every rank the same files."
         )
+
+
+def _by_name(tensors: Iterable[Saved]) -> dict[_Name, Saved]:
+    counts: Counter[str] = Counter()
+    named = {}
+    for saved in dict.fromkeys(tensors):
+        named[saved.key, counts[saved.key]] = saved
+        counts[saved.key] += 1
+    return named
+
+
+def _with_several_stamps(copies: Iterable[Mapping[_Name, tuple[bytes, int]]]) -> set[_Name]:
+    first: dict[_Name, bytes] = {}
+    return {
+        name
+        for held in copies
+        for name, (stamp, _) in held.items()
+        if first.setdefault(name, stamp) != stamp
+    }
+
+
+def _blocks(tensors: Mapping[_Name, Saved], every: int) -> Iterator[tuple[_Name, Saved, Chunk]]:
+    for name, saved in tensors.items():
+        if saved.nbytes:
+            for number, block in enumerate(
+                chunks(saved.shape, _BLOCK_BYTES // saved.dtype.itemsize)
+            ):
+                if number % every == 0:
+                    yield name, saved, block
+
+
+def _checksums(blocks: list[tuple[_Name, Saved, Chunk]]) -> Counter[_Name]:
+    """Sums over blocks, so that it does not matter how the ranks divide them."""
+    sums: Counter[_Name] = Counter()
+    count = _BATCH_BYTES // _BLOCK_BYTES
+    memory = torch.empty(count, _BLOCK_BYTES, dtype=torch.uint8, device="cpu")
+    with Reads() as reads, queueing_into([memory.data_ptr()]):
+        for first in range(0, len(blocks), count):
+            batch = []
+            for row, (name, saved, block) in zip(
+                memory, blocks[first : first + count], strict=False
+            ):
+                values = row.view(saved.dtype)[: torch.Size(block.shape).numel()].view(block.shape)
+                saved.read_(values, block.offsets)
+                batch.append((name, values, identify(block, saved.dtype)))
+            reads.finish()
+            for name, values, salt in batch:
+                sums[name] += identify(salt, zlib.crc32(raw_bytes(values)))
+    return sums

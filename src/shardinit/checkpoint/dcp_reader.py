@@ -1,90 +1,187 @@
-"""Read windows of tensors in a `torch.distributed.checkpoint` folder. No collectives."""
+"""Open a `torch.distributed.checkpoint` folder. No collectives."""
 
-import hashlib
-import math
-from collections import defaultdict
+import io
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
-from torch.distributed.checkpoint.filesystem import FileSystemReader
-from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, TensorStorageMetadata
-from torch.distributed.checkpoint.planner import LoadPlan, ReadItem
-from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from shardinit.checkpoint.saved import Checkpoint, Index, Saved, file_inside
+from shardinit.checkpoint.dcp_metadata import Item, Metadata, TensorEntry, read_metadata
+from shardinit.checkpoint.files import File, stamp_of
+from shardinit.checkpoint.index import open_listed
+from shardinit.checkpoint.parts import Parts
+from shardinit.checkpoint.pickle_reader import Pickled, is_extra_state, is_pickle
+from shardinit.checkpoint.reads import side_by_side
+from shardinit.checkpoint.safetensors_reader import part_offsets, read_safetensors
+from shardinit.checkpoint.saved import Checkpoint, ExtraState, Saved, unreadable
+from shardinit.checkpoint.stored import Index, InOneFile, Position, Stored
+from shardinit.checkpoint.urls import Location, open_file
+from shardinit.dtypes import copy_
 from shardinit.errors import CheckpointError
 from shardinit.layout import Chunk
 
+_Path = Sequence[str | int]
 
-def open_dcp(metadata_path: Path) -> Checkpoint:
-    """Unpickle the metadata, and check that the files are long enough for it."""
-    reader = FileSystemReader(metadata_path.parent)
-    try:
-        metadata = reader.read_metadata()
-        reader.set_up_storage_reader(metadata, is_coordinator=False)
-    except Exception as error:  # unpickling can raise anything
-        raise CheckpointError(
-            f"{metadata_path} is truncated, or is not torch.distributed.checkpoint's ({error})."
-        ) from error
-    _check_files(metadata_path, metadata.storage_data)
-    with metadata_path.open("rb") as file:  # it holds a random id of the save
-        stamp = hashlib.file_digest(file, "blake2b").digest()
+
+def open_dcp(paths: Sequence[Location]) -> Checkpoint:
+    """Open a folder by its `.metadata`, or by each rank's if they saved without collectives."""
+    folder = str(paths[0].parent)
+    headers = side_by_side(open_file, paths)
+    metadata = _merged(side_by_side(read_metadata, headers), folder)
+    files = _data_files(paths[0], metadata)
+    # A save overwrites the data first, so what the metadata says now is true of those files.
+    side_by_side(lambda file: file.check_unchanged(), headers)
+    stamp = stamp_of([*headers, *(data.file for data in files.values())])
     tensors = {
-        key: Saved(
-            key, tuple(entry.size), entry.properties.dtype, partial(_read_, reader, entry), stamp
-        )
-        for key, entry in metadata.state_dict_metadata.items()
-        if isinstance(entry, TensorStorageMetadata)  # the other entries are pickles
+        key: _tensor(key, entry, files, folder, stamp) for key, entry in metadata.tensors.items()
     }
-    return Checkpoint(tensors, is_state_dict=True)
+
+    leaves: dict[str, list[tuple[_Path, Callable[[], object]]]] = {}
+    for key in [*metadata.tensors, *metadata.objects]:
+        owner, rest = _split_at_extra_state(metadata.paths.get(key) or key.split("."))
+        if owner is not None and key in metadata.objects:
+            item = metadata.objects[key]
+            read = partial(_read_object, files[item.file_name].file, item, key)
+            leaves.setdefault(owner, []).append((rest, read))
+        elif owner is not None and rest:
+            leaves.setdefault(owner, []).append((rest, tensors.pop(key).read))
+    extra_state = {key: ExtraState(key, partial(_nested, found)) for key, found in leaves.items()}
+    return Checkpoint(tensors, is_state_dict=True, extra_state=extra_state)
 
 
-def _check_files(metadata_path: Path, storage_data: dict[Any, Any]) -> None:
-    ends: dict[str, int] = defaultdict(int)
-    for chunk in storage_data.values():
-        ends[chunk.relative_path] = max(ends[chunk.relative_path], chunk.offset + chunk.length)
-    for name, end in ends.items():
-        path = file_inside(metadata_path, name)
-        if (size := path.stat().st_size) < end:
-            raise CheckpointError(
-                f"{path} is truncated: it has {size:,} of {end:,} bytes. Copy it again."
-            )
+@dataclass(eq=False)
+class _DataFile:
+    file: File
+    _safetensors: tuple[Mapping[str, Saved], Mapping[str, Index]] | None = None
+
+    def part(self, key: str, chunk: Chunk, item: Item) -> Saved | None:
+        """Each part is a file of `torch.save`, or else all are in one of safetensors."""
+        if self._safetensors is None:
+            stream = self.file.stream(item.start)
+            if is_pickle(stream.read(9)):
+                pickled = Pickled(self.file, item.start, item.length)
+                is_tensor = isinstance(pickled.content, Tensor)
+                return pickled.saved(key, pickled.content) if is_tensor else None
+            found = read_safetensors(self.file, item.start)
+            self._safetensors = found.tensors, part_offsets(found)
+        tensors, offsets = self._safetensors
+        return tensors.get(key) if offsets.get(key) == chunk.offsets else None
 
 
-class _IntoWindow(DefaultLoadPlanner):
-    """Gives torch's reader the part of one window that each saved chunk covers."""
+@dataclass(eq=False, slots=True)
+class _Part(InOneFile):
+    key: str
+    chunk: Chunk
+    item: Item
+    data: _DataFile
+    _stored: Stored | None = field(default=None, repr=False)
 
-    def __init__(self, out: Tensor) -> None:
-        super().__init__()
-        self._out = out
+    @property
+    def position(self) -> Position:
+        return self.data.file.name, self.item.start
 
-    def resolve_tensor(self, read_item: ReadItem) -> Tensor:
-        return self._out[Chunk(read_item.dest_offsets, read_item.lengths).slices]
+    def located(self) -> Stored:
+        if self._stored is None:
+            saved = self.data.part(self.key, self.chunk, self.item)
+            if not (
+                saved and saved.shape == self.chunk.shape and isinstance(saved.reader, InOneFile)
+            ):
+                self.data.file.check_unchanged()
+                raise CheckpointError(
+                    f"{self.data.file.name} does not hold the part of {self.key!r} that the "
+                    "metadata says, as a plain tensor. Copy the folder again, all from one save."
+                )
+            self._stored = saved.reader.located()
+        return self._stored
 
 
-def _read_(
-    reader: FileSystemReader,
-    entry: TensorStorageMetadata,
-    saved: Saved,
-    out: Tensor,
-    offsets: Index,
-) -> None:
-    window = ChunkStorageMetadata(torch.Size(offsets), out.shape)
-    items = create_read_items_for_chunk_list(saved.key, entry, [window])
-    items = [item for item in items if 0 not in item.lengths]
-    if sum(math.prod(item.lengths) for item in items) != out.numel():
-        raise CheckpointError(
-            f"{reader.path} holds only a part of {saved.key!r}. Save it from every rank."
+def _merged(ranks: list[Metadata], folder: str) -> Metadata:
+    """Of what several ranks saved, the first rank's copy counts."""
+    merged = ranks[0]
+    for metadata in ranks[1:]:
+        for key, entry in metadata.tensors.items():
+            known = merged.tensors.setdefault(key, entry)
+            if (known.shape, known.dtype) != (entry.shape, entry.dtype):
+                raise CheckpointError(
+                    f"The ranks' files in {folder} differ on the shape or dtype of {key!r}. "
+                    "Keep the files of only one save in it."
+                )
+            known.parts.update({c: i for c, i in entry.parts.items() if c not in known.parts})
+        merged = merged._replace(
+            objects=metadata.objects | merged.objects, paths=metadata.paths | merged.paths
         )
-    planner = _IntoWindow(out)
-    for item in items:  # given several, the reader holds one chunk while it loads the next
+    return merged
+
+
+def _data_files(metadata_path: Location, metadata: Metadata) -> dict[str, _DataFile]:
+    """They are opened only when they are read: a rank needs few of a large job's files."""
+    parts = [item for entry in metadata.tensors.values() for item in entry.parts.values()]
+    ends: dict[str, int] = {}
+    for item in [*parts, *metadata.objects.values()]:
+        ends[item.file_name] = max(ends.get(item.file_name, 0), item.start + item.length)
+    files = side_by_side(partial(open_listed, metadata_path, open_now=False), list(ends))
+    for file, end in zip(files, ends.values(), strict=True):
+        if file.size < end:
+            raise file.truncated(end)
+    return dict(zip(ends, map(_DataFile, files), strict=True))
+
+
+def _tensor(
+    key: str, entry: TensorEntry, files: Mapping[str, _DataFile], folder: str, stamp: bytes
+) -> Saved:
+    if not isinstance(entry.dtype, torch.dtype):
+        return unreadable(key, entry.shape, f"{folder}: this torch has no dtype for {key!r}.")
+    sources = {c: _Part(key, c, item, files[item.file_name]) for c, item in entry.parts.items()}
+    parts = Parts(key, folder, sources)
+    is_transformed = any(item.transforms for item in entry.parts.values())
+    reader = partial(_read_transformed_, parts) if is_transformed else parts
+    return Saved(key, entry.shape, entry.dtype, reader, stamp)
+
+
+def _read_transformed_(parts: Parts, saved: Saved, out: Tensor, offsets: Index) -> None:
+    """A compressed part can only be read whole."""
+    for part, into, at in parts.windows(out, offsets):
+        assert isinstance(part, _Part)
+        values = _read_object(part.data.file, part.item, saved.key)
+        copy_(into, values[Chunk(at, tuple(into.shape)).slices])
+
+
+def _read_object(file: File, item: Item, key: str) -> Any:
+    if not item.transforms:
+        pickled = Pickled(file, item.start, item.length)
+        value = pickled.read(pickled.content, key)
+    else:
+        from torch.distributed.checkpoint import FileSystemReader  # slow to import
+
         try:
-            reader.read_data(LoadPlan([item]), planner).wait()
-        except Exception as error:  # torch.load has no exception of its own
-            raise CheckpointError(
-                f"Cannot read {saved.key!r} from {reader.path}: {error}"
-            ) from error
+            undo: Any = FileSystemReader(".").transforms.transform_load_stream
+            data = undo(None, item.transforms, file.stream(item.start, item.length)).read(-1)
+            value = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+        except Exception as error:  # neither has an exception of its own
+            raise CheckpointError(f"Cannot read {key!r} from {file.name}: {error}") from error
+    file.check_unchanged()
+    return value
+
+
+def _split_at_extra_state(path: _Path) -> tuple[str | None, _Path]:
+    """The key of the extra state that `path` leads into, if any, and the path within it."""
+    for depth, name in enumerate(path, start=1):
+        if is_extra_state(str(name)):
+            return ".".join(map(str, path[:depth])), path[depth:]
+    return None, ()
+
+
+def _nested(leaves: list[tuple[_Path, Callable[[], object]]]) -> object:
+    """Undo torch's flattening, in which a number is a place in a list."""
+    children: dict[str | int, list[tuple[_Path, Callable[[], object]]]] = {}
+    for path, read in leaves:
+        if not path:
+            return read()
+        children.setdefault(path[0], []).append((path[1:], read))
+    values = {name: _nested(found) for name, found in children.items()}
+    if places := [name for name in values if isinstance(name, int)]:
+        return [values.get(place, {}) for place in range(max(places) + 1)]  # {} leaves no key
+    return values

@@ -1,120 +1,73 @@
-"""Find the files that a path or a hub name stands for, and open them."""
+"""Open what a path, a URL or a hub name stands for. Only headers are read."""
 
+import contextlib
 import os
-import re
-from pathlib import Path
+from collections.abc import Iterator
+from typing import Any
 
-from shardinit.checkpoint import safetensors_reader
-from shardinit.checkpoint.safetensors_reader import INDEX_NAME, SINGLE_NAME, weight_map
+from shardinit.checkpoint.dcp_reader import open_dcp
+from shardinit.checkpoint.folders import (
+    files_to_open,
+    is_dcp_metadata,
+    is_file_name,
+    is_index,
+    rank_metadata,
+)
+from shardinit.checkpoint.hub import download, is_hub_name
+from shardinit.checkpoint.index import open_files, open_index
+from shardinit.checkpoint.pickle_reader import Convert, Pickled
+from shardinit.checkpoint.safetensors_reader import read_safetensors
 from shardinit.checkpoint.saved import Checkpoint
+from shardinit.checkpoint.urls import Location, Url, location, open_file
 from shardinit.errors import CheckpointError
-from shardinit.messages import listed
-
-_DCP_METADATA = ".metadata"
-_PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
-_NO_PICKLES = "Pickled weights can run code, so they are never loaded. Convert them to safetensors."
-_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
-_NUMBERED = re.compile(r"(.*)-(\d+)-of-(\d+)\.safetensors")
 
 
 def open_saved(checkpoint: str | os.PathLike[str]) -> Checkpoint:
-    """Open a safetensors file or index, a folder of either format, or a hub repository."""
+    """Open a file, an index, a folder or a hub repository, in any format."""
     if not isinstance(checkpoint, str | os.PathLike):
         raise TypeError(f"checkpoint must be a path or a hub name, not {type(checkpoint).__name__}")
     if checkpoint == "":
         raise CheckpointError("checkpoint is an empty string. Pass None to load nothing.")
-    path = Path(checkpoint).expanduser()
+    is_hub = isinstance(checkpoint, str) and is_hub_name(checkpoint)
+    path = download(str(checkpoint)) if is_hub else location(checkpoint)
+    with _opening(path):
+        paths = files_to_open(path) if _is_folder(path) else [path]
+        if is_dcp_metadata(paths[0].name):
+            if paths == [path] and rank_metadata([path.name]):  # one rank's file stands for all
+                names = rank_metadata([beside.name for beside in path.parent.iterdir()])
+                paths = [path.parent / name for name in names] or paths
+            return open_dcp(paths)
+        return open_index(paths[0]) if is_index(paths[0].name) else open_files(paths)
+
+
+def open_safetensors(path: str | os.PathLike[str]) -> Checkpoint:
+    """The tensors and the metadata of one safetensors file, whatever its name."""
+    with _opening(where := location(path)):
+        return read_safetensors(open_file(where))
+
+
+def open_pickle(path: str | os.PathLike[str], convert: Convert | None = None) -> Any:
+    """What `torch.load(path, weights_only=True)` gives, with a `Saved` in place of each tensor.
+
+    With `convert`, `convert(saved, like)` stands there, where `like` is the tensor on the meta
+    device. Tensors that are the same view of one storage share one call and its result.
+    """
+    with _opening(where := location(path)):
+        pickled = Pickled(open_file(where))
+    return pickled.converted(convert or (lambda saved, like: saved), pickled.content)
+
+
+def _is_folder(path: Location) -> bool:
+    if isinstance(path, Url) and path.path.startswith("http"):  # there, asking means downloading
+        return not is_file_name(path.name)
+    return path.is_dir()
+
+
+@contextlib.contextmanager
+def _opening(path: Location) -> Iterator[None]:
     try:
-        if isinstance(checkpoint, str) and is_hub_name(checkpoint):
-            path = _download(checkpoint)
-        if not path.exists():
-            raise CheckpointError(f"The checkpoint {path} does not exist.")
-        return _open_folder(path) if path.is_dir() else _open_file(path)
+        yield
+    except FileNotFoundError as error:
+        raise CheckpointError(f"The checkpoint {error.filename or path} does not exist.") from error
     except OSError as error:
         raise CheckpointError(f"Cannot read the checkpoint {path}: {error}.") from error
-
-
-def is_hub_name(text: str) -> bool:
-    """Whether `text` looks like `owner/name`, and not like a file or a path that starts here."""
-    is_file_name = text.endswith((".safetensors", ".json", *_PICKLES))
-    return bool(_HUB_NAME.fullmatch(text)) and not (
-        is_file_name or Path(text.split("/")[0]).exists()
-    )
-
-
-def _open_file(path: Path) -> Checkpoint:
-    if path.suffix in _PICKLES or path.name.endswith(".bin.index.json"):
-        raise CheckpointError(f"{path} is not a safetensors file. {_NO_PICKLES}")
-    if path.name == _DCP_METADATA:
-        from shardinit.checkpoint.dcp_reader import open_dcp  # slow to import
-
-        return open_dcp(path)
-    if path.suffix == ".json":
-        return safetensors_reader.open_index(path)
-    return safetensors_reader.open_files([path])
-
-
-def _open_folder(folder: Path) -> Checkpoint:
-    index, single = folder / INDEX_NAME, folder / SINGLE_NAME
-    # from_pretrained prefers the single file too: saving it leaves an older index behind.
-    if index.exists() and (not single.exists() or SINGLE_NAME in weight_map(index).values()):
-        return _open_file(index)
-    for path in (single, folder / _DCP_METADATA):
-        if path.exists():
-            return _open_file(path)
-    paths = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
-    indexes = [path for path in paths if path.name.endswith(".safetensors.index.json")]
-    if len(indexes) > 1:
-        names = listed(path.name for path in indexes)
-        raise CheckpointError(f"{folder} has several indexes: {names}. Pass the one to load.")
-    if indexes:
-        return _open_file(indexes[0])
-    if files := [path for path in paths if path.suffix == ".safetensors"]:
-        _check_numbering(files)
-        return safetensors_reader.open_files(files)
-    raise CheckpointError(f"{folder} holds no checkpoint. {_advice(paths)}")
-
-
-def _check_numbering(files: list[Path]) -> None:
-    numbered = [match for path in files if (match := _NUMBERED.fullmatch(path.name))]
-    for stem, total in dict.fromkeys((match[1], match[3]) for match in numbered):
-        count = sum((match[1], match[3]) == (stem, total) for match in numbered)
-        if count < int(total):
-            raise CheckpointError(
-                f"{files[0].parent} has {count} of the {int(total)} files "
-                f"{stem}-*-of-{total}.safetensors. Copy or download the missing ones."
-            )
-
-
-def _advice(paths: list[Path]) -> str:
-    if any(path.suffix == ".distcp" for path in paths):
-        return f"Its hidden file {_DCP_METADATA} is missing: the save or the copy is not complete."
-    if any(path.suffix in _PICKLES for path in paths):
-        return _NO_PICKLES
-    if folders := [path.name for path in paths if path.is_dir()]:
-        return f"Did you mean one of its folders: {listed(folders)}?"
-    return f"It needs *.safetensors files, or the {_DCP_METADATA} of torch.distributed.checkpoint."
-
-
-def _download(name: str) -> Path:
-    """Fetch the weights into the hub's cache, whose lock lets one rank download for a node."""
-    unknown = f"{name!r} is no file or folder here"
-    try:
-        from huggingface_hub import snapshot_download
-    except ImportError as error:
-        raise CheckpointError(
-            f"{unknown}. To load from the hub, run: pip install 'shardinit[hub]'"
-        ) from error
-    try:
-        folder = Path(snapshot_download(name, allow_patterns=[INDEX_NAME, SINGLE_NAME]))
-        if not (folder / SINGLE_NAME).exists():
-            index = folder / INDEX_NAME
-            files = set(weight_map(index).values()) if index.exists() else {"*.safetensors"}
-            snapshot_download(
-                name, revision=folder.name, allow_patterns=sorted(files), ignore_patterns=["*/*"]
-            )
-    except Exception as error:  # the hub's errors have no common base
-        raise CheckpointError(f"{unknown}, and the hub did not give it: {error}") from error
-    if not any(folder.glob("*.safetensors")):
-        raise CheckpointError(f"{name} has no safetensors weights on the hub. {_NO_PICKLES}")
-    return folder

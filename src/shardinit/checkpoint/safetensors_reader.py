@@ -1,22 +1,22 @@
-"""Read windows of tensors in safetensors files."""
+"""Parse the header of a safetensors file.
 
-import contextlib
-import hashlib
+The format's library does not tell where a tensor lies, and gives a window only by mapping the file.
+"""
+
 import json
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import lru_cache, partial
-from pathlib import Path
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from shardinit.checkpoint.saved import Checkpoint, Index, Saved, file_inside, in_memory
-from shardinit.dtypes import copy_
+from shardinit.checkpoint.files import File
+from shardinit.checkpoint.parts import Parts
+from shardinit.checkpoint.saved import Checkpoint, Saved, unreadable
+from shardinit.checkpoint.stored import Index, InOneFile, Stored
 from shardinit.errors import CheckpointError
-from shardinit.layout import chunks
-from shardinit.messages import listed
+from shardinit.layout import Chunk
+from shardinit.stream import contiguous_strides
 
 INDEX_NAME = "model.safetensors.index.json"
 SINGLE_NAME = "model.safetensors"
@@ -43,143 +43,104 @@ DTYPES = {
     "F8_E8M0": torch.float8_e8m0fnu,
     "F4": torch.float4_e2m1fn_x2,  # the header counts values, torch counts pairs
 }
-_SLICE_BYTES = 16 * 2**20
-_READ_AHEAD_BYTES = 256 * 2**10
-_SAMPLES, _SAMPLE_BYTES = 8, 256
-
-_Opener = Callable[[Path], Any]
+_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_OFFSETS_KEY = "DCP_SHARDING_INFO"  # torch's writers note there where each part belongs
 
 
-def open_files(paths: Sequence[Path], homes: Mapping[str, Path] | None = None) -> Checkpoint:
-    """Read the headers of `paths`. `homes` says which file counts for a key, if several have it."""
-    homes = homes or {}
-    tensors: dict[str, Saved] = {}
-    found_in: dict[str, Path] = {}
-    kept_open = lru_cache(maxsize=2)(partial(_open, backend="pread"))  # a layer may span two files
-    stamp = _stamp(paths)
-    for path in paths:
-        for saved in _header(path, kept_open, stamp):
-            if homes.get(saved.key, path) != path:
-                continue
-            if found_in.setdefault(saved.key, path) != path:
-                raise CheckpointError(
-                    f"{found_in[saved.key]} and {path} both hold {saved.key!r}. "
-                    "Pass the one file to load, or an index."
-                )
-            tensors[saved.key] = saved
-    return Checkpoint(tensors, is_state_dict=False)
-
-
-def open_index(index: Path) -> Checkpoint:
-    """Read the headers of the files that `index` lists."""
-    names = weight_map(index)
-    paths = {name: file_inside(index, name) for name in sorted(set(names.values()))}
-    checkpoint = open_files(list(paths.values()), {key: paths[n] for key, n in names.items()})
-    if absent := [f"{key} ({n})" for key, n in names.items() if key not in checkpoint.tensors]:
-        raise CheckpointError(
-            f"{index} lists tensors that their files do not hold: {listed(absent)}. "
-            "The index and the files come from different checkpoints."
-        )
-    return checkpoint
-
-
-def weight_map(index: Path) -> dict[str, str]:
-    """The file name of each key in `index`."""
+def read_safetensors(file: File, start: int = 0, head: bytearray | None = None) -> Checkpoint:
+    """The tensors from byte `start` on. `head` is the first bytes there, if they are at hand."""
+    head = head or file.read(start, file.page)
+    length = int.from_bytes(head[:8], "little")
+    data = start + 8 + length
     try:
-        content = json.loads(index.read_bytes())
-    except ValueError as error:
-        raise CheckpointError(f"{index} is not valid JSON: {error}.") from error
-    names = content.get("weight_map") if isinstance(content, dict) else None
-    if not (names and isinstance(names, dict) and all(isinstance(n, str) for n in names.values())):
+        if length > _MAX_HEADER_BYTES or data > file.size:
+            raise ValueError("it has no complete header")
+        text = head[8 : 8 + length] + file.read(start + len(head), 8 + length - len(head))
+        header = json.loads(text)
+        metadata = header.pop("__metadata__", None) or {}
+        _check_version(file, metadata)
+        tensors = {key: _tensor(file, data, key, entry) for key, entry in header.items()}
+        end = data + _data_length(entry["data_offsets"] for entry in header.values())
+        if end < file.size:
+            raise ValueError(f"{file.size - end:,} bytes follow its last tensor")
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise CheckpointError(
-            f'{index} is not a safetensors index: it needs a "weight_map" from keys to file names.'
-        )
-    return names
-
-
-def _open(path: Path, backend: str) -> Any:
-    from safetensors import safe_open
-
-    return safe_open(path, framework="pt", device="cpu", backend=backend)
-
-
-@contextlib.contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    from safetensors import SafetensorError
-
-    try:
-        yield
-    except SafetensorError as error:
-        raise CheckpointError(
-            f"{path} is truncated, or is not a safetensors file ({error}). "
+            f"{file.name} is truncated, or is not a safetensors file ({error}). "
             "Copy or download it again; in a git clone, run `git lfs pull`."
         ) from error
-    except OSError as error:
-        raise CheckpointError(f"Cannot read {path}: {error}.") from error
+    if end > file.size:
+        raise file.truncated(end)
+    return Checkpoint(tensors, is_state_dict=False, metadata=metadata)
 
 
-def _header(path: Path, kept_open: _Opener, stamp: bytes) -> list[Saved]:
-    with _reading(path), _open(path, "pread") as file:
-        if (version := (file.metadata() or {}).get(FORMAT_KEY, FORMAT_VERSION)) != FORMAT_VERSION:
-            raise CheckpointError(
-                f"{path} is an export in format {version}, and this release reads format "
-                f"{FORMAT_VERSION}. Upgrade shardinit."
-            )
-        reader = partial(_read_, path, kept_open)
-        return [Saved(key, *_entry(file, path, key), reader, stamp) for key in file.keys()]  # noqa: SIM118 (not a dict)
+def part_offsets(checkpoint: Checkpoint) -> dict[str, Index]:
+    """For a file that one rank wrote through torch: where its tensors lie in the global ones."""
+    try:
+        noted = json.loads(checkpoint.metadata.get(_OFFSETS_KEY, "{}"))
+        return {key: tuple(map(int, entry["saved_offsets"])) for key, entry in noted.items()}
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise CheckpointError(f"A file's {_OFFSETS_KEY} is damaged. Save it again.") from error
 
 
-def _entry(file: Any, path: Path, key: str) -> tuple[Index, torch.dtype]:
-    entry = file.get_slice(key)
-    code, shape = entry.get_dtype(), list(entry.get_shape())
-    if code not in DTYPES:
-        raise CheckpointError(f"{path}: torch has no dtype for {key!r}, which is {code}.")
+def joined(files: Iterable[Checkpoint], folder: str, stamp: bytes) -> Checkpoint:
+    """The tensors whose parts the ranks of torch's `HuggingFaceStorageWriter` saved in `files`."""
+    parts: dict[str, dict[Chunk, Saved]] = {}
+    for file in files:
+        offsets = part_offsets(file)
+        for key, saved in file.tensors.items():
+            part = Chunk(offsets.get(key, (0,) * len(saved.shape)), saved.shape)
+            if parts.setdefault(key, {}).setdefault(part, saved) is not saved and saved.nbytes:
+                raise _two_saves(folder, key)
+    tensors = {key: _whole(key, found, folder, stamp) for key, found in parts.items()}
+    return Checkpoint(tensors, is_state_dict=True)
+
+
+def _whole(key: str, parts: Mapping[Chunk, Saved], folder: str, stamp: bytes) -> Saved:
+    sources: dict[Chunk, InOneFile] = {}
+    first = next(iter(parts.values()))
+    for part, saved in parts.items():
+        if not isinstance(saved.reader, Stored):
+            return saved  # torch has no dtype for it
+        if (saved.dtype, len(part.offsets)) != (first.dtype, len(first.shape)):
+            raise _two_saves(folder, key)
+        sources[part] = saved.reader
+    shape = tuple(max(p.slices[dim].stop for p in parts) for dim in range(len(first.shape)))
+    return Saved(key, shape, first.dtype, Parts(key, folder, sources), stamp)
+
+
+def _two_saves(folder: str, key: str) -> CheckpointError:
+    return CheckpointError(
+        f"{folder} holds parts of {key!r} from two saves. Keep the files of only one in it."
+    )
+
+
+def _check_version(file: File, metadata: Mapping[str, str]) -> None:
+    if (version := metadata.get(FORMAT_KEY, FORMAT_VERSION)) != FORMAT_VERSION:
+        raise CheckpointError(
+            f"{file.name} is an export in format {version}, and this release reads format "
+            f"{FORMAT_VERSION}. Upgrade shardinit."
+        )
+
+
+def _tensor(file: File, data: int, key: str, entry: dict[str, Any]) -> Saved:
+    code, shape, (first, last) = entry["dtype"], tuple(entry["shape"]), entry["data_offsets"]
+    if not all(type(number) is int and number >= 0 for number in (*shape, first, last - first)):
+        raise ValueError(f"{key!r} has a size that is no count")
+    if code not in DTYPES or (code == "F4" and (not shape or shape[-1] % 2)):
+        return unreadable(key, shape, f"{file.name}: torch has no dtype for {key!r} ({code}).")
     if code == "F4":
-        shape[-1] //= 2
-    return tuple(shape), DTYPES[code]
+        shape = (*shape[:-1], shape[-1] // 2)
+    dtype = DTYPES[code]
+    if math.prod(shape) * dtype.itemsize != last - first:
+        raise ValueError(f"the bytes of {key!r} do not match its shape")
+    stored = Stored(file, data + first, tuple(contiguous_strides(shape)), dtype)
+    return Saved(key, shape, dtype, stored, file.stamp)
 
 
-def _read_(path: Path, kept_open: _Opener, saved: Saved, out: Tensor, offsets: Index) -> None:
-    limit = _SLICE_BYTES // max(saved.dtype.itemsize, out.dtype.itemsize)
-    with _reading(path):
-        if _is_read_whole(saved, out, limit):
-            # Opening parses the header, which takes longer than this read where a file holds
-            # thousands of experts. pread maps nothing, but reads only whole tensors.
-            whole = _unchanged(kept_open(path), path, saved).get_tensor(saved.key)
-            in_memory(saved.key, whole).read_(out, offsets)
-            return
-        for chunk in chunks(out.shape, limit, within=saved.shape):
-            # Pages stay resident for as long as the file is mapped, so each slice maps it anew.
-            with _open(path, "mmap") as file:
-                index = chunk.shifted(offsets).slices
-                copy_(out[chunk.slices], _mapped(_unchanged(file, path, saved), saved, index))
-
-
-def _is_read_whole(saved: Saved, out: Tensor, limit: int) -> bool:
-    """If all of it is wanted, or if mapping any slice would bring in as much."""
-    count = math.prod(saved.shape)
-    is_wanted = out.shape == saved.shape or count * saved.dtype.itemsize <= _READ_AHEAD_BYTES
-    return is_wanted and count <= limit and saved.dtype != DTYPES["F4"]  # pread fails on F4
-
-
-def _unchanged(file: Any, path: Path, saved: Saved) -> Any:
-    if _entry(file, path, saved.key) != (saved.shape, saved.dtype):
-        raise CheckpointError(f"{path} changed while it was being loaded.")
-    return file
-
-
-def _mapped(file: Any, saved: Saved, index: tuple[slice, ...]) -> Tensor:
-    is_sliceable = saved.dtype != DTYPES["F4"]
-    values: Tensor = (file.get_slice if is_sliceable else file.get_tensor)(saved.key)[index]
-    return values
-
-
-def _stamp(paths: Sequence[Path]) -> bytes:
-    stamp = hashlib.blake2b(digest_size=16)
-    for path in paths:
-        last = max(0, path.stat().st_size - _SAMPLE_BYTES)
-        with path.open("rb", buffering=0) as file:
-            for sample in range(1, _SAMPLES + 1):
-                file.seek(last * sample // _SAMPLES)
-                stamp.update(file.read(_SAMPLE_BYTES))
-    return stamp.digest()
+def _data_length(ranges: Iterable[list[int]]) -> int:
+    end = 0
+    for first, last in sorted(ranges):
+        if first != end:
+            raise ValueError("its tensors overlap, or leave a gap")
+        end = last
+    return end

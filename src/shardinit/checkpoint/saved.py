@@ -3,16 +3,16 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path, PureWindowsPath
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from shardinit.checkpoint.reads import queueing_into, read_windows
+from shardinit.checkpoint.stored import Index, InFiles
 from shardinit.dtypes import copy_
 from shardinit.errors import CheckpointError
 from shardinit.layout import Chunk
-
-Index = tuple[int, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,8 +22,8 @@ class Saved:
     key: str
     shape: Index
     dtype: torch.dtype
-    reader: Callable[["Saved", Tensor, Index], None] = field(repr=False)
-    stamp: bytes = b""  # equal for copies of one checkpoint; tells two steps of one run apart
+    reader: InFiles | Callable[["Saved", Tensor, Index], None] = field(repr=False)
+    stamp: bytes = b""  # ranks that have the same one for a key need not compare its values
     made_from: tuple["Saved", ...] = ()  # for one that is in no file itself
 
     @property
@@ -32,7 +32,17 @@ class Saved:
 
     def read_(self, out: Tensor, offsets: Index) -> None:
         """Overwrite `out`, of any strides, dtype and device, with the window at `offsets`."""
-        self.reader(self, out, offsets)
+        if not isinstance(self.reader, InFiles):
+            with queueing_into(()):  # it may look at what it reads
+                self.reader(self, out, offsets)
+        elif out.numel():
+            read_windows(self.reader.windows(out, offsets))
+
+    def read(self) -> Tensor:
+        """All of it, on the CPU."""
+        out = torch.empty(self.shape, dtype=self.dtype, device="cpu")
+        self.read_(out, (0,) * out.ndim)
+        return out
 
 
 @dataclass(frozen=True)
@@ -45,30 +55,29 @@ class ExtraState:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """The contents of a checkpoint by key. Files that reads leave open close with it."""
+    """The contents of a checkpoint by key. A file closes with the last of its tensors."""
 
     tensors: Mapping[str, Saved]
     is_state_dict: bool  # saved from a live model, rather than in a layout for publishing
     extra_state: Mapping[str, ExtraState] = field(default_factory=dict)
+    metadata: Mapping[str, str] = field(default_factory=dict)  # of a single safetensors file
 
 
 def in_memory(key: str, tensor: Tensor) -> Saved:
-    def read_(saved: Saved, out: Tensor, offsets: Index) -> None:
-        copy_(out, tensor.detach()[Chunk(offsets, tuple(out.shape)).slices])
-
-    return Saved(key, tuple(tensor.shape), tensor.dtype, read_)
+    return Saved(key, tuple(tensor.shape), tensor.dtype, partial(_copy_window_, tensor.detach()))
 
 
-def file_inside(index: Path, name: str) -> Path:
-    """The file that `index` calls `name`. It may be a link, as in the hub's cache."""
-    as_typed = PureWindowsPath(name)  # knows both separators, and drives
-    if as_typed.anchor or ".." in as_typed.parts:
-        raise CheckpointError(
-            f"{index} points outside its folder, at {name!r}. Keep all the files in one folder."
-        )
-    path = index.parent / name
-    if not path.is_file():
-        raise CheckpointError(
-            f"{index} points at {name!r}, which is missing. Copy or download the checkpoint again."
-        )
-    return path
+def unreadable(key: str, shape: Index, problem: str) -> Saved:
+    """A tensor that is an error only if somebody wants its values."""
+    return Saved(key, shape, torch.float32, partial(_refuse, problem))
+
+
+def _copy_window_(tensor: Tensor, saved: Saved, out: Tensor, offsets: Index) -> None:
+    copy_(out, tensor[Chunk(offsets, tuple(out.shape)).slices])
+
+
+def _refuse(problem: str, saved: Saved, out: Tensor, offsets: Index) -> None:
+    raise CheckpointError(
+        f"{problem} Convert it, or leave it out with key_map={{{saved.key!r}: None}} and "
+        "initialise it through allow_missing."
+    )

@@ -1,0 +1,36 @@
+"""The unpickler behind `torch.load(weights_only=True)`, without reading any storage.
+
+`torch.load(map_location="meta")` is not enough. It reads all of a file in the old format, and it
+computes where a zip file's records would be if torch wrote them, which is wrong for any other.
+"""
+
+from collections.abc import Callable
+from typing import IO, Any
+
+import torch
+from torch import _utils, _weights_only_unpickler
+
+
+def unpickle_weights_only(
+    stream: IO[bytes], on_storage: Callable[[str, torch.UntypedStorage], None]
+) -> Any:
+    """The next pickle in `stream`, on meta storages. `on_storage` gets each, once, with its key."""
+    storages: dict[str, torch.UntypedStorage] = {}
+
+    def persistent_load(saved_id: tuple[Any, ...]) -> torch.TypedStorage:
+        _, kind, key, _, numel, *view = saved_id
+        if any(view):
+            raise ValueError("it has views of storages, from before torch 0.4")
+        dtype = torch.uint8 if kind is torch.UntypedStorage else kind.dtype
+        if key not in storages:
+            storages[key] = torch.UntypedStorage(numel * dtype.itemsize, device="meta")
+            on_storage(key, storages[key])
+        return torch.TypedStorage(wrap_storage=storages[key], dtype=dtype, _internal=True)
+
+    unpickler: Any = _weights_only_unpickler.Unpickler(stream, encoding="utf-8")
+    unpickler.persistent_load = persistent_load
+    try:
+        return unpickler.load()
+    finally:  # or the next `torch.load` would try to check our sparse tensors' indices
+        pending = _utils._sparse_tensors_to_validate
+        pending[:] = [tensor for tensor in pending if not tensor.is_meta]

@@ -1,0 +1,225 @@
+"""An open file, which gives the bytes that it had when it was opened, or an error."""
+
+import abc
+import hashlib
+import io
+import os
+import re
+import threading
+import time
+import weakref
+from collections import OrderedDict
+from collections.abc import Iterable
+from pathlib import Path
+from typing import IO, Any
+
+from shardinit.errors import CheckpointError
+
+_HUB_BLOB = re.compile(r".*/blobs/([0-9a-f]{64})")
+_SECOND = 10**9
+
+
+class File(abc.ABC):
+    """Any thread may read it. It pickles as a reference to this version of the file."""
+
+    name: str
+    size: int
+    stamp: bytes  # if two files have the same, so do their bytes, even on two machines
+    page: int  # bytes that cost no more to fetch than to skip
+    max_read: int  # bytes in one request
+
+    @abc.abstractmethod
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        """Fill `buffer`. Its bytes can be trusted once `check_unchanged` has passed."""
+
+    @abc.abstractmethod
+    def check_unchanged(self) -> None:
+        """Raise if the file was written to since it was opened."""
+
+    def read(self, offset: int, count: int) -> bytearray:
+        """`count` bytes, or as many as there are."""
+        data = bytearray(max(0, min(count, self.size - offset)))
+        if data:
+            self.read_into(memoryview(data), offset)
+        return data
+
+    def stream(self, start: int = 0, length: int | None = None) -> IO[bytes]:
+        """A range of the file as a file object, for parsers that make many small reads."""
+        stop = self.size if length is None else start + length
+        return io.BufferedReader(_Range(self, start, stop), 512)
+
+    def changed(self) -> CheckpointError:
+        return CheckpointError(
+            f"{self.name} changed while it was being loaded. Wait until it is fully written, "
+            "then build the model and load it again."
+        )
+
+    def truncated(self, needed: int) -> CheckpointError:
+        return CheckpointError(
+            f"{self.name} is truncated: it has {self.size:,} of {needed:,} bytes. "
+            "Copy or download it again."
+        )
+
+
+def stamp_of(files: Iterable[File]) -> bytes:
+    """One stamp for what is spread over `files`."""
+    return hashlib.blake2b(b"\n".join(file.stamp for file in files), digest_size=16).digest()
+
+
+class LocalFile(File):
+    """It keeps its descriptor, and so its bytes if another file takes its name.
+
+    When descriptors run short it is closed, and opened again only if it is still the same file.
+    """
+
+    page = 4096
+    max_read = 8 * 2**20
+
+    def __init__(self, path: Path, *, open_now: bool = True) -> None:
+        self.name = str(path.absolute())
+        self.descriptor: _Descriptor | None = None
+        self._opening = threading.Lock()
+        self._status = os.fstat(self._open().number) if open_now else os.stat(self.name)
+        self.size = self._status.st_size
+        self.stamp = repr(_hub_checksum(path) or _identity(self._status)).encode()
+        _outwait_clock_tick(self._status)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "descriptor": None, "_opening": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _opening=threading.Lock())
+
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        try:
+            descriptor = self.descriptor or self._reopen()
+            while (count := os.preadv(descriptor.number, [buffer], offset)) < len(buffer):
+                if not count:
+                    raise self.changed()
+                buffer, offset = buffer[count:], offset + count
+        except OSError as error:
+            raise self._unreadable(error) from error
+
+    def check_unchanged(self) -> None:
+        try:
+            descriptor = self.descriptor
+            now = os.fstat(descriptor.number) if descriptor else os.stat(self.name)
+        except OSError as error:
+            raise self._unreadable(error) from error
+        if not _is_unchanged(self._status, now):
+            raise self.changed()
+
+    def _open(self) -> "_Descriptor":
+        self.descriptor = descriptor = _Descriptor(self.name)
+        _keep_open(self)
+        return descriptor
+
+    def _reopen(self) -> "_Descriptor":
+        with self._opening:
+            if descriptor := self.descriptor:
+                return descriptor
+            descriptor = _Descriptor(self.name)
+            if not _is_unchanged(self._status, os.fstat(descriptor.number)):
+                raise self.changed()
+            self.descriptor = descriptor
+            _keep_open(self)
+            return descriptor
+
+    def _unreadable(self, error: OSError) -> CheckpointError:
+        return CheckpointError(
+            f"Cannot read {self.name}: {error.strerror or error}. It must stay in place, and "
+            "readable, until materialize returns."
+        )
+
+
+class _Descriptor:
+    """It closes with its last reference, so never under a thread that reads from it."""
+
+    number = -1
+
+    def __init__(self, path: str) -> None:
+        self.number = os.open(path, os.O_RDONLY)
+        if hasattr(os, "posix_fadvise"):  # what lies ahead is mostly other ranks' bytes
+            os.posix_fadvise(self.number, 0, 0, os.POSIX_FADV_RANDOM)
+
+    def __del__(self, close: Any = os.close) -> None:  # `os` may be gone at exit
+        if self.number >= 0:
+            close(self.number)
+
+
+_open_files: OrderedDict[int, weakref.ref[LocalFile]] = OrderedDict()
+
+
+def _keep_open(file: LocalFile) -> None:
+    """Close the files that were opened first, to leave the program most of its descriptors."""
+    key, forget = id(file), _open_files.pop
+    _open_files[key] = weakref.ref(file, lambda _: forget(key, None))
+    limit = os.sysconf("SC_OPEN_MAX")
+    while limit > 0 and len(_open_files) > limit // 4:
+        if oldest := _open_files.popitem(last=False)[1]():
+            oldest.descriptor = None
+
+
+def _identity(status: os.stat_result) -> tuple[int, ...]:
+    """Without the device, which each machine numbers in its own way for a shared file system."""
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _is_unchanged(then: os.stat_result, now: os.stat_result) -> bool:
+    # A writer can put mtime back, but not ctime, which a new link, mode or owner also moves.
+    is_relabelled = any(
+        getattr(then, field) != getattr(now, field)
+        for field in ("st_nlink", "st_mode", "st_uid", "st_gid")
+    )
+    compared = 3 if is_relabelled else 4
+    return _identity(then)[:compared] == _identity(now)[:compared]
+
+
+def _outwait_clock_tick(status: os.stat_result) -> None:
+    """A write in the same tick of the file system's clock as the last one would leave no trace."""
+    tick = _SECOND // 100 if status.st_ctime_ns % _SECOND else _SECOND
+    if 0 <= (age := time.time_ns() - status.st_ctime_ns) < tick:
+        time.sleep((tick - age) / _SECOND)
+
+
+def _hub_checksum(path: Path) -> str | None:
+    """The hub's cache links each file to a blob that is named by its SHA-256."""
+    if "snapshots" in path.parts and path.is_symlink():
+        match = _HUB_BLOB.fullmatch(os.readlink(path))
+        return match[1] if match else None
+    return None
+
+
+class _Range(io.RawIOBase):
+    """Small reads are served from pages, of which a parser of a zip file needs two or three."""
+
+    def __init__(self, file: File, start: int, stop: int) -> None:
+        self._file, self._start, self._stop, self._at = file, start, stop, start
+        self._pages: dict[int, bytearray] = {}
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        at = offset + (self._start, self._at, self._stop)[whence]
+        if at < self._start:
+            raise OSError("the file is too short")
+        self._at = at
+        return at - self._start
+
+    def readinto(self, buffer: Any) -> int:
+        wanted, size = memoryview(buffer)[: max(0, self._stop - self._at)], self._file.page
+        if len(wanted) > size:
+            self._file.read_into(wanted, self._at)
+            count = len(wanted)
+        else:
+            number, skip = divmod(self._at, size)
+            if number not in self._pages:
+                self._pages[number] = self._file.read(number * size, size)
+            data = self._pages[number][skip : skip + len(wanted)]
+            wanted[: (count := len(data))] = data
+        self._at += count
+        return count

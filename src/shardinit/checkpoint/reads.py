@@ -1,0 +1,180 @@
+"""Run reads side by side, in bounded memory and in the order of the files.
+
+Threads only fetch bytes. Every op on a tensor runs on the caller's thread, and so on its stream.
+"""
+
+import contextlib
+import threading
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextvars import ContextVar
+from operator import methodcaller
+from typing import TypeVar
+
+from shardinit.checkpoint.buffers import Buffer, Ring, memory_at
+from shardinit.checkpoint.files import File
+from shardinit.checkpoint.stored import Request, Stored, WindowRead
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+STREAMS = 32  # requests in flight
+_SPARE_BUFFERS = 8  # on their way to a GPU
+_MAX_QUEUED = 4096
+
+_current: ContextVar["Reads | None"] = ContextVar("reads", default=None)
+_may_wait: ContextVar[Collection[int]] = ContextVar("may_wait", default=())
+
+
+def side_by_side(work: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    """`work` on each item, which waits for storage. Raises the first item's error, if any."""
+    if len(items) < 2:
+        return [work(item) for item in items]
+    with ThreadPoolExecutor(STREAMS, "shardinit-read") as pool:
+        return list(pool.map(work, items))
+
+
+class Reads:
+    """The reads of one block, which share threads and buffers.
+
+    Files are checked for changes once, at its end: on a shared file system, that asks a server.
+    """
+
+    def __init__(self, on_read: Callable[[int], object] = lambda count: None) -> None:
+        self.queued_bytes = 0  # so far. `on_read` is told of these as they arrive, on any thread.
+        self._on_read = on_read
+        self._queue: list[WindowRead] = []
+        self._files: dict[File, None] = {}
+        self._pool = ThreadPoolExecutor(STREAMS, "shardinit-read")
+        self._rings = {
+            is_pinned: Ring(STREAMS + _SPARE_BUFFERS, is_pinned=is_pinned)
+            for is_pinned in (False, True)
+        }
+
+    def __enter__(self) -> "Reads":
+        self._token = _current.set(self)
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        try:
+            if kind is None:
+                self.finish()
+                side_by_side(methodcaller("check_unchanged"), list(self._files))
+        finally:
+            _current.reset(self._token)
+            self._pool.shutdown(cancel_futures=True)
+
+    def add(self, windows: Iterable[WindowRead]) -> None:
+        now, storages = [], _may_wait.get()
+        for window in windows:
+            if storages and window.out.untyped_storage().data_ptr() in storages:
+                self._queue.append(window)
+                self.queued_bytes += window.out.nbytes
+            else:
+                now.append(window)
+        if now:
+            self._run(now, lambda count: None)
+        if len(self._queue) >= _MAX_QUEUED:
+            self.finish()
+
+    def finish(self) -> None:
+        """Make the reads that were queued."""
+        queue, self._queue = self._queue, []
+        queue.sort(key=lambda window: window.source.position)
+        self._run(queue, self._on_read)
+
+    def _run(self, windows: list[WindowRead], on_read: Callable[[int], object]) -> None:
+        direct: deque[Request] = deque()
+        staged: deque[tuple[Request, Buffer, Future[None]]] = deque()
+
+        def deliver_oldest() -> None:
+            request, buffer, fetched = staged.popleft()
+            fetched.result()
+            buffer.deliver(request)
+            self._rings[request.out.is_cuda].give_back(buffer)
+            on_read(request.out.nbytes)
+
+        try:
+            for request in self._requests(windows):
+                if request.address is not None:
+                    direct.append(request)
+                    if len(direct) >= _MAX_QUEUED:
+                        self._fetch_all(direct, on_read)
+                    continue
+                while staged and (len(staged) >= STREAMS or staged[0][2].done()):
+                    deliver_oldest()
+                buffer = self._rings[request.out.is_cuda].take()
+                staged.append((request, buffer, self._pool.submit(_stage, request, buffer)))
+            while staged:
+                deliver_oldest()
+            self._fetch_all(direct, on_read)
+        finally:
+            wait([fetched for _, _, fetched in staged])
+
+    def _requests(self, windows: list[WindowRead]) -> Iterator[Request]:
+        unknown = {w.source: None for w in windows if not isinstance(w.source, Stored)}
+        if len(unknown) > 1:
+            list(self._pool.map(methodcaller("located"), unknown))
+        for source, out, offsets in windows:
+            stored = source.located()
+            self._files[stored.file] = None
+            yield from stored.requests(out, offsets)
+
+    def _fetch_all(self, requests: deque[Request], on_read: Callable[[int], object]) -> None:
+        """Threads help themselves: a future for each request costs more than a cached read."""
+        reporting = threading.Lock()
+
+        def work() -> None:
+            try:
+                while request := _next(requests):
+                    assert request.address is not None
+                    request.fetch_into(memory_at(request.address, request.nbytes))
+                    with reporting:
+                        on_read(request.nbytes)
+            finally:
+                requests.clear()  # after an error or Ctrl-C, the others stop too
+
+        helpers = []
+        try:
+            for _ in range(min(STREAMS, len(requests)) - 1):
+                if requests:
+                    helpers.append(self._pool.submit(work))
+            work()
+        finally:
+            requests.clear()
+            wait(helpers)
+        for helper in helpers:
+            helper.result()
+
+
+def _next(requests: deque[Request]) -> Request | None:
+    try:
+        return requests.popleft()
+    except IndexError:
+        return None
+
+
+def _stage(request: Request, buffer: Buffer) -> None:
+    request.fetch_into(memory_at(buffer.memory.data_ptr(), request.nbytes))
+
+
+@contextlib.contextmanager
+def queueing_into(storages: Collection[int]) -> Iterator[None]:
+    """Within `Reads`, let reads into the storages at these addresses wait for its `finish`.
+
+    Nothing may read those storages until then, or write twice to an element.
+    """
+    token = _may_wait.set(storages)
+    try:
+        yield
+    finally:
+        _may_wait.reset(token)
+
+
+def read_windows(windows: Iterable[WindowRead]) -> None:
+    if reads := _current.get():
+        reads.add(windows)
+    else:
+        with Reads() as reads:
+            reads.add(windows)
