@@ -23,7 +23,9 @@ def unpickle_weights_only(
             raise ValueError("it has views of storages, from before torch 0.4")
         dtype = torch.uint8 if kind is torch.UntypedStorage else kind.dtype
         if key not in storages:
-            storages[key] = torch.UntypedStorage(numel * dtype.itemsize, device="meta")
+            # Torch has no quantised meta tensors. Memory that is never touched costs nothing.
+            device = "cpu" if str(dtype).startswith("torch.q") else "meta"
+            storages[key] = torch.UntypedStorage(numel * dtype.itemsize, device=device)
             on_storage(key, storages[key])
         return torch.TypedStorage(wrap_storage=storages[key], dtype=dtype, _internal=True)
 

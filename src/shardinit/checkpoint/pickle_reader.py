@@ -243,8 +243,13 @@ def _refusal(file: File, error: Exception) -> CheckpointError:
             "since they can run code. If you trust the file, first call "
             f"torch.serialization.add_safe_globals([{name[1]}]), or save only its tensors."
         )
+    cause = f"{type(error).__name__}: {str(error).partition('. ')[0]}"
+    if isinstance(error, NotImplementedError):
+        return CheckpointError(
+            f"{file.name} holds a kind of tensor that cannot be opened without its values "
+            f"({cause}). Read it with torch.load, and save only its plain tensors."
+        )
     return CheckpointError(
         f"{file.name} is truncated, or is not a file that torch.load reads with weights_only=True "
-        f"({type(error).__name__}: {error}). Copy or download it again; in a git clone, run "
-        "`git lfs pull`."
+        f"({cause}). Copy or download it again; in a git clone, run `git lfs pull`."
     )
