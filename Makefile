@@ -59,8 +59,11 @@ bench: $(VENV)/.tests ## Measure shardinit and its peers, and update docs/perfor
 
 versions: oldest newest ## Run the suite on the oldest and the newest torch (several GB each)
 
+# The lowest versions that pyproject.toml allows. The integrations ask for newer ones.
 oldest:
-	$(MAKE) test integrations VENV=.venv-oldest TORCH=2.11.0 PYTHON=$(OLDEST_PYTHON)
+	$(MAKE) .venv-oldest/.tests VENV=.venv-oldest TORCH=2.11.0 PYTHON=$(OLDEST_PYTHON)
+	.venv-oldest/bin/python -m pip install --quiet $$($(OLDEST_PYTHON) tools/lowest_versions.py)
+	.venv-oldest/bin/pytest -n $(WORKERS) --dist loadfile
 
 newest:
 	$(MAKE) test integrations VENV=.venv-newest TORCH=2.16.0 PYTHON=$(NEWEST_PYTHON)

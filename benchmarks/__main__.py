@@ -11,7 +11,17 @@ from benchmarks.report import table_of, write_section
 from benchmarks.results import results_of
 from benchmarks.timing import in_fresh_process
 
-NAMES = ("kernels", "recording", "models", "table", "commands", "gpu")
+NAMES = (
+    "first_step",
+    "reading",
+    "saving",
+    "kernels",
+    "recording",
+    "models",
+    "table",
+    "commands",
+    "gpu",
+)
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
 
 

@@ -1,4 +1,4 @@
-"""`plan` on the largest models, the memory of `export`, and the memory and time of loading.
+"""`plan` on the largest models, and the memory of `export` and of loading.
 
 Needs Linux, and 6 GB free in the temporary folder.
 """
@@ -19,13 +19,14 @@ import transformers
 
 import shardinit
 from benchmarks.results import Result
-from benchmarks.timing import best_times, in_fresh_process
+from benchmarks.timing import in_fresh_process
 from shardinit.cli.app import app
 from shardinit.cli.models import ModelChoice
 from tests.support.memory import MiB, peak_growth
 from tests.support.ranks import fake_rank
 
 _EXPERTS = "expert_parallel_size: 64\nmoe_modules: ['model.layers.{*}.mlp.experts']\n"
+_IMPORTS = "import torch; from transformers import LlamaForCausalLM"
 # Prints the peak itself: the figure that `wait4` gives is never below the parent's.
 _COMMAND = """
 import atexit, sys
@@ -79,7 +80,10 @@ def _plan(title: str, billions: int, model: Path, *options: object) -> Iterator[
     if done.returncode or json.loads(done.stdout)["parameters"] // 10**9 != billions:
         raise RuntimeError(f"The plan of {title} went wrong: {done.stdout[:500]} {done.stderr}")
     peak = int(done.stderr.partition("VmHWM:")[2].split()[0]) / 1024
-    yield Result(f"`plan` of {title} on 2,048 ranks: time", seconds, "s", limit=30)
+    start = time.perf_counter()
+    subprocess.run([sys.executable, "-c", _IMPORTS], check=True)
+    peer, imports = "importing torch and transformers", time.perf_counter() - start
+    yield Result(f"`plan` of {title} on 2,048 ranks: time", seconds, "s", peer, imports, within=1.7)
     yield Result(f"`plan` of {title} on 2,048 ranks: peak memory", peak, "MiB", limit=1536)
 
 
@@ -103,9 +107,6 @@ def _load(weights: Path, state: Path) -> Iterator[Result]:
     extra = in_fresh_process(_load_growth, weights, state)
     title = f"{work}, from `torch.distributed.checkpoint`: extra memory"
     yield Result(title, extra, "MiB", "the largest chunk", chunk, within=1.05)
-    times = in_fresh_process(_load_times, weights)
-    peer = "`from_pretrained`, then `shard`"
-    yield Result(f"{work}, from the page cache: time", times["ours"], "s", peer, times["theirs"])
 
 
 def _load_growth(model_folder: Path, checkpoint: Path) -> float:
@@ -122,14 +123,3 @@ def _save_state(weights: Path, folder: Path) -> float:
     with warnings.catch_warnings(action="ignore"):  # that there is no process group
         dcp.save(state, checkpoint_id=folder, no_dist=True)
     return max(tensor.nbytes for tensor in state.values()) / MiB
-
-
-def _load_times(weights: Path) -> dict[str, float]:
-    def ours() -> object:
-        return shardinit.materialize(shardinit.shard(_deferred(weights)), checkpoint=weights)
-
-    def theirs() -> object:
-        return shardinit.shard(transformers.LlamaForCausalLM.from_pretrained(weights))
-
-    with fake_rank(3, 8):
-        return best_times({"ours": ours, "theirs": theirs}, rounds=3)

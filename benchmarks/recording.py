@@ -1,4 +1,4 @@
-"""What `defer` costs above building on the meta device, and how it grows with the model."""
+"""What `defer` costs above building on the meta device, and how it grows with a loop."""
 
 import functools
 import time
@@ -9,10 +9,16 @@ from torch import nn
 import shardinit
 from benchmarks.results import Result
 from benchmarks.timing import best_times, in_fresh_process
+from tests.recipe.test_bounds import recurrence, scaled_rows, sparse
 from tests.support.memory import MiB, peak_growth
 from tests.support.models import LLAMA_405B, llama, on_meta
 
 Build = Callable[[], nn.Module]
+_LOOPS = {
+    scaled_rows: "Rows under `w[i] *= 0.5`",
+    recurrence: "Rows under `w[i] = w[i - 1] * 0.99`",
+    sparse: "Columns under `nn.init.sparse_`",
+}
 
 
 def _first_build(how: Callable[[Build], nn.Module]) -> tuple[float, float]:
@@ -25,12 +31,8 @@ def _first_build(how: Callable[[Build], nn.Module]) -> tuple[float, float]:
     return seconds, growth.bytes / MiB
 
 
-def _many(tensors: int) -> nn.Module:
-    return nn.Sequential(*(nn.Linear(4, 4) for _ in range(tensors // 2)))
-
-
-def _defer_and_materialize(tensors: int) -> object:
-    return shardinit.materialize(shardinit.defer(_many, tensors), seed=0)
+def _defer_and_materialize(loop: Callable[[int], nn.Module], count: int) -> object:
+    return shardinit.materialize(shardinit.defer(loop, count), seed=0)
 
 
 def run() -> Iterator[Result]:
@@ -40,10 +42,7 @@ def run() -> Iterator[Result]:
     yield Result(work, seconds, "s", peer, meta_seconds, limit=round(meta_seconds + 2, 2))
     yield Result(work, memory, "MiB", peer, meta_memory, limit=round(meta_memory + 100))
 
-    for work, call in {
-        "`defer`": functools.partial(shardinit.defer, _many),
-        "`defer` + `materialize`": _defer_and_materialize,
-    }.items():
-        times = best_times({n: functools.partial(call, n) for n in (5_000, 50_000)}, rounds=2)
-        few, many = (seconds / count * 1e6 for count, seconds in times.items())
-        yield Result(f"{work}, each of 50,000 tensors", many, "µs", "of 5,000", few, within=1.5)
+    for loop in (scaled_rows, recurrence, sparse):
+        calls = {n: functools.partial(_defer_and_materialize, loop, n) for n in (1_000, 10_000)}
+        few, many = (seconds / n * 1e6 for n, seconds in best_times(calls, rounds=1).items())
+        yield Result(f"{_LOOPS[loop]}, each of 10,000", many, "µs", "of 1,000", few, within=1.5)

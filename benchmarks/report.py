@@ -16,10 +16,10 @@ from benchmarks.results import Result
 _PACKAGES = ("shardinit", "torch", "numpy", "transformers", "torchrec", "triton", "mkl")
 
 
-def table_of(results: Sequence[Result]) -> str:
+def table_of(results: Sequence[Result], *, targets: bool = True) -> str:
     rows = [("Work", "shardinit", "Peer", "Its cost", "Ratio", "Target"), ("---",) * 6]
     rows += [_cells(result) for result in results]
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    return "\n".join(f"| {' | '.join(row if targets else row[:-1])} |" for row in rows)
 
 
 def write_section(page: Path, name: str, results: Sequence[Result]) -> None:
@@ -30,7 +30,7 @@ def write_section(page: Path, name: str, results: Sequence[Result]) -> None:
     if not (opened and closed):
         raise ValueError(f"{page} has no place for {name}. Add the lines {opening} and {closing}.")
 
-    parts = [table_of(results), f"`python -m benchmarks {name}` on {machine()}."]
+    parts = [table_of(results, targets=False), f"`python -m benchmarks {name}` on {machine()}."]
     chart = page.parent / "charts" / f"{name}.svg"
     if draw_chart(results, chart):
         parts.insert(0, f"![The ratios of the table below]({chart.relative_to(page.parent)})")

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
@@ -94,6 +94,8 @@ def layout_of(tensor: Tensor, window: Window | None = None) -> Layout:
 
 
 def _kind_of(tensor: Tensor) -> ShardedKind | None:
+    if type(tensor) is Tensor or type(tensor) is nn.Parameter:
+        return None
     for cls, kind in SHARDED_KINDS.items():
         if isinstance(tensor, cls):
             return kind

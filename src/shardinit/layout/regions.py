@@ -7,6 +7,7 @@ another forwards, and cuts the request into parts wherever the result is not aff
 import math
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
+from operator import mul
 from typing import NamedTuple
 
 import torch
@@ -37,7 +38,7 @@ class StridedRegion(NamedTuple):
     @property
     def last(self) -> int:
         """The storage offset of the last element."""
-        return self.offset + sum(s * (n - 1) for n, s in zip(self.shape, self.strides, strict=True))
+        return self.offset + sum(map(mul, self.shape, self.strides)) - sum(self.strides)
 
     @property
     def is_nested(self) -> bool:
@@ -59,7 +60,7 @@ class StridedRegion(NamedTuple):
         return StridedRegion(self.offset + start * self.strides[dim], shape, self.strides)
 
     def window(self, offsets: Sequence[int], shape: Sequence[int]) -> "StridedRegion":
-        start = sum(i * stride for i, stride in zip(offsets, self.strides, strict=True))
+        start = sum(map(mul, offsets, self.strides))
         return StridedRegion(self.offset + start, tuple(shape), self.strides)
 
     def unflatten(self, dim: int, inner: int) -> "StridedRegion":

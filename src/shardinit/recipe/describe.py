@@ -1,6 +1,7 @@
 """A recipe in words. Draws go unnamed, so that equal layers read alike."""
 
 import dataclasses
+import functools
 import itertools
 
 from shardinit.dtypes import dtype_name
@@ -18,7 +19,7 @@ from shardinit.recipe.steps import (
     is_computed,
     saved_in,
 )
-from shardinit.stream import Bits, Normal, TruncNormal, Uniform
+from shardinit.stream import Bits, Distribution, Normal, TruncNormal, Uniform
 
 _DISTRIBUTIONS = {Bits: "bits", Uniform: "uniform", Normal: "normal", TruncNormal: "trunc_normal"}
 _DEPTH = 8
@@ -31,9 +32,9 @@ def describe(view: View, depth: int = _DEPTH) -> str:
         return f"loaded from {first}" + (f" and {len(rest)} more" if rest else "")
     if not view.live:
         return "no elements"
-    parts = list(dict.fromkeys(_step(write, depth) for write in view.live[:-65:-1]))
     if len(view.live) == 1:
-        return parts[0]
+        return _step(view.live[0], depth)
+    parts = list(dict.fromkeys(_step(write, depth) for write in view.live[:-65:-1]))
     more = ["..."] if len(parts) > _PARTS else []
     return f"{len(view.live)} parts ({'; '.join(itertools.chain(parts[:_PARTS], more))})"
 
@@ -47,9 +48,7 @@ def _step(write: Write, depth: int) -> str:
         case Load():
             return f"loaded from {step.saved.key}"
         case Draw():
-            fields = dataclasses.asdict(step.distribution).items()
-            listed = ", ".join(f"{name}={value:.6g}" for name, value in fields)
-            return f"{_DISTRIBUTIONS[type(step.distribution)]}({listed})"
+            return _distribution(step.distribution)
         case Copy() if step.source.dtype == write.dtype:
             return _input(write, depth)
         case Copy():
@@ -58,6 +57,13 @@ def _step(write: Write, depth: int) -> str:
             op = f"{step.call.operator}{' (whole)' if isinstance(step, FullTensorOp) else ''}"
             return f"{_input(write, depth)}, {op}" if write.inputs else op
     return "unwritten"
+
+
+@functools.lru_cache(maxsize=1024)
+def _distribution(distribution: Distribution) -> str:
+    fields = dataclasses.asdict(distribution).items()
+    listed = ", ".join(f"{name}={value:.6g}" for name, value in fields)
+    return f"{_DISTRIBUTIONS[type(distribution)]}({listed})"
 
 
 def _input(write: Write, depth: int) -> str:

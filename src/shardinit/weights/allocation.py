@@ -48,11 +48,11 @@ def allocate_all(
         is_nested = tensor.is_contiguous() or StridedRegion.of(tensor).is_nested
         sharing.setdefault(tensor.untyped_storage() if is_nested else target, []).append(target)
         # As after `model.cuda()`, which moves only parameters and buffers.
-        if all(
+        if target.slots[0].kind == "attribute" and all(
             s.kind == "attribute" and (s.in_object or source.recipe.on_cpu) for s in target.slots
         ):
             on_cpu.add(target)
-    default = device or _model_device(model)
+    default = device or _model_device(list(model.parameters()))
     for group in sharing.values():
         where = _CPU if on_cpu.issuperset(group) else default
         for target, values in zip(group, _plain([t.tensor for t in group], where), strict=True):
@@ -60,12 +60,11 @@ def allocate_all(
     return allocations
 
 
-def _model_device(model: nn.Module) -> torch.device:
+def _model_device(parameters: list[nn.Parameter]) -> torch.device:
     """Where plain tensors go: the mesh's device, else that of the model's values, else torch's."""
-    parameters = list(model.parameters())
     choices = [
         *(torch.device(p.device_mesh.device_type) for p in parameters if isinstance(p, DTensor)),
-        *(parameter.device for parameter in parameters),
+        *(parameter.device for parameter in parameters if not parameter.is_meta),
         torch.get_default_device(),
     ]
     return next((device for device in choices if device.type != "meta"), _CPU)
@@ -91,11 +90,10 @@ def _sharded(
 
 def _plain(tensors: list[Tensor], device: torch.device) -> list[Tensor]:
     """Tensors that share a meta storage share the real one. One alone takes only its size."""
-    first, region = tensors[0], StridedRegion.of(tensors[0])
+    first = tensors[0]
     if len(tensors) == 1:
-        return [
-            allocate(first.shape, first.dtype, device, region.strides if region.is_dense else None)
-        ]
+        is_dense = first.is_contiguous() or StridedRegion.of(first).is_dense
+        return [allocate(first.shape, first.dtype, device, first.stride() if is_dense else None)]
     storage = allocate((first.untyped_storage().nbytes(),), torch.uint8, device)
     if not any(StridedRegion.of(t).is_dense and t.nbytes == storage.nbytes for t in tensors):
         storage.zero_()  # the gaps would reach a checkpoint, which saves whole storages

@@ -11,6 +11,7 @@ from torch import nn
 from torch.distributed import ProcessGroup
 
 from shardinit.checkpoint import KeyMap, check_same_files
+from shardinit.collector import paused_collector
 from shardinit.errors import RecordingError
 from shardinit.layout import ranks_of
 from shardinit.recipe import MAX_SCRATCH_BYTES, depends_on_device, saved_in
@@ -23,6 +24,7 @@ from shardinit.weights.plan import Init, Rules, plan_sources
 from shardinit.weights.report import Report, ReportEntry
 
 
+@paused_collector()
 def materialize(
     model: nn.Module,
     *,
