@@ -63,6 +63,10 @@ class Adapter:
         """The canonical names of the parameters that mixed precision must not cast to `dtype`."""
         return ()
 
+    def describes_layout(self, name: str) -> bool:
+        """Whether this entry of a state dict says how the model is sharded, and holds no value."""
+        return False
+
     def is_cache(self, value: object) -> bool:
         """Whether `forward` adds to this argument, so that recomputation must not pass it."""
         return False

@@ -143,6 +143,12 @@ def record_load(
     if kept := [name for name in found if name in with_values]:
         message = f"These tensors already have values, so {checkpoint} is not loaded into them"
         warnings.warn(f"{message}: {listed(kept)}.", stacklevel=2)
+    elif not targets and not attributes:
+        warnings.warn(
+            f"No tensor of the model waits for values, so nothing is loaded from {checkpoint}. "
+            "Pass it to the call that fills the model: the first materialize, or distribute.",
+            stacklevel=2,
+        )
     return Loading(views, attributes, set(found), unused)
 
 
