@@ -5,24 +5,25 @@ header's length as 8 little-endian bytes, the header in JSON, and the data in ro
 """
 
 import contextlib
+import itertools
 import json
 import math
 import os
-import shutil
-import tempfile
+import posixpath
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import BinaryIO, NamedTuple
 
 import torch
+from torch import Tensor
 
-from shardinit.checkpoint.safetensors_reader import (
-    DTYPES,
-    FORMAT_KEY,
-    FORMAT_VERSION,
-    INDEX_NAME,
-    SINGLE_NAME,
-)
+from shardinit.adapters import Folder
+from shardinit.checkpoint.safetensors_reader import DTYPES, FORMAT_KEY, FORMAT_VERSION
 from shardinit.checkpoint.saved import Saved
+from shardinit.checkpoint.staging import check_destination as check_destination
+from shardinit.checkpoint.staging import publish, staged, staging_in, writing
 from shardinit.dtypes import raw_bytes
 from shardinit.errors import CheckpointError
 from shardinit.layout import chunks
@@ -30,20 +31,41 @@ from shardinit.messages import listed
 
 MAX_FILE_BYTES = 5 * 10**9
 _CHUNK_BYTES = 64 * 2**20
-_STAGING_PREFIX = ".shardinit-partial-"
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 
-def check_destination(folder: Path, *, force: bool) -> None:
-    """Raise unless `folder` is new or empty, or may be overwritten."""
-    if folder.exists() and not folder.is_dir():
-        raise CheckpointError(f"{folder} is a file. Name a folder.")
-    if folder.exists() and not force:
-        names = sorted(p.name for p in folder.iterdir() if not p.name.startswith(_STAGING_PREFIX))
-        if names:
-            raise CheckpointError(
-                f"{folder} is not empty ({listed(names)}). Pass --force to overwrite its weights."
-            )
+class Read(NamedTuple):
+    """Asks for the window of `tensor` at `offsets` to be put into `out`."""
+
+    tensor: Saved
+    out: Tensor
+    offsets: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class WeightsFile:
+    name: str
+    tensors: Sequence[Saved]
+    metadata: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Contents:
+    """The files of a folder, by their paths in it."""
+
+    texts: dict[str, str] = field(default_factory=dict)
+    files: list[WeightsFile] = field(default_factory=list)
+    indexes: dict[str, str] = field(default_factory=dict)
+    outdated: list[str] = field(default_factory=list)  # patterns for the files that these replace
+
+    @property
+    def names(self) -> list[str]:
+        """What a loader looks for comes last."""
+        return [*self.texts, *(file.name for file in self.files), *self.indexes]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for file in self.files for tensor in file.tensors)
 
 
 def write_folder(
@@ -56,41 +78,79 @@ def write_folder(
     max_file_bytes: int = MAX_FILE_BYTES,
     advance: Callable[[int], object] = lambda nbytes: None,
 ) -> list[str]:
-    """Write `tensors`, their index, and `texts` by file name. Return the names of the files.
+    """Write an export: `tensors`, their index, and `texts` by file name. Return the files' names.
 
-    `metadata` goes into the index and each file. Holds one chunk in memory. Nothing in `folder`
+    `metadata` goes into the index and each file. Holds two chunks in memory. Nothing in `folder`
     changes until all is on the disk, and the index appears last.
     """
-    if odd := [
-        f"{tensor.key} ({tensor.dtype})" for tensor in tensors if tensor.dtype not in _CODES
-    ]:
-        raise CheckpointError(f"safetensors cannot store the dtypes of {listed(odd)}.")
-    files = _split(tensors, max_file_bytes)
-    total = sum(tensor.nbytes for tensor in tensors)
+
+    def read_(reads: Sequence[Read]) -> None:
+        for tensor, out, offsets in reads:
+            tensor.read_(out, offsets)
+            advance(out.nbytes)
+
     metadata = {FORMAT_KEY: FORMAT_VERSION, **(metadata or {})}
-    index = {
-        "metadata": {"total_size": total, **metadata},
-        "weight_map": {tensor.key: name for name, group in files.items() for tensor in group},
-    }
-    contents: dict[str, Iterable[bytes | memoryview]] = {
-        **{name: [text.encode()] for name, text in (texts or {}).items()},
-        **{name: _file_blocks(group, metadata, advance) for name, group in files.items()},
-        INDEX_NAME: [json.dumps(index, indent=2).encode()],
-    }
-    try:
-        check_destination(folder, force=force)
-        with _staging(folder, total) as staging:
-            for name, blocks in contents.items():
-                _write(staging / f"{name}.partial", blocks)
-            _remove_weights(folder)
-            for name in contents:
-                (staging / f"{name}.partial").replace(folder / name)
-    except OSError as error:
-        raise CheckpointError(f"Cannot write {folder}: {error}.") from error
-    return list(contents)
+    wanted = Folder(tensors, texts or {}, metadata=metadata)
+    contents = contents_of([wanted], max_file_bytes, always_indexed=True)
+    with staging_in(folder, contents.nbytes, force=force) as staging:
+        write_weights(staging, contents.files, read_, _CHUNK_BYTES)
+        finish_folder(staging, contents)
+    return contents.names
 
 
-def _split(tensors: Sequence[Saved], max_file_bytes: int) -> dict[str, list[Saved]]:
+def contents_of(
+    folders: Iterable[Folder], max_file_bytes: int, *, always_indexed: bool = False
+) -> Contents:
+    """Divide the tensors among files, and name those as Hugging Face's libraries do."""
+    contents = Contents()
+    for folder in folders:
+        if odd := [f"{t.key} ({t.dtype})" for t in folder.tensors if t.dtype not in _CODES]:
+            raise CheckpointError(f"safetensors cannot store the dtypes of {listed(odd)}.")
+        groups = _split(folder.tensors, math.inf if folder.is_one_file else max_file_bytes)
+        stem = posixpath.join(folder.subfolder, folder.stem)
+        index, single = f"{stem}.safetensors.index.json", f"{stem}.safetensors"
+        is_indexed = always_indexed or len(groups) > 1
+        files = []
+        for number, group in enumerate(groups, start=1):
+            name = f"{stem}-{number:05}-of-{len(groups):05}.safetensors" if is_indexed else single
+            files.append(WeightsFile(name, group, folder.metadata))
+        if is_indexed:
+            contents.indexes[index] = _index(files, folder.metadata)
+        contents.files.extend(files)
+        for name, text in folder.texts.items():
+            contents.texts[posixpath.join(folder.subfolder, name)] = text
+        contents.outdated.extend([index, single, f"{stem}-*-of-*.safetensors"])
+    return contents
+
+
+def write_weights(
+    staging: Path,
+    files: Iterable[WeightsFile],
+    read_: Callable[[Sequence[Read]], None],
+    chunk_bytes: int,
+) -> None:
+    """Stage `files`. `read_` fills one buffer of `chunk_bytes` while the other is written."""
+    buffers = [torch.empty(chunk_bytes, dtype=torch.uint8, device="cpu") for _ in range(2)]
+    for file in files:
+        tensors = sorted(file.tensors, key=lambda t: -t.dtype.itemsize)  # keeps each one aligned
+        with _created(staging, file.name) as stream, ThreadPoolExecutor(1) as disk:
+            written = disk.submit(_append, stream, _header(tensors, file.metadata))
+            for reads, filled in _batches(tensors, itertools.cycle(buffers)):
+                read_(reads)
+                written.result()
+                written = disk.submit(_append, stream, raw_bytes(filled))
+            written.result()
+
+
+def finish_folder(staging: Path, contents: Contents) -> None:
+    """Add the small files to the staged weights, and move all into place."""
+    for name, text in (contents.texts | contents.indexes).items():
+        with _created(staging, name) as stream:
+            stream.write(text.encode())
+    publish(staging, contents.names, contents.outdated)
+
+
+def _split(tensors: Sequence[Saved], max_file_bytes: float) -> list[list[Saved]]:
     groups: list[list[Saved]] = [[]]
     size = 0
     for tensor in tensors:
@@ -99,58 +159,50 @@ def _split(tensors: Sequence[Saved], max_file_bytes: int) -> dict[str, list[Save
             size = 0
         groups[-1].append(tensor)
         size += tensor.nbytes
-    return {
-        f"model-{number:05}-of-{len(groups):05}.safetensors": group
-        for number, group in enumerate(groups, start=1)
-    }
+    return groups
+
+
+def _batches(
+    tensors: Sequence[Saved], buffers: Iterator[Tensor]
+) -> Iterator[tuple[list[Read], Tensor]]:
+    """The reads that fill each buffer with the file's next bytes, and the part that they fill."""
+    buffer, used = next(buffers), 0
+    reads: list[Read] = []
+    for tensor in tensors:
+        for chunk in chunks(tensor.shape, len(buffer) // tensor.dtype.itemsize):
+            nbytes = math.prod(chunk.shape) * tensor.dtype.itemsize
+            if used + nbytes > len(buffer):
+                yield reads, buffer[:used]
+                buffer, used, reads = next(buffers), 0, []
+            out = buffer[used : used + nbytes].view(tensor.dtype).view(chunk.shape)
+            reads.append(Read(tensor, out, chunk.offsets))
+            used += nbytes
+    if reads:
+        yield reads, buffer[:used]
 
 
 @contextlib.contextmanager
-def _staging(folder: Path, nbytes: int) -> Iterator[Path]:
-    """A hidden folder inside `folder`, so on its file system even if `folder` is a mount point."""
-    is_new = not folder.exists()
-    folder.mkdir(parents=True, exist_ok=True)
-    for leftover in folder.glob(f"{_STAGING_PREFIX}*"):
-        shutil.rmtree(leftover)
-    try:
-        if (free := shutil.disk_usage(folder).free) < nbytes:
-            raise CheckpointError(
-                f"The weights take {nbytes:,} bytes, but {folder} has only {free:,} free."
-            )
-        with tempfile.TemporaryDirectory(prefix=_STAGING_PREFIX, dir=folder) as staging:
-            yield Path(staging)
-    finally:
-        if is_new and not any(folder.iterdir()):
-            folder.rmdir()
+def _created(staging: Path, name: str) -> Iterator[BinaryIO]:
+    with writing(staging.parent), staged(staging, name).open("xb") as stream:
+        yield stream
+        stream.flush()
+        os.fsync(stream.fileno())  # some file systems report a full disk only now
 
 
-def _remove_weights(folder: Path) -> None:
-    """The index goes first, and every old file before a new one comes, so none can mix."""
-    for pattern in (INDEX_NAME, SINGLE_NAME, "model-*-of-*.safetensors"):
-        for path in folder.glob(pattern):
-            path.unlink()
+def _append(stream: BinaryIO, data: bytes | memoryview) -> None:
+    start = stream.tell()
+    stream.write(data)
+    if hasattr(os, "posix_fadvise"):  # sets the disk to work now, so that fsync has little left
+        with contextlib.suppress(OSError):
+            os.posix_fadvise(stream.fileno(), start, len(data), os.POSIX_FADV_DONTNEED)
 
 
-def _write(path: Path, blocks: Iterable[bytes | memoryview]) -> None:
-    with path.open("wb") as file:
-        file.writelines(blocks)
-        file.flush()
-        os.fsync(file.fileno())  # some file systems report a full disk only now
-
-
-def _file_blocks(
-    tensors: Sequence[Saved], metadata: Mapping[str, str], advance: Callable[[int], object]
-) -> Iterator[bytes | memoryview]:
-    tensors = sorted(tensors, key=lambda tensor: -tensor.dtype.itemsize)  # keeps each one aligned
-    yield _header(tensors, metadata)
-    buffer = torch.empty(_CHUNK_BYTES, dtype=torch.uint8, device="cpu")
-    for tensor in tensors:
-        shape, elements = tensor.shape, buffer.view(tensor.dtype)
-        for chunk in chunks(shape, len(elements)):
-            out = elements[: math.prod(chunk.shape)].view(chunk.shape)
-            tensor.read_(out, chunk.offsets)
-            yield raw_bytes(out)
-            advance(out.nbytes)
+def _index(files: Sequence[WeightsFile], metadata: Mapping[str, str]) -> str:
+    total = sum(tensor.nbytes for file in files for tensor in file.tensors)
+    homes = {t.key: posixpath.basename(file.name) for file in files for t in file.tensors}
+    return json.dumps(
+        {"metadata": {"total_size": total, **metadata}, "weight_map": homes}, indent=2
+    )
 
 
 def _header(tensors: Sequence[Saved], metadata: Mapping[str, str]) -> bytes:

@@ -13,6 +13,7 @@ from shardinit.integrations.transformers import pretrained
 from shardinit.integrations.transformers.configs import config_text, published
 from shardinit.integrations.transformers.conversion import convert
 from shardinit.integrations.transformers.outline import float32_parameters, pretrained_models
+from shardinit.integrations.transformers.saving import pretrained_folders
 
 
 class TransformersAdapter(Adapter):
@@ -40,3 +41,6 @@ class TransformersAdapter(Adapter):
         if (outline := pretrained_models(model).get("")) is None:
             return None
         return Folder(published(outline, tied), {"config.json": config_text(outline)})
+
+    def to_pretrained(self, model: nn.Module, tied: Sequence[Sequence[Saved]]) -> Sequence[Folder]:
+        return pretrained_folders(model, tied)

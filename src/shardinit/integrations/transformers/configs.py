@@ -15,6 +15,7 @@ from shardinit.errors import ConfigError
 from shardinit.integrations.transformers.conversion import for_publishing
 from shardinit.messages import did_you_mean
 
+_MAX_CONFIG_BYTES = 16 * 2**20
 _BAD_TEXT = (json.JSONDecodeError, UnicodeDecodeError)
 _FORMS = (
     "MODEL is a transformers config (a file, a folder or a hub name), or package.module:function."
@@ -49,6 +50,11 @@ def _load(source: str) -> Any:
         path = path / "config.json" if path.is_dir() else path
         if not path.is_file():
             raise ConfigError(f"{path} does not exist. {_FORMS}")
+        if (size := path.stat().st_size) > _MAX_CONFIG_BYTES:
+            raise ConfigError(
+                f"{path} is no config: it has {size:,} bytes, and a config has at most "
+                f"{_MAX_CONFIG_BYTES // 2**20} MiB. Pass the model's folder, or its config.json."
+            )
     try:
         from transformers import AutoConfig
     except ImportError as error:
@@ -69,22 +75,31 @@ def _load(source: str) -> Any:
         raise ConfigError(f"{message}: {detail}{advice}") from error
 
 
-def config_text(model: Any) -> str:
-    """The config.json for this model's own weights."""
+def saved_config(model: Any) -> Any:
+    """A copy of the model's config that describes the model's own weights."""
     config = copy.deepcopy(model.config)
     config.architectures, config.dtype = [type(model).__name__], model.dtype
     for each in (config, *(getattr(config, name, None) for name in config.sub_configs)):
-        if each is not None:  # it describes the publisher's weights, not fresh ones
+        if each is not None:  # it describes the publisher's weights, not these
             vars(each).pop("quantization_config", None)
-    return str(config.to_json_string())
+    return config
 
 
-def published(model: Any, tied_entries: Sequence[Sequence[Saved]]) -> list[Saved]:
+def config_text(model: Any) -> str:
+    """The config.json of an export."""
+    return str(saved_config(model).to_json_string())
+
+
+def untied(model: Any, tied_entries: Sequence[Sequence[Saved]]) -> list[Saved]:
     """What to save, given each tensor under all its names: not what `from_pretrained` ties."""
     declared = model.get_expanded_tied_weights_keys(all_submodels=True)
-    entries = [
+    return [
         entry
         for names in tied_entries
         for entry in [each for each in names if each.key not in declared] or names[:1]
     ]
-    return for_publishing(model, entries)
+
+
+def published(model: Any, tied_entries: Sequence[Sequence[Saved]]) -> list[Saved]:
+    """The tensors of an export."""
+    return for_publishing(model, untied(model, tied_entries))

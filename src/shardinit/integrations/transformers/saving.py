@@ -1,0 +1,48 @@
+"""The folder that transformers' `save_pretrained` writes."""
+
+import copy
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from shardinit.adapters import Folder
+from shardinit.checkpoint import Saved
+from shardinit.errors import CheckpointError
+from shardinit.integrations.transformers.configs import saved_config, untied
+from shardinit.integrations.transformers.outline import pretrained_models
+from shardinit.recording import converted
+
+
+def pretrained_folders(model: nn.Module, tied: Sequence[Sequence[Saved]]) -> Sequence[Folder]:
+    """Nothing, unless `model` is a `PreTrainedModel`. One with adapters is left to peft."""
+    outline = pretrained_models(model).get("")
+    if outline is None or getattr(outline, "_hf_peft_config_loaded", False):
+        return ()
+    if getattr(outline, "hf_quantizer", None) is not None:
+        raise CheckpointError(
+            f"This {type(outline).__name__} is quantised, and only its quantiser knows the format. "
+            "Use its save_pretrained, or torch.distributed.checkpoint."
+        )
+    from transformers.core_model_loading import revert_weight_conversion
+
+    ignored = outline._keys_to_ignore_on_save or ()
+    entries = [entry for entry in untied(outline, tied) if entry.key not in ignored]
+    tensors = converted(entries, lambda state: revert_weight_conversion(outline, state))
+    return [Folder(tensors, _texts(outline), clashes=["adapter_config.json"])]
+
+
+def _texts(model: Any) -> dict[str, str]:
+    """The configs, and the code of a model that is not part of the library."""
+    from transformers.dynamic_module_utils import custom_object_save
+
+    config = saved_config(model)
+    with tempfile.TemporaryDirectory() as folder:
+        if model._auto_class is not None:
+            custom_object_save(model, folder, config=config)
+        config.save_pretrained(folder)
+        if model.can_generate():
+            copy.deepcopy(model.generation_config).save_pretrained(folder)
+        return {path.name: path.read_text("utf-8") for path in sorted(Path(folder).iterdir())}
