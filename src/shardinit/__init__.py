@@ -25,7 +25,7 @@ from shardinit.integrations import FSDP2Mixin, WeightInitMixin
 from shardinit.kernels import warmup
 from shardinit.parallel import ShardConfig, clip_grad_norm_, shard
 from shardinit.stream import Key, Window
-from shardinit.weights import Report, ReportEntry, index_put_, init_rows_, load, materialize
+from shardinit.weights import Report, ReportEntry, index_put_, init_rows_, load, materialize, save
 
 __all__ = [
     "CheckpointError",
@@ -61,6 +61,7 @@ __all__ = [
     "materialize",
     "patched_init",
     "prefix",
+    "save",
     "shard",
     "warmup",
 ]

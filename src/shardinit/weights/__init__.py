@@ -10,3 +10,4 @@ from shardinit.weights.plan import Init, plan_sources
 from shardinit.weights.report import Report, ReportEntry
 from shardinit.weights.rows import init_rows_
 from shardinit.weights.rules import Rules
+from shardinit.weights.saving import save
