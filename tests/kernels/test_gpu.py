@@ -11,9 +11,9 @@ from shardinit import Key, Window, init
 from shardinit.kernels import gpu
 from shardinit.kernels.backends import kernel_for
 from tests.kernels.cases import DRAWS, around_extreme_words, cases, first_difference
-from tests.support.ranks import run_alone
+from tests.support.gpus import run_gpu_alone
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = pytest.mark.gpu
 
 KEY = Key(0, "weight")
 
@@ -85,7 +85,7 @@ def _capture_with_no_warmup():
 
 
 def test_a_first_draw_in_a_capture_points_to_warmup():
-    assert "shardinit.warmup" in run_alone(_capture_with_no_warmup)
+    assert "shardinit.warmup" in run_gpu_alone(_capture_with_no_warmup)
 
 
 def _staged_equals_cpu():
@@ -95,4 +95,4 @@ def _staged_equals_cpu():
 
 
 def test_staging_gives_the_same_bits():
-    assert run_alone(_staged_equals_cpu)
+    assert run_gpu_alone(_staged_equals_cpu)

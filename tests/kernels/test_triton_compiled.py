@@ -1,21 +1,21 @@
 """What Triton compiles for real GPUs. Compiling needs no device."""
 
-import os
 import re
 import sys
 from types import SimpleNamespace
 
 import pytest
 
+from benchmarks.gpu_code import TORCH_INSTRUCTIONS, counts_of
 from shardinit.stream import Bits, TruncNormal, Uniform
 from tests.kernels.cases import Case
+from tests.kernels.compiling import TARGETS, compile_for
 from tests.support.needs import needs
 from tests.support.ranks import run_alone
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton is built for Linux only")
 triton = needs("triton")
 
-TARGETS = {"sm_90": ("cuda", 90, 32), "gfx942": ("hip", "gfx942", 64)}
 # Triton would specialise on each of these: 1, multiples of 16, and integers of 32 or 64 bits.
 VARIED = [
     Case((4096,), (1,), (1,)),
@@ -27,24 +27,8 @@ VARIED = [
 ]
 
 
-def _compile(target, cache):
-    """Go through Triton's launch path, with a driver that only names the target."""
-    from triton.backends.compiler import GPUTarget
-
-    from shardinit.kernels.gpu import launch
-
-    os.environ["TRITON_CACHE_DIR"] = cache
-    driver = SimpleNamespace(
-        get_current_target=lambda: GPUTarget(*target),
-        get_current_device=lambda: 0,
-        get_current_stream=lambda _: 0,
-    )
-    triton.runtime.driver.set_active(driver)
-    kernels = []
-    for case in VARIED:
-        (_, out), job = case.blank(), case.job()
-        arguments = launch.arguments_for(out, job, launch.geometry_for(out, job))
-        kernels.append(launch.draw.warmup(*arguments, grid=(1,), **launch.OPTIONS))
+def _compile(name, cache):
+    kernels = compile_for(name, cache, VARIED)
     code = {stage: kernels[0].asm[stage] for stage in kernels[0].asm}
     return SimpleNamespace(code=code, binaries=len(set(map(id, kernels))))
 
@@ -52,7 +36,7 @@ def _compile(target, cache):
 @pytest.fixture(scope="module")
 def compiled(tmp_path_factory):
     cache = str(tmp_path_factory.mktemp("triton"))
-    return {name: run_alone(_compile, target, cache) for name, target in TARGETS.items()}
+    return {name: run_alone(_compile, name, cache) for name in TARGETS}
 
 
 def instructions(assembly):
@@ -78,6 +62,12 @@ def test_the_ptx_stores_whole_blocks_and_needs_no_scratch(compiled):
     ptx = compiled["sm_90"].code["ptx"]
     assert "st.global.v4.b32" in instructions(ptx)
     assert ".local" not in ptx
+
+
+def test_a_contiguous_normal_takes_fewer_instructions_than_torchs(compiled):
+    # Philox and the polynomials alone take 35, so a lower count has missed a part.
+    counts = counts_of(compiled["sm_90"].code["cubin"])
+    assert all(35 < count < TORCH_INSTRUCTIONS for count in counts.values()), counts
 
 
 def test_the_amd_code_has_only_exact_arithmetic_and_keeps_subnormals(compiled):

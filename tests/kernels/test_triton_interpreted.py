@@ -14,7 +14,7 @@ from shardinit import Key, Window, init
 from shardinit.kernels import check_backends, gpu
 from shardinit.kernels.backends import kernel_for
 from shardinit.kernels.gpu.geometry import geometry_of
-from shardinit.stream import Bits
+from shardinit.stream import Bits, Normal
 from tests.kernels.cases import DRAWS, Case, around_extreme_words, cases, first_difference
 from tests.support.needs import needs
 
@@ -48,9 +48,10 @@ def check(interpreted, case):
 
 
 def is_quick(case):
-    """The interpreter takes about 30 ms for each program."""
+    """The interpreter takes about 30 ms for each turn."""
     gathers = case.row_starts is not None
-    return geometry_of(case.shape, case.strides, case.steps, gathers, False).programs <= 12
+    geometry = geometry_of(case.shape, case.strides, case.steps, gathers, False, 512)
+    return geometry.programs * geometry.turns <= 12
 
 
 @settings(max_examples=40)
@@ -72,7 +73,31 @@ def test_every_draw_agrees_at_the_extreme_words(interpreted):
         check(interpreted, around_extreme_words(*draw))
 
 
-def _launches(case, most_programs=None):
+def _with_lanes(case, lanes):
+    from shardinit.kernels.gpu import launch
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(launch, "LANES", lanes)
+        return case.filled(gpu.fill_)
+
+
+WARP_LAYOUTS = {
+    "across, over the counter's carry": Case((4400,), (1,), (1,), start=2**34 - 2500),
+    "down": Case((70, 64), (64, 1), (4096, 1), start=1024, dtype="bfloat16"),
+    "down, off the blocks": Case((41, 21), (23, 1), (2**33 + 1, 1), start=3, dtype="float64"),
+    "transposed": Case((61, 18), (1, 61), (18, 1), dtype="float16"),
+    "gathered": around_extreme_words(Normal(0, 1), "float32"),
+}
+
+
+@pytest.mark.parametrize("lanes", [32, 64])
+@pytest.mark.parametrize("layout", WARP_LAYOUTS)
+def test_a_program_as_narrow_as_a_real_warp_gives_the_same_bits(interpreted, layout, lanes):
+    case = WARP_LAYOUTS[layout]
+    assert first_difference(interpreted(_with_lanes, case, lanes), case.expected()) is None
+
+
+def _launches(case, limits=None):
     from shardinit.kernels.gpu import launch
 
     grids = []
@@ -84,7 +109,8 @@ def _launches(case, most_programs=None):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(launch, "draw", Counting())
-        patch.setattr(launch, "_MOST_PROGRAMS", most_programs or launch._MOST_PROGRAMS)
+        for name, limit in (limits or {}).items():
+            patch.setattr(launch, name, limit)
         return case.filled(gpu.fill_), len(grids)
 
 
@@ -96,15 +122,16 @@ def test_a_box_takes_one_launch(interpreted, layout):
 
 
 @pytest.mark.parametrize(
-    ("case", "most_programs"),
+    ("case", "limits"),
     [
         (Case((2,) * 6, tuple(3**k for k in range(6)), tuple(5**k for k in range(6))), None),
-        (LAYOUTS["aligned"], 2),
+        (LAYOUTS["aligned"], {"_MOST_PROGRAMS": 1}),
+        (LAYOUTS["aligned"], {"LONGEST_DIM": 4096}),
     ],
-    ids=["too many dims", "too many programs"],
+    ids=["too many dims", "too many programs", "too long"],
 )
-def test_what_one_launch_cannot_hold_is_split(interpreted, case, most_programs):
-    found, launches = interpreted(_launches, case, most_programs)
+def test_what_one_launch_cannot_hold_is_split(interpreted, case, limits):
+    found, launches = interpreted(_launches, case, limits)
     assert (first_difference(found, case.expected()), launches) == (None, 2)
 
 

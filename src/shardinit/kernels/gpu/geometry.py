@@ -1,13 +1,17 @@
-"""Lay a strided tensor out over a grid of Triton programs."""
+"""Lay a strided tensor out over a grid of Triton programs.
+
+A program is one warp. In each *turn* of its loop, every *lane* makes one Philox block: four
+elements with consecutive global indices.
+"""
 
 import functools
 import math
 from dataclasses import dataclass, replace
 
-BLOCKS_LOG2 = 9
-BLOCKS = 1 << BLOCKS_LOG2
-"""Philox blocks, of four words each, in one program."""
 OUTER_DIMS = 3
+LONGEST_DIM = 2**30
+"""The kernel counts rows and columns in 32 bits."""
+_BLOCKS_PER_PROGRAM = 1024  # enough that finding its place is a small part of its work
 
 
 @dataclass(frozen=True)
@@ -22,18 +26,21 @@ _UNIT = Dim(1, 0, 0)
 
 @dataclass(frozen=True)
 class Geometry:
-    """A program fills `2**shift` blocks along `column`, in each of `BLOCKS >> shift` rows."""
+    """A turn fills `2**shift` blocks along `column`, in each of `lanes >> shift` rows."""
 
     column: Dim
     """Consecutive global indices."""
     row: Dim
     outer: tuple[Dim, ...]
     """A program has one place along each of these."""
-    shift: int
-    across: int
-    down: int
     aligned: bool
     """Whether each block is four neighbours in memory, which one instruction can store."""
+    shift: int
+    turns: int
+    moves_down: bool
+    """Whether the next turn takes the next rows, and not the next columns."""
+    across: int
+    down: int
 
     @property
     def programs(self) -> int:
@@ -47,6 +54,7 @@ def geometry_of(
     steps: tuple[int, ...],
     gathers: bool,
     starts_aligned: bool,
+    lanes: int,
 ) -> Geometry:
     """With `gathers`, dim 0 is the row. `starts_aligned` holds for both address and index."""
     given = list(map(Dim, shape, strides, steps))
@@ -63,18 +71,30 @@ def geometry_of(
     dense = column.stride == 1 and column.size % 4 == 0
     aligned = on_blocks and dense and all(dim.stride % 4 == 0 for dim in others)
     pitch = _divide_up(column.size + (0 if on_blocks else 3), 4)
-
-    def grid(shift: int) -> tuple[int, int]:
-        return _divide_up(pitch, 1 << shift), _divide_up(row.size, BLOCKS >> shift)
-
-    # Neighbouring threads should write neighbouring memory, with few threads idle.
-    least = 0 if crosswise else min(3, pitch.bit_length() - 1)
-    shifts = range(least, BLOCKS_LOG2 + 1)
-    fewest = min(math.prod(grid(shift)) for shift in shifts)
-    good = [shift for shift in shifts if math.prod(grid(shift)) <= 1.1 * fewest]
-    shift = good[0] if crosswise else good[-1]
     outer = (*dims, *[_UNIT] * (OUTER_DIMS - len(dims)))
-    return Geometry(column, row, outer, shift, *grid(shift), aligned)
+
+    def tiled(shift: int, moves_down: bool) -> Geometry:
+        grid = [_divide_up(pitch, 1 << shift), _divide_up(row.size, lanes >> shift)]
+        programs = _divide_up(grid[moves_down], _BLOCKS_PER_PROGRAM // lanes)
+        turns, grid[moves_down] = _divide_up(grid[moves_down], programs), programs
+        return Geometry(column, row, outer, aligned, shift, turns, moves_down, *grid)
+
+    # Neighbouring lanes should write neighbouring memory, with few lanes idle.
+    shifts = range(0 if crosswise else min(3, pitch.bit_length() - 1), lanes.bit_length())
+    choices = [
+        tiled(shift, moves_down)
+        for shift in (shifts if crosswise else reversed(shifts))
+        for moves_down in (False, True)
+        # Each lane must move by whole blocks, and all by the same number.
+        if not moves_down or (not gathers and (lanes >> shift) * row.step % 4 == 0)
+    ]
+    least = min(map(_cost, choices))
+    return next(choice for choice in choices if _cost(choice) <= 1.1 * least)
+
+
+def _cost(geometry: Geometry) -> int:
+    """In turns. Starting a program takes about as many instructions as one turn."""
+    return geometry.programs * (geometry.turns + 1)
 
 
 def _merge(dims: list[Dim]) -> list[Dim]:
