@@ -1,6 +1,7 @@
 """Each finding comes from really making its mistake with stock torch."""
 
 import math
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from shardinit import Finding, audit
+from shardinit import Finding, audit, detect_syncs
 from tests.checks.collectives import count_collectives
 from tests.checks.dtypes import DTYPES
 from tests.support.memory import MiB, peak_growth
@@ -106,6 +107,17 @@ def mistakes():
         two_rows=torch.randn(2, 300),
     )
 
+    names = "abc" if rank != 2 else "acb"
+    torch.manual_seed(0)
+    layers = {name: nn.Linear(8, 8) for name in "abc"}
+    model = models["another order"] = nn.Sequential(OrderedDict((n, layers[n]) for n in names))
+    fully_shard(model, mesh=line)
+
+    model = models["a module in a list"] = nn.LSTM(4, 4, device="meta")
+    model.teacher = [nn.Linear(4, 16, bias=False, device="meta")]  # shaped like a sharded weight
+    model.decayed = [model.weight_ih_l0]
+    reset(fully_shard(model, mesh=line), rank)
+
     findings = {name: audit(model) for name, model in models.items()}
     torch.manual_seed(rank)
     plain = nn.Linear(2, 2, bias=False)
@@ -136,6 +148,8 @@ EXPECTED = {
     "on a sub-mesh": [("part", "duplicate_shards")],
     "old trunc_normal_": [("weight", "outliers")],
     "patterns": [],
+    "another order": [("c.weight", "order_mismatch")],
+    "a module in a list": [("teacher.0.weight", "meta")],
     "plain model": [],
     "plain model, with a group": [("weight", "replica_mismatch")],
     "pipeline stages": [("stage2", "nan")],
@@ -160,6 +174,8 @@ def test_details_count_values_and_name_ranks(results):
     assert findings["one seed"][0].detail.endswith("the same bytes, on ranks 0, 1, 2, 3")
     mismatch = findings["a seed for each rank, hsdp"][0]
     assert mismatch.detail == "the copy on ranks 2, 3 differs from that on ranks 0, 1"
+    (order,) = findings["another order"]
+    assert order.detail == "it comes before b.weight on rank 2, but after it on rank 0"
 
 
 def test_outliers_do_not_depend_on_the_layout(results):
@@ -229,6 +245,30 @@ def test_ties_attributes_and_odd_tensors():
     assert audit(nn.ReLU()) == []
     with pytest.raises(TypeError, match="model must be"):
         audit(torch.ones(1))
+
+
+def test_meta_tensors_are_found_in_lists_and_dicts():
+    model = nn.Linear(2, 2)
+    model.cache = [torch.ones(2), torch.ones(2, device="meta")]
+    model.tables = {"cos": (nn.Parameter(torch.ones(2, device="meta")),)}
+    model.teacher = [nn.Linear(2, 2, bias=False, device="meta")]
+    model.decayed = [model.weight]
+    names = ["cache.1", "tables.cos.0", "teacher.0.weight"]
+    assert kinds(audit(model)) == [(name, "meta") for name in names]
+
+
+@pytest.mark.gpu
+def test_a_gpu_gives_the_cpus_findings_and_waits_no_more_for_a_larger_tensor():
+    waits = []
+    for size in (2**22 + 5, 3 * 2**22):
+        weight = torch.randn(size).bfloat16()
+        weight[7], weight[-1] = 1000, math.nan
+        expected, model = audit(holding(w=weight)), holding(w=weight.cuda())
+        with detect_syncs(device="cuda") as syncs:
+            assert audit(model) == expected
+        waits.append(len(syncs))
+    assert kinds(expected) == [("w", "nan"), ("w", "outliers")]
+    assert waits[0] == waits[1]
 
 
 def test_it_runs_on_the_fake_group():

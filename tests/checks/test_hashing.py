@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardinit.checks.hashing import native_sum, signed, torch_sum, window_sum
 from shardinit.kernels.library import supported_paths
@@ -86,8 +87,23 @@ def test_the_reference_backend_gives_the_same_sum(monkeypatch):
     assert window_sum(tensor) == expected
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 @pytest.mark.parametrize("dtype", WORDS, ids=str)
 def test_a_gpu_gives_the_same_sum(dtype):
     words = random_words((1000, 301), dtype)
     assert window_sum(words.cuda().t()) == window_sum(words.t())
+
+
+@pytest.mark.gpu
+def test_a_gpu_takes_few_launches():
+    table, calls = torch.arange(2**24, dtype=torch.int32), []
+
+    class Counting(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            calls.append(op)
+            return op(*args, **(kwargs or {}))
+
+    expected, on_gpu = window_sum(table), table.cuda()
+    with Counting():
+        assert window_sum(on_gpu) == expected
+    assert len(calls) < 150

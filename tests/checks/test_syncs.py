@@ -13,8 +13,7 @@ from torch.distributed.fsdp import fully_shard
 from shardinit import Sync, SyncError, detect_syncs, forbid_syncs
 from tests.support.ranks import run_ranks
 
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-DEVICES = ["cpu", pytest.param("cuda", marks=needs_cuda)]
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 # In inference mode, a dispatch mode sees composite ops whole.
 GRAD_MODES = [contextlib.nullcontext, torch.inference_mode]
 
@@ -232,7 +231,7 @@ def test_what_would_check_nothing_is_refused():
         pass
 
 
-@needs_cuda
+@pytest.mark.gpu
 def test_on_cuda_cpu_tensors_are_ignored_and_kernels_are_seen():
     x, level = torch.ones(3, device="cuda"), torch.cuda.get_sync_debug_mode()
     with detect_syncs() as syncs:

@@ -11,7 +11,7 @@ from shardinit.checks import outliers, state
 from shardinit.checks.meshes import sum_over_meshes
 from shardinit.checks.summaries import JUDGES, RECORD, Records, record
 from shardinit.layout import Ranks, identify, layout_of, ranks_of
-from shardinit.model import slots, state_dict_tensors
+from shardinit.model import registered_slots, state_dict_tensors
 
 
 @dataclass(frozen=True, order=True)
@@ -21,8 +21,8 @@ class Finding:
     Attributes:
         name: The tensor's dotted name.
         kind: "meta" (it has no values), "nan", "duplicate_shards" (different parts hold the same
-            bytes), "replica_mismatch" (copies of one part differ) or "outliers" (some values lie
-            far outside the rest).
+            bytes), "replica_mismatch" (copies of one part differ), "outliers" (some values lie
+            far outside the rest) or "order_mismatch" (ranks registered it in different places).
         detail: What was seen, in words.
 
     Example:
@@ -66,12 +66,11 @@ def audit(model: nn.Module, *, process_group: ProcessGroup | None = None) -> lis
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
-    unsaved = [
-        slot for slot in slots(model) if not (slot.is_persistent or slot.is_second_reference)
-    ]
+    saved = state_dict_tensors(model)  # first, since it makes FSDP2 reshard
+    unsaved = [slot for slot in state.current_slots(model) if not slot.is_persistent]
     buffers = [(slot.name, slot.tensor) for slot in unsaved if slot.kind == "buffer"]
     attributes = [(slot.name, slot.tensor) for slot in unsaved if slot.kind == "attribute"]
-    tensors = state.first_names([*state_dict_tensors(model).items(), *buffers])
+    tensors = state.first_names([*saved.items(), *buffers])
     replicated = [
         module.process_group
         for module in model.modules()
@@ -85,6 +84,7 @@ def audit(model: nn.Module, *, process_group: ProcessGroup | None = None) -> lis
         if state.has_no_values(tensor)
     ]
     findings += _judge(tensors, records)
+    findings += _order_mismatches(model, everyone)
     # Ranks may hold different tensors, and each knows only the names of its own.
     return sorted({finding for _, theirs in everyone.gather(findings) for finding in theirs})
 
@@ -114,6 +114,25 @@ def _records(tensors: Mapping[str, Tensor], everyone: Ranks) -> Records:
             if not piece.tensor.is_meta
         ]
     return np.array(rows, RECORD)
+
+
+def _order_mismatches(model: nn.Module, everyone: Ranks) -> Iterator[Finding]:
+    """FSDP2 and DDP match tensors between ranks by their order, and never by their names."""
+    by_kind = sorted(registered_slots(model), key=lambda slot: slot.kind != "parameter")
+    mine = tuple(dict.fromkeys(slot.name for slot in by_kind))
+    if everyone.all_equal(mine):
+        return
+    first_ranks = {order: rank for rank, order in reversed(everyone.gather(mine))}
+    # Each rank checks its own order. Pipeline stages share only some names, or none.
+    rank = first_ranks[mine]
+    for theirs, earlier in sorted(first_ranks.items(), key=lambda item: item[1]):
+        shared = set(mine) & set(theirs) if earlier < rank else set()
+        orders = [[name for name in order if name in shared] for order in (mine, theirs)]
+        for here, there in zip(*orders, strict=True):
+            if here != there:
+                detail = f"it comes before {there} on rank {rank}, but after it on rank {earlier}"
+                yield Finding(here, "order_mismatch", detail)
+                return
 
 
 def _judge(names: Iterable[str], records: Records) -> Iterator[Finding]:

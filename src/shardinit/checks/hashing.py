@@ -18,7 +18,11 @@ MODULUS = 2**64
 GAMMA = 0x9E3779B97F4A7C15
 _ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
 _LAST_SHIFT = 31
-CHUNK_NUMEL = 2**17
+
+
+def chunk_numel(tensor: Tensor) -> int:
+    """Elements to work on at once: what fits a CPU's cache, or outlasts a launch on a device."""
+    return 2**17 if tensor.is_cpu else 2**22
 
 
 def window_sum(tensor: Tensor, window: Window | None = None) -> int:
@@ -33,7 +37,7 @@ def window_sum(tensor: Tensor, window: Window | None = None) -> int:
                 window.start + c.start(window.steps),
                 window.steps,
             )
-            for c in chunks(tensor.shape, CHUNK_NUMEL)
+            for c in chunks(tensor.shape, chunk_numel(tensor))
         )
         return signed(sum(sums))
     return signed(_sum(tensor, window.start, window.steps))
@@ -85,7 +89,7 @@ def _entry_point() -> Callable[[bytes], int] | None:
 def torch_sum(words: Tensor, start: int, steps: Sequence[int]) -> int:
     """The sum in torch ops, for any device. They wrap around, as the definition does."""
     total = torch.zeros((), dtype=torch.int64, device=words.device)
-    for chunk in chunks(words.shape, CHUNK_NUMEL):
+    for chunk in chunks(words.shape, chunk_numel(words)):
         state = words[chunk.slices].to(torch.int64, copy=True)
         if words.dtype.itemsize < 8:
             state &= 2 ** (8 * words.dtype.itemsize) - 1

@@ -3,14 +3,17 @@
 The rest is judged from elements at fixed global indices, so the layout does not change the verdict.
 """
 
+import functools
+import itertools
 import math
 from dataclasses import dataclass
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from shardinit.checks.hashing import CHUNK_NUMEL, GAMMA
+from shardinit.checks.hashing import GAMMA, chunk_numel
 from shardinit.checks.meshes import Numbers
 from shardinit.layout import Layout, chunks
 
@@ -69,22 +72,40 @@ def bulk_of(sample: Numbers) -> Bulk | None:
 
 
 def count(tensor: Tensor, bulk: Bulk | None) -> Counts:
-    """Count a plain tensor's odd values. A chunk with none costs one pass."""
+    """Count a plain tensor's odd values. A chunk with none costs one pass.
+
+    The host waits for the device once, and twice more if there is anything to count.
+    """
     if tensor.is_complex():
         return count(torch.view_as_real(tensor.conj() if tensor.is_conj() else tensor), None)
-    nan = near = far = 0
-    farthest = 0.0
-    for chunk in chunks(tensor.shape, CHUNK_NUMEL) if _is_real(tensor.dtype) else ():
-        values = tensor[chunk.slices].to(torch.float64 if tensor.itemsize == 8 else torch.float32)
-        ends = torch.stack(torch.aminmax(values)).tolist()
-        if any(map(math.isnan, ends)):
-            nan += int(values.isnan().sum())
-        if bulk and not all(abs(end - bulk.centre) <= _NEAR_WIDTHS * bulk.width for end in ends):
+    if not (_is_real(tensor.dtype) and tensor.numel()):
+        return Counts()
+    dtype = torch.float64 if tensor.itemsize == 8 else torch.float32
+    odd = _odd_chunks(tensor, dtype, bulk)
+    if not odd.any():
+        return Counts()
+    totals = torch.zeros(3, dtype=torch.int64, device=tensor.device)
+    farthest = torch.zeros((), dtype=dtype, device=tensor.device)
+    for chunk in itertools.compress(chunks(tensor.shape, chunk_numel(tensor)), odd):
+        values = tensor[chunk.slices].to(dtype)
+        totals[0] += values.isnan().sum()
+        if bulk:
             widths = (values - bulk.centre).abs_().div_(bulk.width).nan_to_num_(0, math.inf)
-            beyond = int((widths > _FAR_WIDTHS).sum())
-            near, far = near + int((widths > _NEAR_WIDTHS).sum()) - beyond, far + beyond
-            farthest = max(farthest, float(widths.max()))
-    return Counts(nan, near, far, farthest)
+            totals[1:] += torch.stack([(widths > w).sum() for w in (_NEAR_WIDTHS, _FAR_WIDTHS)])
+            farthest = farthest.maximum(widths.max())
+    nan, past_the_tails, far = totals.tolist()
+    return Counts(nan, past_the_tails - far, far, float(farthest) if far else 0.0)
+
+
+def _odd_chunks(tensor: Tensor, dtype: torch.dtype, bulk: Bulk | None) -> NDArray[np.bool_]:
+    """For each chunk, whether it holds a NaN or a value past the bulk's tails."""
+    parts = functools.partial(chunks, tensor.shape, chunk_numel(tensor))
+    ends = torch.zeros(sum(1 for _ in parts()), 2, dtype=dtype, device=tensor.device)
+    for number, chunk in enumerate(parts()):
+        torch.aminmax(tensor[chunk.slices].detach().to(dtype), out=ends[number].unbind())
+    centre, reach = (bulk.centre, _NEAR_WIDTHS * bulk.width) if bulk else (0.0, math.inf)
+    is_within = (ends.cpu().double() - centre).abs() <= reach  # never true of a NaN
+    return np.logical_not(is_within.all(dim=1).numpy())
 
 
 def stand_apart(near: int, far: int) -> bool:

@@ -5,7 +5,36 @@ from collections.abc import Iterable
 from torch import Tensor, nn
 
 from shardinit._torch import has_own_data
-from shardinit.layout import local_tensors
+from shardinit.layout import is_distributed, local_tensors
+from shardinit.model import Slot, slots
+
+
+def current_slots(model: nn.Module) -> list[Slot]:
+    """The model's slots, without the references that sharding may have outdated.
+
+    Sharding replaces each parameter, and a list such as an RNN's goes on holding the old one.
+    """
+    sharded = {parameter.shape for parameter in model.parameters() if is_distributed(parameter)}
+
+    def is_outdated(slot: Slot) -> bool:
+        is_listed = slot.is_second_reference and not nn.parameter.is_lazy(slot.tensor)
+        return is_listed and slot.tensor.shape in sharded and not _in_module(slot)
+
+    return [slot for slot in slots(model) if not is_outdated(slot)]
+
+
+def _in_module(slot: Slot) -> bool:
+    """Whether it belongs to a module that is kept in a list or dict, and so is never sharded."""
+    value: object = vars(slot.module)
+    for part in slot.path.split("."):
+        if isinstance(value, nn.Module):
+            return True
+        if isinstance(value, list | tuple):
+            value = value[int(part)]
+        else:
+            items = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+            value = {str(key): item for key, item in items.items()}.get(part)
+    return False
 
 
 def first_names(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
