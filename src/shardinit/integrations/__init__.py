@@ -4,11 +4,12 @@ import importlib.util
 from types import ModuleType
 
 from shardinit.adapters import ADAPTERS
+from shardinit.integrations.diffusers import DiffusersAdapter
 from shardinit.integrations.loaders import FilesAdapter
 from shardinit.integrations.mixins import FSDP2Mixin, WeightInitMixin
 from shardinit.integrations.transformers import TransformersAdapter
 
-ADAPTERS.extend([FilesAdapter(), TransformersAdapter()])
+ADAPTERS.extend([FilesAdapter(), TransformersAdapter(), DiffusersAdapter()])
 
 
 def __getattr__(name: str) -> ModuleType:

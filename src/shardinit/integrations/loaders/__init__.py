@@ -5,6 +5,13 @@ records. A *gate* is a patch of one entry point, such as `from_pretrained`. Ever
 gates, so they are few, and each makes its other patches when it is called.
 """
 
-from shardinit.integrations.loaders.files import FilesAdapter, deferred_state_dict
-from shardinit.integrations.loaders.gates import gate, once_imported, refuse, refuse_options
+from shardinit.integrations.loaders.files import FilesAdapter, deferred_contents
+from shardinit.integrations.loaders.gates import (
+    NO_DEVICE_MAP,
+    NO_QUANTISER,
+    gate,
+    once_imported,
+    refuse,
+    refuse_options,
+)
 from shardinit.integrations.loaders.threads import without_threads

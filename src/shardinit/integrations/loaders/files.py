@@ -1,37 +1,90 @@
 """`safetensors.torch.load_file` and `torch.load`, which most other loaders end in."""
 
 import os
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from shardinit._torch import no_modes
 from shardinit.adapters import Adapter
-from shardinit.checkpoint import open_saved
+from shardinit.checkpoint import Saved, open_pickle, open_safetensors
+from shardinit.errors import CheckpointError
 from shardinit.integrations.loaders.gates import gate, once_imported
-from shardinit.recording import saved_tensor
+from shardinit.recipe import Copy
+from shardinit.recording import current_recording, saved_tensor, view_of
 
 SMALL_FILE_BYTES = 2**20  # read at once: the code may go on to cache or rewrite it
 
+Loader = Callable[..., Any]
+
 
 class FilesAdapter(Adapter):
-    def while_recording(self) -> AbstractContextManager[object]:
-        return once_imported("safetensors.torch", lambda module: gate(module.load_file, _load_file))
+    @contextmanager
+    def while_recording(self) -> Iterator[None]:
+        with once_imported("torch", _gate_torch), once_imported("safetensors.torch", _gate_file):
+            yield
 
 
-def deferred_state_dict(path: str | os.PathLike[str]) -> dict[str, Tensor]:
-    """The tensors of one file of weights, as recorded tensors. Only its header is read."""
+def deferred_contents(path: str | os.PathLike[str]) -> Any:
+    """What a safetensors or pickled file holds, with recorded tensors. No values are read."""
+    path = Path(path)
+    if path.suffix == ".safetensors":
+        return _safetensors(path)
     with no_modes():
-        opened = open_saved(Path(path))
+        return open_pickle(path, _as_pickled)
+
+
+def _safetensors(path: Path) -> dict[str, Tensor]:
+    with no_modes():
+        opened = open_safetensors(path)
     return {key: saved_tensor(saved) for key, saved in opened.tensors.items()}
 
 
-def _load_file(
-    original: Callable[..., Any], filename: Any, device: Any = "cpu", **options: Any
+def _as_pickled(saved: Saved, like: Tensor) -> Tensor:
+    """A recorded tensor with the type and the strides that it was saved with."""
+    tensor = saved_tensor(saved)
+    if not like.is_contiguous():
+        histories = current_recording()
+        assert histories is not None
+        values, tensor = view_of(tensor), torch.empty_like(like, requires_grad=False)
+        histories.start(tensor)
+        histories.write(tensor, Copy(values))
+    if isinstance(like, nn.Parameter):
+        return nn.Parameter(tensor, like.requires_grad)
+    return tensor.requires_grad_(like.requires_grad)
+
+
+def _gate_file(library: ModuleType) -> AbstractContextManager[object]:
+    return gate(library.load_file, _load_file)
+
+
+def _gate_torch(library: ModuleType) -> AbstractContextManager[object]:
+    return gate(library.serialization.load, _torch_load)
+
+
+def _load_file(original: Loader, /, filename: Any, device: Any = "cpu", **options: Any) -> Any:
+    return _safetensors(Path(filename)) if _is_large(filename) else original(filename, **options)
+
+
+def _torch_load(
+    original: Loader, /, f: Any, map_location: Any = None, pickle_module: Any = None, **options: Any
 ) -> Any:
-    if os.path.getsize(filename) <= SMALL_FILE_BYTES:
-        return original(filename, **options)
-    return deferred_state_dict(filename)
+    if pickle_module is not None or not _is_large(f):
+        return original(f, "cpu", pickle_module, **options)
+    try:
+        return deferred_contents(f)
+    except CheckpointError as error:  # torch has its own errors, and may be told to run code
+        contents = original(f, "cpu", **options)
+        warnings.warn(f"torch.load has read all of {f} on this rank. {error}", stacklevel=2)
+        return contents
+
+
+def _is_large(file: object) -> bool:
+    is_path = isinstance(file, str | os.PathLike)
+    return is_path and os.path.isfile(file) and os.path.getsize(file) > SMALL_FILE_BYTES  # type: ignore[arg-type]

@@ -17,6 +17,9 @@ from shardinit.recording.dispatch_mode import Recorder
 
 Patch = Callable[[ModuleType], AbstractContextManager[object]]
 
+NO_DEVICE_MAP = "Leave it out: shard the model, and materialize puts each shard on its device."
+NO_QUANTISER = "Load weights that are not quantised, and quantise the model after materialize."
+
 
 class _Thread(threading.local):
     def __init__(self) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 
 import torch
 from torch import nn
@@ -12,6 +13,7 @@ from shardinit.integrations.loaders import once_imported
 from shardinit.integrations.transformers import pretrained
 from shardinit.integrations.transformers.configs import config_text, published
 from shardinit.integrations.transformers.conversion import convert
+from shardinit.integrations.transformers.float8 import dequantised
 from shardinit.integrations.transformers.outline import float32_parameters, pretrained_models
 from shardinit.integrations.transformers.saving import pretrained_folders
 
@@ -35,7 +37,8 @@ class TransformersAdapter(Adapter):
     def from_saved(
         self, model: nn.Module, saved: Conversion, wanted: Collection[str]
     ) -> Conversion:
-        return convert(model, saved, wanted)
+        plain = replace(saved, tensors=dequantised(model, saved.tensors, wanted))
+        return convert(model, plain, wanted)
 
     def to_saved(self, model: nn.Module, tied: Sequence[Sequence[Saved]]) -> Folder | None:
         if (outline := pretrained_models(model).get("")) is None:

@@ -16,6 +16,7 @@ from shardinit.adapters import Conversion
 from shardinit.checkpoint import Saved, clash
 from shardinit.errors import CheckpointError
 from shardinit.integrations.transformers.outline import pretrained_models
+from shardinit.integrations.transformers.versions import why_too_old
 from shardinit.messages import listed
 from shardinit.model import join, persistent_tensors
 from shardinit.recipe import saved_in
@@ -26,6 +27,8 @@ def convert(model: nn.Module, given: Conversion, wanted: Collection[str]) -> Con
     """Convert the keys under each transformers model in `model`, and leave the others alone."""
     saved, tensors, never_saved = given.tensors, dict(given.tensors), set(given.never_saved)
     for path, outline in pretrained_models(model).items():
+        if reason := why_too_old():
+            raise CheckpointError(reason)
         head = f"{path}." if path else ""
         own = {key.removeprefix(head): saved[key] for key in saved if key.startswith(head)}
         for key in own:

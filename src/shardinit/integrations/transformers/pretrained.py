@@ -10,19 +10,22 @@ import torch
 from shardinit._torch.default_device import given_default_device
 from shardinit._torch.patching import patched, rerouted
 from shardinit.integrations.loaders import (
-    deferred_state_dict,
+    NO_DEVICE_MAP,
+    NO_QUANTISER,
+    deferred_contents,
     gate,
     refuse,
     refuse_options,
     without_threads,
 )
 from shardinit.integrations.transformers.versions import why_too_old
+from shardinit.recipe import Recipe, saved_in
+from shardinit.recording import view_of
 
 MODULE = "transformers.modeling_utils"
 _SHARD = "Leave it out, and call shardinit.shard(model, DistributedConfig(...)) after defer."
-_QUANTISE = "Load weights that are not quantised, and quantise the model after materialize."
 _REFUSED = {
-    "device_map": "Leave it out: shard the model, and materialize puts each shard on its device.",
+    "device_map": NO_DEVICE_MAP,
     "gguf_file": "Open it outside defer once, and load what save_pretrained then writes.",
     **dict.fromkeys(["distributed_config", "device_mesh", "tp_plan", "tp_size"], _SHARD),
 }
@@ -51,6 +54,7 @@ def _from_pretrained(original: Callable[..., Any], /, *args: Any, **options: Any
         "get_hf_quantizer": _only_dequantising,
         "is_fsdp_enabled": lambda: False,  # or only rank 0 would get values, to broadcast them
         "_get_resolved_distributed_checkpoint_files": _refuse_rank_files,
+        "_tied_params_are_equal": _are_equal,
     }
     with ExitStack() as patches:
         patches.enter_context(
@@ -81,7 +85,7 @@ def _load_files(
     if state_dict is None and checkpoint_files:
         state_dict = {}
         for path in checkpoint_files:
-            state_dict |= deferred_state_dict(path)
+            state_dict |= deferred_contents(path)
     with without_threads(sys.modules["transformers.core_model_loading"]):
         return original(model, state_dict, checkpoint_files, *args, **options)
 
@@ -95,14 +99,21 @@ def _only_dequantising(config: Any, asked: Any, *args: Any, **options: Any) -> A
         config.get_text_config(decoder=True), "quantization_config", None
     )
     if asked is not None and not (saved and getattr(asked, "dequantize", False)):
-        refuse(f"from_pretrained(quantization_config=...) cannot be deferred. {_QUANTISE}")
+        refuse(f"from_pretrained(quantization_config=...) cannot be deferred. {NO_QUANTISER}")
     if saved and asked is None:
         method = (saved if isinstance(saved, dict) else saved.to_dict()).get("quant_method")
         if method not in _FLOAT8:
             name = getattr(method, "value", method)
-            refuse(f"weights that are quantised with {name} cannot be deferred. {_QUANTISE}")
+            refuse(f"weights that are quantised with {name} cannot be deferred. {NO_QUANTISER}")
         asked = FineGrainedFP8Config(dequantize=True)
     return get_hf_quantizer(config, asked, *args, **options)
+
+
+def _are_equal(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """A pickle has a tied tensor under each name. Nothing need be read to see that it is one."""
+    one, other = Recipe(view_of(first)), Recipe(view_of(second))
+    is_one = saved_in(one.view) == saved_in(other.view) and one.digest() == other.digest()
+    return is_one or torch.equal(first, second)
 
 
 def _refuse_rank_files(folder: object, *args: Any, **options: Any) -> None:

@@ -1,0 +1,44 @@
+"""Run diffusers' own `from_pretrained` while recording. It ends in `load_file` or `torch.load`."""
+
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+from shardinit.integrations.loaders import (
+    NO_DEVICE_MAP,
+    NO_QUANTISER,
+    gate,
+    refuse,
+    refuse_options,
+    without_threads,
+)
+
+MODULE = "diffusers.models.modeling_utils"
+_REFUSED = {
+    "device_map": NO_DEVICE_MAP,
+    "quantization_config": NO_QUANTISER,
+    "parallel_config": "Leave it out, and call model.enable_parallelism after materialize.",
+    "use_flashpack": "Load the safetensors weights.",
+}
+
+
+def deferring_loads(library: Any) -> AbstractContextManager[object]:
+    """`library` is `MODULE`. A pipeline loads each of its models through this gate too."""
+    return gate(library.ModelMixin.from_pretrained, _from_pretrained)
+
+
+def _from_pretrained(original: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+    refuse_options(options, _REFUSED)
+    options.pop("disable_mmap", None)  # nothing is mapped, and it would read each file whole
+    quantizers = sys.modules[MODULE].DiffusersAutoQuantizer
+    with (
+        gate(quantizers.merge_quantization_configs, _refuse_quantised),
+        without_threads(sys.modules["diffusers.models.model_loading_utils"]),
+    ):
+        return original(*args, **options)
+
+
+def _refuse_quantised(original: object, cls: type, saved: dict[str, Any], asked: object) -> None:
+    method = saved.get("quant_method")
+    refuse(f"weights that are quantised with {method} cannot be deferred. {NO_QUANTISER}")
