@@ -11,13 +11,13 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 
-def _table(name):
+def table(name):
     lines = Path(__file__).with_name(name).read_text().splitlines()
     return dict(line.split(maxsplit=1) for line in lines)
 
 
-TYPES = _table("types.txt")
-LEFT_OUT = _table("left_out.txt")
+TYPES = table("types.txt")
+LEFT_OUT = table("left_out.txt")
 
 PATIENCE = 8  # builds of a model that has a tiny random tensor: more would take too long
 

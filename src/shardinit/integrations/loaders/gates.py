@@ -72,14 +72,22 @@ def gate(function: Callable[..., Any], around: Callable[..., Any]) -> Iterator[N
             return around(original, *args, **kwargs)
         return original(*args, **kwargs)  # our own readers, which pause the recording
 
-    with rerouted(_undecorated(getattr(function, "__func__", function)), call) as original:
+    if (plain := _undecorated(getattr(function, "__func__", function))) is None:
+        yield
+        return
+    with rerouted(plain, call) as original:
         yield
 
 
 @functools.cache  # taken before any thread has patched it
-def _undecorated(function: FunctionType) -> FunctionType:
-    found: FunctionType = inspect.unwrap(function, stop=lambda each: each.__closure__ is None)
-    return found
+def _undecorated(function: Callable[..., Any]) -> FunctionType | None:
+    """None if someone else's patch hides the function. The loader then reads as it always does."""
+
+    def is_plain(each: object) -> bool:
+        return isinstance(each, FunctionType) and each.__closure__ is None
+
+    found = inspect.unwrap(function, stop=is_plain)
+    return found if is_plain(found) else None
 
 
 def refuse(message: str) -> NoReturn:
