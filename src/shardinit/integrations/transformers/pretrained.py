@@ -1,5 +1,6 @@
 """Run transformers' own `from_pretrained` while recording, on tensors that are not read."""
 
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -74,20 +75,15 @@ def _meta_or_none() -> torch.device | None:
     return device if device == torch.device("meta") else None
 
 
-def _load_files(
-    original: Callable[..., Any],
-    model: Any,
-    state_dict: Any,
-    checkpoint_files: list[str] | None,
-    *args: Any,
-    **options: Any,
-) -> Any:
-    if state_dict is None and checkpoint_files:
-        state_dict = {}
-        for path in checkpoint_files:
-            state_dict |= deferred_contents(path)
+def _load_files(original: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+    """Given a state dict, transformers opens no file."""
+    call = inspect.signature(original).bind(*args, **options)  # positions differ between releases
+    if call.arguments["state_dict"] is None and (paths := call.arguments["checkpoint_files"]):
+        call.arguments["state_dict"] = {
+            key: tensor for path in paths for key, tensor in deferred_contents(path).items()
+        }
     with without_threads(sys.modules["transformers.core_model_loading"]):
-        return original(model, state_dict, checkpoint_files, *args, **options)
+        return original(*call.args, **call.kwargs)
 
 
 def _only_dequantising(config: Any, asked: Any, *args: Any, **options: Any) -> Any:
