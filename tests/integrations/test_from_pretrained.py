@@ -74,7 +74,7 @@ def with_teacher(root):
     student = Causal.from_pretrained(root / "llama")
     teacher = copy.deepcopy(student).requires_grad_(False).to(torch.bfloat16)
     student.model.layers = student.model.layers[1:]
-    return nn.ModuleDict({"student": student.train(), "teacher": teacher})
+    return nn.Sequential(student.train(), teacher)
 
 
 def upcycled(root):
@@ -245,7 +245,7 @@ def test_float8_is_dequantised_as_transformers_does(tmp_path):
     for build in (llama, mixtral):
         build().save_pretrained(tmp_path / build.__name__)
         quantise(tmp_path / build.__name__, 4)
-    assert_none_failed(run_ranks(3, failures, check_float8, sorted(tmp_path.iterdir())))
+    assert_none_failed(run_ranks(2, failures, check_float8, sorted(tmp_path.iterdir())))
 
 
 @pytest.mark.parametrize(("block", "stated"), [(4, False), (8, False), (12, True), (16, True)])
