@@ -52,7 +52,11 @@ _TASKS = (
 
 def constructor(model_type):
     """A function that builds the type's model, with a head if it has one."""
-    model_class = class_of(model_type)
+    model_class, config = class_of(model_type), small_config(model_type)
+    return lambda: model_class(copy.deepcopy(config))
+
+
+def small_config(model_type):
     limits = {
         field: limit
         for group, fields_by_limit in _LIMITS.items()
@@ -62,10 +66,10 @@ def constructor(model_type):
     }
     config = transformers.CONFIG_MAPPING[model_type]()
     _limit(config, limits)
-    expected = model_class.config_class or object
+    expected = class_of(model_type).config_class or object
     if not isinstance(config, expected) and isinstance(config.get_text_config(), expected):
         config = config.get_text_config()
-    return lambda: model_class(copy.deepcopy(config))
+    return config
 
 
 def class_of(model_type):

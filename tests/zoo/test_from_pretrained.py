@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from tests.support.ranks import run_ranks
-from tests.zoo.models import TYPES, class_of, constructor, table
+from tests.zoo.models import TYPES, class_of, constructor, small_config, table
 from tests.zoo.one_process import assert_as_in_one_process, assert_none_failed, failures, on_rank_0
 
 NOT_OPENED = table("not_opened.txt")
@@ -39,10 +39,13 @@ def save(model_type, folder):
 
 def check(model_type, root):
     transformers.logging.disable_progress_bar()
-    folder = root / model_type
+    # The config is passed, as not every shrunk one reads back as it was written.
+    folder, config = root / model_type, small_config(model_type)
     on_rank_0(save, model_type, folder)
     try:
-        assert_as_in_one_process(lambda: class_of(model_type).from_pretrained(folder))
+        assert_as_in_one_process(
+            lambda: class_of(model_type).from_pretrained(folder, config=config)
+        )
     finally:
         on_rank_0(shutil.rmtree, folder)
 

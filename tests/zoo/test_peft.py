@@ -36,7 +36,8 @@ def save_trained(case, folder):
 def logits(model, case):
     extra = {
         "CPT": {"input_type_mask": torch.ones_like(TOKENS)},
-        **dict.fromkeys(["MULTITASK_PROMPT_TUNING", "POLY"], {"task_ids": torch.tensor([0])}),
+        "MULTITASK_PROMPT_TUNING": {"task_ids": torch.tensor([0])},
+        "POLY": {"task_ids": torch.tensor([0])},
     }
     with torch.no_grad():
         return model.eval()(input_ids=TOKENS, **extra.get(case, {})).logits

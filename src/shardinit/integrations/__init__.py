@@ -7,9 +7,10 @@ from shardinit.adapters import ADAPTERS
 from shardinit.integrations.diffusers import DiffusersAdapter
 from shardinit.integrations.loaders import FilesAdapter
 from shardinit.integrations.mixins import FSDP2Mixin, WeightInitMixin
+from shardinit.integrations.peft import PeftAdapter
 from shardinit.integrations.transformers import TransformersAdapter
 
-ADAPTERS.extend([FilesAdapter(), TransformersAdapter(), DiffusersAdapter()])
+ADAPTERS.extend([FilesAdapter(), TransformersAdapter(), DiffusersAdapter(), PeftAdapter()])
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -60,8 +60,10 @@ def _as_pickled(saved: Saved, like: Tensor) -> Tensor:
     return tensor.requires_grad_(like.requires_grad)
 
 
-def _gate_file(library: ModuleType) -> AbstractContextManager[object]:
-    return gate(library.load_file, _load_file)
+@contextmanager
+def _gate_file(library: ModuleType) -> Iterator[None]:
+    with gate(library.load_file, _load_file), gate(library.storage_ptr, _storage_address):
+        yield
 
 
 def _gate_torch(library: ModuleType) -> AbstractContextManager[object]:
@@ -70,6 +72,11 @@ def _gate_torch(library: ModuleType) -> AbstractContextManager[object]:
 
 def _load_file(original: Loader, /, filename: Any, device: Any = "cpu", **options: Any) -> Any:
     return _safetensors(Path(filename)) if _is_large(filename) else original(filename, **options)
+
+
+def _storage_address(original: Loader, /, tensor: Tensor) -> int:
+    """`load_model` finds ties by this address, which is 0 for every meta storage."""
+    return int(original(tensor)) or id(tensor.untyped_storage())
 
 
 def _torch_load(
