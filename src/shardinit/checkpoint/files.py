@@ -79,7 +79,10 @@ class LocalFile(File):
         self.name = str(path.absolute())
         self.descriptor: _Descriptor | None = None
         self._opening = threading.Lock()
-        self._status = os.fstat(self._open().number) if open_now else os.stat(self.name)
+        descriptor = _Descriptor(self.name) if open_now else None
+        self._status = os.fstat(descriptor.number) if descriptor else os.stat(self.name)
+        if descriptor:
+            _keep_open(self, descriptor)
         self.size = self._status.st_size
         self.stamp = repr(_hub_checksum(path) or _identity(self._status)).encode()
         _outwait_clock_tick(self._status)
@@ -109,11 +112,6 @@ class LocalFile(File):
         if not _is_unchanged(self._status, now):
             raise self.changed()
 
-    def _open(self) -> "_Descriptor":
-        self.descriptor = descriptor = _Descriptor(self.name)
-        _keep_open(self)
-        return descriptor
-
     def _reopen(self) -> "_Descriptor":
         with self._opening:
             if descriptor := self.descriptor:
@@ -121,8 +119,7 @@ class LocalFile(File):
             descriptor = _Descriptor(self.name)
             if not _is_unchanged(self._status, os.fstat(descriptor.number)):
                 raise self.changed()
-            self.descriptor = descriptor
-            _keep_open(self)
+            _keep_open(self, descriptor)
             return descriptor
 
     def _unreadable(self, error: OSError) -> CheckpointError:
@@ -150,8 +147,9 @@ class _Descriptor:
 _open_files: OrderedDict[int, weakref.ref[LocalFile]] = OrderedDict()
 
 
-def _keep_open(file: LocalFile) -> None:
+def _keep_open(file: LocalFile, descriptor: _Descriptor) -> None:
     """Close the files that were opened first, to leave the program most of its descriptors."""
+    file.descriptor = descriptor
     key, forget = id(file), _open_files.pop
     _open_files[key] = weakref.ref(file, lambda _: forget(key, None))
     limit = os.sysconf("SC_OPEN_MAX")

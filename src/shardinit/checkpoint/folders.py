@@ -32,10 +32,7 @@ def is_dcp_metadata(name: str) -> bool:
 
 def files_to_open(folder: Location) -> list[Location]:
     """One index, the metadata of `torch.distributed.checkpoint`, or files of weights."""
-    names = sorted(path.name for path in folder.iterdir())
-    if not names and isinstance(folder, Url):  # a web server need not list its folders
-        usual = (SINGLE_NAME, INDEX_NAME, _DCP_NAME, PICKLE_NAME, PICKLE_INDEX_NAME)
-        names = [name for name in usual if (folder / name).exists()]
+    names = _names_in(folder)
     visible = _without_variants([name for name in names if not name.startswith(".")])
     chosen = (
         _usual(folder, names, SINGLE_NAME, INDEX_NAME)
@@ -56,6 +53,20 @@ def rank_metadata(names: Sequence[str]) -> list[str]:
     """What `torch.distributed.checkpoint` writes without collectives, in the order of the ranks."""
     ranks = {int(match[1]): name for name in names if (match := _RANK_METADATA.fullmatch(name))}
     return [ranks[rank] for rank in sorted(ranks)]
+
+
+def _names_in(folder: Location) -> list[str]:
+    def usual() -> list[str]:  # a web server need not list its folders, or their hidden files
+        names = (SINGLE_NAME, INDEX_NAME, _DCP_NAME, PICKLE_NAME, PICKLE_INDEX_NAME)
+        return [name for name in names if isinstance(folder, Url) and (folder / name).exists()]
+
+    try:
+        names = sorted(path.name for path in folder.iterdir())
+    except (OSError, CheckpointError):
+        if names := usual():
+            return names
+        raise
+    return names if any(map(is_file_name, names)) else names + usual()
 
 
 def _ending(names: Sequence[str], *suffixes: str) -> list[str]:

@@ -54,8 +54,7 @@ class Url:
             return bool(self.system.isdir(self.path))
 
     def iterdir(self) -> Iterator["Url"]:
-        """Nothing, if the server does not list folders."""
-        with contextlib.suppress(FileNotFoundError), _asking(self):
+        with _asking(self):
             self.system.invalidate_cache(self.path)
             for path in self.system.ls(self.path, detail=False):
                 yield self / Url(self.system, path).name

@@ -1,0 +1,230 @@
+"""Loading a checkpoint as one of many ranks: time, bytes brought in, files opened, and latency."""
+
+import ctypes
+import gc
+import json
+import mmap
+import os
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import torch
+from safetensors.torch import save_file
+from torch import Tensor, nn
+from transformers import AutoConfig, AutoModelForCausalLM, DeepseekV3Config
+from transformers.distributed import DistributedConfig
+
+import shardinit
+from benchmarks.results import Result
+from benchmarks.timing import best_times, threads
+from shardinit.checkpoint import reads
+from shardinit.kernels import allocate
+from tests.support.memory import MiB
+from tests.support.models import LLAMA_405B, llama, on_meta
+from tests.support.ranks import fake_rank
+
+RANK = 3
+LATENCY = 0.002
+_ONE_GB = {
+    "hidden_size": 2048,
+    "intermediate_size": 5632,
+    "num_hidden_layers": 8,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 32000,
+    "tie_word_embeddings": False,
+}
+
+
+def run() -> Iterator[Result]:
+    # Not in /tmp, which may be memory: there, nothing is ever cold.
+    with threads(1), tempfile.TemporaryDirectory(dir=Path(__file__).parent) as folder:
+        for rows in (_one_gigabyte, _one_of_1024_ranks, _many_small_tensors):
+            yield from rows(Path(tempfile.mkdtemp(dir=folder)))
+
+
+def _one_gigabyte(folder: Path) -> Iterator[Result]:
+    shardinit.materialize(model := shardinit.defer(lambda: llama(**_ONE_GB).bfloat16()), seed=0)
+    model.save_pretrained(folder, max_shard_size="300MB")
+    del model
+    os.sync()
+    os.environ["LOCAL_RANK"] = "0"
+
+    def by_checkpoint() -> nn.Module:
+        model = shardinit.shard(shardinit.defer(_from_config, folder))
+        shardinit.materialize(model, checkpoint=folder, progress=False)
+        return model
+
+    def by_from_pretrained() -> nn.Module:
+        model = shardinit.shard(shardinit.defer(AutoModelForCausalLM.from_pretrained, folder))
+        shardinit.materialize(model, progress=False)
+        return model
+
+    def by_transformers() -> nn.Module:
+        config = DistributedConfig(fsdp_size=8)
+        return AutoModelForCausalLM.from_pretrained(folder, distributed_config=config)
+
+    peer = "`from_pretrained(distributed_config=...)`"
+    ways = {"`checkpoint=`": by_checkpoint, "`defer(from_pretrained)`": by_from_pretrained}
+    with fake_rank(RANK, 8):
+        rivals = {
+            name: partial(_touched, way) for name, way in {**ways, peer: by_transformers}.items()
+        }
+        times = best_times(rivals, clock=time.process_time)
+        for name in ways:
+            work = f"1 GB as one of 8 ranks, by {name}"
+            yield Result(work, times[name], "s", peer, times[peer], faster=1.1)
+        yield _reading_alone(folder, "warm", time.process_time, within=2)
+        yield _reading_alone(folder, "cold", time.perf_counter, within=1.5)
+
+
+def _from_config(folder: Path) -> nn.Module:
+    return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
+
+
+def _touched(load: Callable[[], nn.Module]) -> nn.Module:
+    """A mapping alone reads nothing."""
+    model = load()
+    for parameter in model.parameters():
+        parameter.to_local().view(torch.int16).max()
+    return model
+
+
+def _reading_alone(folder: Path, cache: str, clock: Callable[[], float], within: float) -> Result:
+    """Ours is all of `materialize`, after `load` has read the headers."""
+    ranges = {path: _ranges_of_an_eighth(path) for path in folder.glob("*.safetensors")}
+
+    def seconds(read: Callable[[], object]) -> float:
+        gc.collect()
+        for path in ranges if cache == "cold" else ():
+            with path.open("rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        start = clock()
+        _kept = read()  # freeing it is not part of the work
+        return clock() - start
+
+    ours, theirs = [], []
+    for _ in range(7):
+        model = shardinit.load(shardinit.shard(shardinit.defer(_from_config, folder)), folder)
+        ours.append(seconds(partial(shardinit.materialize, model, progress=False)))
+        del model
+        theirs.append(seconds(partial(_pread, ranges)))
+    work, peer = f"Its `materialize` alone, {cache}", "`pread` into huge pages"
+    return Result(work, min(ours) * 1e3, "ms", peer, min(theirs) * 1e3, within=within)
+
+
+def _ranges_of_an_eighth(path: Path) -> list[tuple[int, int]]:
+    with path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        data = file.tell()
+    spans = sorted(entry["data_offsets"] for entry in header.values() if "data_offsets" in entry)
+    return [(data + a + (b - a) // 8 * RANK, (b - a) // 8) for a, b in spans]
+
+
+def _pread(ranges: Mapping[Path, list[tuple[int, int]]]) -> Tensor:
+    total = sum(count for each in ranges.values() for _, count in each)
+    memory = allocate((total,), torch.uint8, "cpu")
+    rest = memory.numpy().data
+    for path, each in ranges.items():
+        with path.open("rb") as file:
+            for start, count in each:
+                rest = rest[os.preadv(file.fileno(), [rest[:count]], start) :]
+    return memory
+
+
+def _one_of_1024_ranks(folder: Path) -> Iterator[Result]:
+    """The files are all holes, so they take no disk. The page cache tells what was brought in."""
+    config = DeepseekV3Config(num_hidden_layers=2, first_k_dense_replace=0)
+    builds = {
+        "4 layers of Llama 405B": lambda: llama(**LLAMA_405B | {"num_hidden_layers": 4}),
+        "2 expert layers of DeepSeek-V3": lambda: AutoModelForCausalLM.from_config(config),
+    }
+    opened: Counter[str] = Counter()
+    sys.addaudithook(lambda event, about: event == "open" and opened.update([str(about[0])]))
+    for name, build in builds.items():
+        paths = _write_holes(Path(tempfile.mkdtemp(dir=folder)), _published(on_meta(build)))
+        opened.clear()
+        with fake_rank(RANK, 1024):
+            model = shardinit.shard(shardinit.defer(lambda build=build: build().bfloat16()))
+            shard = shardinit.materialize(model, checkpoint=paths[0].parent).local_bytes / MiB
+        opens = sum(opened[str(path)] for path in paths)
+        brought = sum(map(_cached_bytes, paths)) / MiB
+        work = f"{name} as one of 1,024 ranks"
+        yield Result(f"{work}: brought in", brought, "MiB", "its shard", shard, within=1.1)
+        yield Result(f"{work}: opened", opens, "files", "the checkpoint", len(paths), within=1)
+
+
+def _published(model: nn.Module) -> dict[str, torch.Size]:
+    """The hub's layout, in which each expert has its own tensors."""
+    shapes = {}
+    for key, tensor in model.state_dict().items():
+        prefix, _, names = key.rpartition(".experts.")
+        if not prefix:
+            shapes[key] = tensor.shape
+            continue
+        kinds = names.removesuffix("_proj").split("_")
+        for number in range(len(tensor)):
+            for kind, part in zip(kinds, tensor[number].chunk(len(kinds)), strict=True):
+                shapes[f"{prefix}.experts.{number}.{kind}_proj.weight"] = part.shape
+    return shapes
+
+
+def _write_holes(folder: Path, shapes: Mapping[str, torch.Size], count: int = 4) -> list[Path]:
+    paths = [folder / f"{number}.safetensors" for number in range(count)]
+    for number, path in enumerate(paths):
+        header, end = {}, 0
+        for key, shape in list(shapes.items())[number::count]:
+            offsets = [end, end := end + 2 * shape.numel()]
+            header[key] = {"dtype": "BF16", "shape": shape, "data_offsets": offsets}
+        text = json.dumps(header).encode()
+        path.write_bytes(len(text).to_bytes(8, "little") + text)
+        os.truncate(path, 8 + len(text) + end)
+    return paths
+
+
+def _cached_bytes(path: Path) -> int:
+    with path.open("rb") as file:
+        mapped = np.memmap(file, mode="r")
+    pages = np.zeros(-(-len(mapped) // mmap.PAGESIZE), np.uint8)
+    if ctypes.CDLL(None).mincore(mapped.ctypes, ctypes.c_size_t(len(mapped)), pages.ctypes):
+        raise OSError("mincore failed")
+    return int((pages & 1).sum()) * mmap.PAGESIZE
+
+
+def _many_small_tensors(folder: Path) -> Iterator[Result]:
+    def loaded(count: int) -> nn.Module:
+        build = lambda: nn.Sequential(*(nn.Linear(32, 32) for _ in range(count // 2)))  # noqa: E731
+        return shardinit.load(shardinit.defer(build), folder / str(count))
+
+    few, many = 500, 4000
+    for count in (few, many):  # dealt round four files
+        (folder / str(count)).mkdir()
+        state = list(
+            nn.Sequential(*(nn.Linear(32, 32) for _ in range(count // 2))).state_dict().items()
+        )
+        for number in range(4):
+            save_file(dict(state[number::4]), folder / str(count) / f"{number}.safetensors")
+    rivals = {n: lambda n=n: shardinit.materialize(loaded(n), progress=False) for n in (few, many)}
+    each = {n: s / n * 1e6 for n, s in best_times(rivals, 2, time.process_time).items()}
+    work = f"Each of {many:,} tensors, dealt round four files"
+    yield Result(work, each[many], "µs", f"of {few}", each[few], within=1.5)
+
+    def slow_preadv(*arguments: object, preadv: Callable[..., int] = os.preadv) -> int:
+        time.sleep(LATENCY)
+        return preadv(*arguments)
+
+    def seconds(streams: int) -> float:
+        model = loaded(few)
+        with mock.patch("os.preadv", slow_preadv), mock.patch.object(reads, "STREAMS", streams):
+            return shardinit.materialize(model, progress=False).seconds
+
+    ours, theirs = (min(seconds(streams) for _ in range(3)) for streams in (reads.STREAMS, 1))
+    work = f"`materialize` of {few} tensors, with {LATENCY * 1e3:.0f} ms for each request"
+    yield Result(work, ours, "s", "one request at a time", theirs, faster=8)
