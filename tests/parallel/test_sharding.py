@@ -250,3 +250,26 @@ def test_the_users_own_wrappers_and_units_are_kept():
     assert units(model) == ["", *LAYERS]
     assert [layer.up.weight.device_mesh.ndim for layer in model.layers] == [1, 2, 1]
     assert all(isinstance(parameter.grad, DTensor) for parameter in model.parameters())
+
+
+@pytest.mark.parametrize(
+    ("shape", "config", "dim"),
+    [
+        ((4, 512, 512), {}, 1),
+        ((4, 513, 512), {}, 2),
+        ((2, 8, 256, 256), {}, 1),
+        ((4, 513, 513), {}, 0),  # no dim divides
+        ((4, 8, 8), {}, 0),  # small
+        ((4, 2**18), {}, 0),  # a matrix
+        ((12, 512, 512), {}, 0),  # enough rows
+        ((4, 512, 512), {"sharding_size": 4}, 0),
+        ((4, 512, 512), {"reshard_after_forward": 2}, 0),
+    ],
+)
+def test_only_a_large_stack_with_too_few_rows_leaves_dim_0(shape, config, dim):
+    with torch.device("meta"):
+        model = nn.Sequential(nn.Conv1d(512, 4, 512))
+        model.stack = nn.Parameter(torch.empty(shape))
+    shard(model, config)
+    assert model.stack.placements[-1] == Shard(dim)
+    assert model[0].weight.placements[-1] == Shard(0)

@@ -20,6 +20,7 @@ from shardinit.parallel import (
     ConfigLike,
     ShardConfig,
     as_config,
+    calling_ranks,
     is_norm,
     prepare,
     select,
@@ -100,8 +101,9 @@ class FSDP2Mixin:
             _decline(model, process_group, fsdp2_config_path, mesh, *materialize_options.values())
             return False
         is_meta = any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers()))
-        _check_options(model, materialize_options, is_meta)
-        config = as_config(fsdp2_config_path, strict=strict)
+        with calling_ranks(process_group, mesh).fail_together():
+            _check_options(model, materialize_options, is_meta)
+            config = as_config(fsdp2_config_path, strict=strict)
         _, options = prepare(model, config, process_group, mesh, strict=strict)
         self.fsdp2_config, self.fsdp2_kwargs, self._fsdp2_strict = config, options, strict
         self._fully_shard(options, config)

@@ -3,6 +3,7 @@
 from shardinit.parallel.blocks import is_norm
 from shardinit.parallel.clip import clip_grad_norm_
 from shardinit.parallel.config import ConfigLike, ShardConfig, as_config
+from shardinit.parallel.mesh import calling_ranks
 from shardinit.parallel.selection import select
 from shardinit.parallel.sharding import prepare, shard
 from shardinit.parallel.units import wrap_units

@@ -12,6 +12,7 @@ from shardinit.model import join, named_modules
 _NORM = re.compile(r"norm(?!al)", re.IGNORECASE)
 _ROUTER = re.compile(r"(Router|Gate|Gating)$")
 _ROUTER_NAMES = {"gate", "router"}
+_LISTED_EXPERT = re.compile(r"(^|[._])experts\.(\w*_)?[0-9]+(\.|$)", re.IGNORECASE)
 
 
 def has_forward(module: nn.Module) -> bool:
@@ -24,8 +25,13 @@ def is_norm(module: nn.Module) -> bool:
     return any(_NORM.search(cls.__name__) for cls in type(module).__mro__)
 
 
+def is_listed_expert(name: str) -> bool:
+    """Whether the module is one of a list of experts, or in one. Not every rank calls it."""
+    return _LISTED_EXPERT.search(name) is not None
+
+
 def is_norm_or_router(name: str, module: nn.Module) -> bool:
-    if not has_forward(module):
+    if not has_forward(module) or is_listed_expert(name):
         return False
     if _ROUTER.search(type(module).__name__) or name.rpartition(".")[2] in _ROUTER_NAMES:
         return _has_parameters(module)
@@ -35,7 +41,7 @@ def is_norm_or_router(name: str, module: nn.Module) -> bool:
 def repeated_blocks(model: nn.Module) -> list[str]:
     """The names of the outermost repeated blocks.
 
-    Lists inside a block are left alone: those are often experts, which not every rank calls.
+    Experts are left alone, since not every rank calls them. So are all lists inside a block.
     """
     modules = dict(named_modules(model))
     children: dict[str, list[str]] = {name: [] for name in modules}
@@ -48,7 +54,7 @@ def repeated_blocks(model: nn.Module) -> list[str]:
         for part in parts:
             yield from [join(name, part)] if part in blocks else search(join(name, part))
 
-    return list(search(""))
+    return [name for name in search("") if not is_listed_expert(name)]
 
 
 def _blocks_among(container: nn.Module, parts: dict[str, nn.Module]) -> set[str]:

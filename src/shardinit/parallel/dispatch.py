@@ -53,6 +53,18 @@ def dispatch(
     return output.to(rows.dtype).view(*hidden_states.shape[:-1], rows.shape[-1])
 
 
+def local_columns(rows: Tensor, num_experts: int, group: dist.ProcessGroup) -> Tensor:
+    """From this rank's rows of a matrix, all rows of its experts' columns. One all-to-all.
+
+    Column `j` of the matrix belongs to expert `j % num_experts`.
+    """
+    ranks = group.size()
+    by_rank = rows.reshape(len(rows), -1, ranks, num_experts // ranks).movedim(2, 0)
+    counts = [len(rows)] * ranks
+    columns: Tensor = _exchange(by_rank.reshape(ranks * len(rows), -1), counts, counts, group)
+    return columns
+
+
 def _check_routing(tokens: Tensor, index: Tensor, weights: Tensor) -> None:
     fits = index.shape == weights.shape and index.shape[:-1].numel() == len(tokens)
     if index.is_floating_point() or not fits:

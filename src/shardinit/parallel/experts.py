@@ -13,24 +13,30 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard
 
+from shardinit.layout.ranks import rank_device
 from shardinit.model import join, parameter_slots, parents
+from shardinit.parallel.adapted import adapters_of
 from shardinit.parallel.blocks import is_norm
 from shardinit.parallel.config import ShardConfig, located, refuse
-from shardinit.parallel.dispatch import can_dispatch, dispatch
+from shardinit.parallel.dispatch import can_dispatch, dispatch, local_columns
 from shardinit.parallel.forwards import Forward, Location, depending_on, reading, wrap_forward
-from shardinit.parallel.mesh import device_of
+from shardinit.parallel.nested_keys import ExpertPlan
 from shardinit.parallel.owners import Slots, set_parameter
 from shardinit.parallel.selection import Modules
+from shardinit.parallel.stacked import even_placement
 
 _COUNT_NAMES = ("num_experts", "num_local_experts", "n_routed_experts", "n_experts")
 
 
 @dataclass(frozen=True)
 class _Experts:
-    module: nn.Module
-    locations: tuple[Location, ...]
+    module: nn.Module  # inside any adapters
+    locations: tuple[Location, ...]  # also those of the adapters
+    interleaved: frozenset[Location]  # see `AdaptedExperts`
+    adapters: tuple[tuple[nn.Module, Mapping[str, object]], ...]  # each with its local attributes
     count: int | None
     mesh: DeviceMesh  # the one axis that splits the experts
+    plan: ExpertPlan
 
 
 def expert_slots(module: nn.Module) -> Slots:
@@ -54,31 +60,37 @@ def check_experts(experts: Modules, slots: Slots, config: ShardConfig) -> None:
     for name, module in experts.items():
         if any(parent in experts for parent in parents(name)):
             refuse([located(config, "moe_modules", f"{name!r} lies inside another of them.")])
-        if problem := _structure_problem(module, slots) or _call_problem(module):
+        inner, adapters = adapters_of(module, size)
+        if problem := _structure_problem(module, slots) or _call_problem(inner):
             refuse([located(config, "moe_modules", f"{name!r} {problem}")])
-        if problem := _size_problem(name, module, size):
+        interleaved = {matrix for adapter in adapters.values() for matrix in adapter.interleaved}
+        if problem := _size_problem(name, module, _count(inner), size, interleaved):
             refuse([located(config, "expert_parallel_size", problem)])
 
 
-def shard_experts(module: nn.Module, mesh: DeviceMesh, options: Mapping[str, Any]) -> None:
+def shard_experts(
+    module: nn.Module, mesh: DeviceMesh, options: Mapping[str, Any], plan: ExpertPlan
+) -> None:
     """Split the experts over the last axis of `mesh`, and apply FSDP2 over the others."""
     assert mesh.mesh_dim_names is not None
     split, rest = mesh[mesh.mesh_dim_names[-1]], mesh[mesh.mesh_dim_names[:-1]]
-    slots, count = expert_slots(module), _count(module)
+    inner, adapters = adapters_of(module, split.size())
+    slots, count = expert_slots(module), _count(inner)
+    where = {p: [Location(slot.module, slot.path) for slot in held] for p, held in slots.items()}
+    flat = tuple(location for locations in where.values() for location in locations)
+    interleaved = frozenset(
+        location for a in adapters.values() for p in a.interleaved for location in where[p]
+    )
     for parameter, held in slots.items():
         set_parameter(held, _split(parameter, split))
-    flat = tuple(Location(slot.module, slot.path) for held in slots.values() for slot in held)
-    wrap_forward(module, _forward, _Experts(module, flat, count, split))
+    attributes = tuple((adapter, how.attributes) for adapter, how in adapters.items())
+    experts = _Experts(inner, flat, interleaved, attributes, count, split, plan)
+    wrap_forward(inner, _with_tokens_exchanged, experts)
+    wrap_forward(module, _with_local_weights, experts)
     placement = functools.partial(even_placement, ranks=rest.shape[-1])
     fully_shard(module, **{**options, "mesh": rest, "shard_placement_fn": placement})
     for location in flat:
         location.get().allreduce = False  # Megatron's optimisers read this
-
-
-def even_placement(parameter: Tensor, ranks: int) -> Shard:
-    """The first dim that `ranks` divides. On dim 0, a few experts would all go to a few ranks."""
-    shape = parameter.to_local().shape if isinstance(parameter, DTensor) else parameter.shape
-    return Shard(next((dim for dim, size in enumerate(shape) if size % ranks == 0), 0))
 
 
 def _count(module: nn.Module) -> int | None:
@@ -120,13 +132,18 @@ def _call_problem(module: nn.Module) -> str | None:
     return None
 
 
-def _size_problem(name: str, module: nn.Module, size: int) -> str | None:
-    count = _count(module)
+def _size_problem(
+    name: str, module: nn.Module, count: int | None, size: int, interleaved: set[Tensor]
+) -> str | None:
     if count is not None and count % size:
         nearest = max(n for n in range(1, size) if count % n == 0)
         return f"{size} does not divide the {count} experts of {name!r}. Did you mean {nearest}?"
     for parameter, (slot, *_) in expert_slots(module).items():
-        if len(parameter) % (count or size):
+        if parameter in interleaved:
+            if len(parameter) % size:
+                rows = f"the {len(parameter)} rows of {join(name, slot.name)!r}"
+                return f"{size} does not divide {rows}. Use a size that does."
+        elif len(parameter) % (count or size):
             return (
                 f"dim 0 of {join(name, slot.name)!r}, {len(parameter)}, does not "
                 f"split into {count or size} equal parts. Keep only experts in that module."
@@ -142,25 +159,38 @@ def _takes_ep_group(method: Forward) -> bool:
 def _split(parameter: Tensor, mesh: DeviceMesh) -> nn.Parameter:
     rows = len(parameter) // mesh.size()
     local = parameter.detach().narrow(0, rows * mesh.get_local_rank(), rows).contiguous()
-    local = local if local.is_meta else local.to(device_of(mesh))
+    local = local if local.is_meta else local.to(rank_device(mesh.device_type))
     return nn.Parameter(DTensor.from_local(local, mesh, [Shard(0)]), parameter.requires_grad)
 
 
-def _forward(experts: _Experts, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-    module, group = experts.module, experts.mesh.get_group()
-    weights = [location.get().to_local() for location in experts.locations]
-    link, *views = _scale(1 / group.size(), *weights)
-    with reading(dict(zip(experts.locations, views, strict=True))):
-        if callable(ep_forward := getattr(module, "ep_forward", None)):
-            with _attributes(module, {"forward": forward}):  # so that it may call `self.forward`
-                output = _call_own(ep_forward, experts, args, kwargs)
-        else:
-            output = _call_dispatcher(forward, experts, args, kwargs)
+def _with_local_weights(experts: _Experts, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    group = experts.mesh.get_group()
+    weights = {location: location.get().to_local() for location in experts.locations}
+    for location in experts.locations:  # in the same order on every rank
+        if location in experts.interleaved:
+            assert experts.count is not None
+            weights[location] = local_columns(weights[location], experts.count, group)
+    link, *views = _scale(1 / group.size(), *weights.values())
+    with reading(dict(zip(weights, views, strict=True))), contextlib.ExitStack() as stack:
+        for adapter, values in experts.adapters:
+            stack.enter_context(_attributes(adapter, values))
+        output = forward(*args, **kwargs)
     return depending_on(link, output)
+
+
+def _with_tokens_exchanged(
+    experts: _Experts, forward: Forward, /, *args: Any, **kwargs: Any
+) -> Any:
+    if not callable(ep_forward := getattr(experts.module, "ep_forward", None)):
+        return _call_dispatcher(forward, experts, args, kwargs)
+    with _attributes(experts.module, {"forward": forward}):  # so that it may call `self.forward`
+        return _call_own(ep_forward, experts, args, kwargs)
 
 
 def _call_own(ep_forward: Forward, experts: _Experts, args: Any, kwargs: Any) -> Any:
     group = experts.mesh.get_group()
+    if "ep_plan" in inspect.signature(ep_forward).parameters:
+        kwargs = {"ep_plan": experts.plan, **kwargs}
     if not inspect.ismethod(ep_forward):
         return ep_forward(group, experts.module, *args, **kwargs)
     first = next(iter(inspect.signature(ep_forward).parameters.values()))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from shardinit._torch import flatten, parameter_dict
+from shardinit._torch import buffer_dict, flatten, parameter_dict
 
 Forward = Callable[..., Any]
 
@@ -44,6 +44,8 @@ def reading(views: Mapping[Location, Tensor]) -> Iterator[None]:
     finally:
         for location, parameter in held.items():
             parameter_dict(location.module)[location.path] = parameter
+            # A parametrization that came and went has put the view back as a buffer.
+            buffer_dict(location.module).pop(location.path, None)
 
 
 def needs_grad(value: object) -> bool:

@@ -10,8 +10,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from shardinit._torch import naming_groups
+from shardinit._torch.groups import inheriting_timeout, without_splitting
 from shardinit.layout import Ranks, backends_of
-from shardinit.parallel.config import ShardConfig, located, refuse
+from shardinit.layout.ranks import rank_device
+from shardinit.parallel.config import ShardConfig, located, rank_problems, refuse
 
 _SERIALS = [0]  # of the meshes whose groups this process has made
 
@@ -22,28 +24,22 @@ class DataRanks:
 
     ranks: tuple[int, ...]
     device_type: str
-    group: dist.ProcessGroup  # lends its backend to new groups
+    group: dist.ProcessGroup  # lends its backend and its timeout to new groups
     user_mesh: DeviceMesh | None
 
     @classmethod
     def of(cls, model: nn.Module, group: dist.ProcessGroup | None, mesh: DeviceMesh | None) -> Self:
-        if group is not None and mesh is not None:
-            raise ValueError("Pass process_group or mesh, not both.")
+        """Takes arguments that `calling_ranks` has checked."""
         if not dist.is_initialized():
             raise RuntimeError(
                 "shard needs a process group. Start the script with torchrun, and call "
                 "torch.distributed.init_process_group() first."
             )
         if mesh is not None:
-            _check_user_mesh(mesh)
             ranks = sorted(mesh.mesh.flatten().tolist())
             return cls(tuple(ranks), mesh.device_type, mesh.get_group(0), mesh)
         group = dist.group.WORLD if group is None else group
-        if not isinstance(group, dist.ProcessGroup):
-            raise ValueError(
-                f"process_group must be a group that this rank is in, not {group!r}. "
-                "Pass a DeviceMesh as mesh=."
-            )
+        assert group is not None
         ranks = dist.get_process_group_ranks(group)
         return cls(tuple(ranks), _device_type(model, group), group, None)
 
@@ -59,9 +55,11 @@ class DataRanks:
                 "mesh. Write 'auto', and for HSDP pass a mesh of two axes: replicate, then shard."
             )
             problems.append(located(config, "sharding_size", message))
+        problems += rank_problems(config, size)
         refuse(problems or self._reshard_problems(config, shards))
 
     def dense_mesh(self, config: ShardConfig) -> DeviceMesh:
+        rank_device(self.device_type, self.group)  # FSDP2 and new groups use the current device
         if self.user_mesh is not None:
             return self.user_mesh
         shards = self._shard_size(config)
@@ -94,7 +92,8 @@ class DataRanks:
     def _mesh(self, axes: dict[str, int]) -> DeviceMesh:
         grid = torch.tensor(self.ranks, device="cpu").view(*axes.values())
         if self.group is dist.group.WORLD and len(self.ranks) == dist.get_world_size():
-            return DeviceMesh(self.device_type, grid, mesh_dim_names=tuple(axes))
+            with inheriting_timeout(self.group):
+                return DeviceMesh(self.device_type, grid, mesh_dim_names=tuple(axes))
         # DeviceMesh(...) needs every rank of the world, each with the same arguments.
         here = (grid == dist.get_rank()).nonzero()[0].tolist()
         lines = [grid[(*here[:i], slice(None), *here[i + 1 :])] for i in range(grid.ndim)]
@@ -104,8 +103,8 @@ class DataRanks:
 
     def _fresh_serial(self) -> int:
         """The same number on all these ranks, which none of them has used."""
-        groups = [self.group] if self.user_mesh is None else self.user_mesh.get_all_groups()
-        highest = Ranks(tuple(groups)).max(torch.tensor([_SERIALS[-1]], device="cpu"))
+        ranks = calling_ranks(self.group if self.user_mesh is None else None, self.user_mesh)
+        highest = ranks.max(torch.tensor([_SERIALS[-1]], device="cpu"))
         _SERIALS.append(int(highest) + 1)
         return _SERIALS[-1]
 
@@ -116,19 +115,30 @@ class DataRanks:
             None if backends_of(self.group) == backends_of(None) else dist.get_backend(self.group)
         )
         # A rank uses a label once, so with one member it names the group.
-        with naming_groups(f"shardinit.{label}.{ranks[0]}"):
+        name = f"shardinit.{label}.{ranks[0]}"
+        with naming_groups(name), without_splitting(), inheriting_timeout(self.group):
             group: dist.ProcessGroup = dist.new_group(
                 ranks, backend=backend, use_local_synchronization=True
             )
         return group
 
 
-def device_of(mesh: DeviceMesh) -> torch.device:
-    if mesh.device_type == "cpu":
-        return torch.device("cpu")
-    return torch.device(
-        mesh.device_type, torch.get_device_module(mesh.device_type).current_device()
-    )
+def calling_ranks(group: dist.ProcessGroup | None, mesh: DeviceMesh | None) -> Ranks:
+    """The ranks that make a call with these arguments. With no process group, this one alone."""
+    if group is not None and mesh is not None:
+        raise ValueError("Pass process_group or mesh, not both.")
+    if not dist.is_initialized():
+        return Ranks()
+    if mesh is not None:
+        _check_user_mesh(mesh)
+        return Ranks(tuple(mesh.get_all_groups()))
+    group = dist.group.WORLD if group is None else group
+    if not isinstance(group, dist.ProcessGroup):
+        raise ValueError(
+            f"process_group must be a group that this rank is in, not {group!r}. "
+            "Pass a DeviceMesh as mesh=."
+        )
+    return Ranks((group,))
 
 
 def _check_user_mesh(mesh: DeviceMesh) -> None:

@@ -20,10 +20,11 @@ from torch.utils.module_tracker import ModuleTracker
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from shardinit._torch import flatten, uncompiled
+from shardinit.layout.ranks import rank_device
 from shardinit.model import named_modules, parents
 from shardinit.parallel.blocks import has_forward
 from shardinit.parallel.forwards import Forward, Location, depending_on, reading, wrap_forward
-from shardinit.parallel.mesh import device_of, to_local
+from shardinit.parallel.mesh import to_local
 from shardinit.parallel.owners import Slots, set_parameter
 from shardinit.parallel.selection import is_under
 from shardinit.stream import contiguous_strides
@@ -39,6 +40,7 @@ class _Scope:
     mesh: DeviceMesh
     policy: MixedPrecisionPolicy
     is_ignored: bool
+    uncast: frozenset[Location]  # kept in float32
 
 
 def unshardable(owners: Mapping[Tensor, nn.Module]) -> set[Tensor]:
@@ -61,10 +63,13 @@ def replicate(
     ignored: Collection[str],
     mesh: DeviceMesh,
     policy: MixedPrecisionPolicy,
+    in_float32: Collection[Tensor],
 ) -> set[Tensor]:
     """Replicate the parameters of `slots` over `mesh`, and return those now in their places."""
     parameters = set()
     below: dict[str, list[Location]] = defaultdict(list)
+    kept = [slot for parameter, held in slots.items() if parameter in in_float32 for slot in held]
+    uncast = frozenset(Location(slot.module, slot.path) for slot in kept)
     for parameter, held in slots.items():
         parameters.add(replica := _replica(parameter, mesh))
         set_parameter(held, replica)
@@ -75,7 +80,8 @@ def replicate(
     modules = {module: name for name, module in dict(named_modules(model)).items()}
     for module, name in modules.items():
         if name in below and has_forward(module):
-            scope = _Scope(tuple(below[name]), mesh, policy, name != "" and is_under(name, ignored))
+            is_ignored = name != "" and is_under(name, ignored)
+            scope = _Scope(tuple(below[name]), mesh, policy, is_ignored, uncast)
             wrap_forward(module, _forward, scope)
     return parameters
 
@@ -84,7 +90,7 @@ def _replica(parameter: Tensor, mesh: DeviceMesh) -> Tensor:
     if isinstance(parameter, DTensor):  # the user's tensor parallelism
         return parameter
     if not parameter.is_meta:
-        parameter.data = parameter.data.to(device_of(mesh))
+        parameter.data = parameter.data.to(rank_device(mesh.device_type))
     if not parameter.requires_grad:
         return parameter
     return nn.Parameter(DTensor.from_local(parameter.detach(), mesh, [Replicate()] * mesh.ndim))
@@ -103,7 +109,8 @@ def _forward(scope: _Scope, forward: Forward, /, *args: Any, **kwargs: Any) -> A
         if scope.is_ignored and _keeps_its_dtype(dtype, bool(parameters), [args, kwargs]):
             views |= {tensor: _UNCAST[tensor] for tensor in current.values() if tensor in _UNCAST}
         else:
-            views = {parameter: _cast(view, dtype) for parameter, view in views.items()}
+            kept = {tensor for where, tensor in current.items() if where in scope.uncast}
+            views = {p: view if p in kept else _cast(view, dtype) for p, view in views.items()}
     with reading({where: views[tensor] for where, tensor in current.items() if tensor in views}):
         output = forward(*args, **kwargs)
     return output if link is None else depending_on(link, output)

@@ -1,5 +1,6 @@
 """`shard`: check everything, and only then change the model."""
 
+import dataclasses
 import os
 import warnings
 from collections.abc import Mapping
@@ -7,22 +8,47 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    FSDPModule,
+    MixedPrecisionPolicy,
+    OffloadPolicy,
+    fully_shard,
+)
 
 from shardinit._torch import make_contiguous
+from shardinit._torch.wrapping import wrapping_quickly
 from shardinit.adapters import ADAPTERS
+from shardinit.layout import Ranks
+from shardinit.messages import listed
 from shardinit.model import named_modules, parameter_slots
-from shardinit.parallel.config import ConfigLike, ShardConfig, as_config
+from shardinit.parallel.adapted import with_adapters
+from shardinit.parallel.agreement import check_agreement
+from shardinit.parallel.config import ConfigLike, ShardConfig, as_config, expert_plan, settings
 from shardinit.parallel.experts import check_experts, expert_slots, shard_experts
-from shardinit.parallel.mesh import DataRanks
+from shardinit.parallel.latecomers import check_units
+from shardinit.parallel.mesh import DataRanks, calling_ranks
 from shardinit.parallel.owners import Slots, owner, units_above
+from shardinit.parallel.precision import float32_units, kept_in_float32, uncast
 from shardinit.parallel.replicas import replicate, unshardable
 from shardinit.parallel.selection import Modules, Selection, is_under, select
 from shardinit.parallel.units import inner_options, wrap_units
 
 _Model = TypeVar("_Model", bound=nn.Module)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Parts:
+    """What happens to a model's parameters before its units are wrapped."""
+
+    slots: Slots
+    synced: Slots  # all but those that are sharded already, or are frozen and stay whole
+    whole: Slots
+    experts: Modules
+    in_float32: set[Tensor]
+    float32_units: Modules
 
 
 def shard(
@@ -34,6 +60,8 @@ def shard(
     strict: bool = True,
 ) -> _Model:
     """Apply FSDP2 to `model` in place. No value changes, and no weight is sent.
+
+    The ranks compare their configs and models in five small all-reduces. If one fails, all raise.
 
     Args:
         model: A deferred model, or one that has the same values on every rank.
@@ -49,11 +77,13 @@ def shard(
         `model`.
 
     Raises:
-        ConfigError: If the config is wrong, or does not fit the model or the ranks. The model is
-            then unchanged.
+        ConfigError: If the config is wrong, does not fit the model or the ranks, or differs
+            between ranks. The model is then unchanged.
+        RecordingError: If the ranks differ in the model's parameters, or in their order.
         TypeError: If `model`, `config` or `mesh` has the wrong type.
         ValueError: If `model` is already sharded, is in DDP or is a container with no forward,
-            if both `process_group` and `mesh` are given, or if this rank is not in the one given.
+            if parameters were added to a part that is sharded, if both `process_group` and `mesh`
+            are given, or if this rank is not in the one given.
         RuntimeError: If there is no process group yet.
 
     Example:
@@ -65,12 +95,22 @@ def shard(
         >>> type(model.linear1.weight).__name__
         'DTensor'
     """
-    if not isinstance(config, ShardConfig | Mapping | str | os.PathLike | None):
-        _shard_by_library(model, config, is_placed=process_group is not None or mesh is not None)
+    everyone = calling_ranks(process_group, mesh)
+    with everyone.fail_together():
+        own = None
+        if isinstance(config, ShardConfig | Mapping | str | os.PathLike | None):
+            own = as_config(config, strict=strict)
+        elif process_group is not None or mesh is not None:
+            raise TypeError(
+                "With process_group or mesh, config is a path, a mapping or a ShardConfig, "
+                f"not {type(config).__name__}."
+            )
+    if own is None:
+        _shard_by_library(model, config, everyone)
         return model
-    config = as_config(config, strict=strict)
-    selection, options = prepare(model, config, process_group, mesh, strict=strict)
-    wrap_units(model, selection, config, options)
+    selection, options = prepare(model, own, process_group, mesh, strict=strict)
+    with everyone.fail_together():
+        wrap_units(model, selection, own, options)
     return model
 
 
@@ -86,41 +126,51 @@ def prepare(
 
     Returns the selected modules, and the keyword arguments of `fully_shard` for the units.
     """
-    _check_model(model)
-    selection, slots = (
-        select(model, config, None if strict else warnings.warn),
-        parameter_slots(model),
-    )
-    experts = selection.experts if config.expert_parallel_size > 1 else {}
-    ranks = DataRanks.of(model, process_group, mesh)
-    ranks.check(config)
-    if config.expert_parallel_size > 1:
-        check_experts(experts, slots, config)
-    whole = _kept_whole(model, slots, selection, experts)
+    everyone = calling_ranks(process_group, mesh)
+    with everyone.fail_together():
+        _check_model(model)
+        selection = select(model, config, None if strict else warnings.warn)
+        check_units(model, selection.ignored)
+        ranks = DataRanks.of(model, process_group, mesh)
+        ranks.check(config)
+        parts = _divide(model, selection, config)
+    check_agreement({**settings(config), "device": ranks.device_type}, parts.synced, everyone)
 
     options = _options(config, ranks.dense_mesh(config))
-    for parameter, (slot, *_) in slots.items():
-        if not parameter.is_contiguous():  # FSDP2 refuses those
-            make_contiguous(slot.module, parameter)
-    if whole:
-        options["ignored_params"] = replicate(
-            model, whole, selection.ignored, options["mesh"], options["mp_policy"]
-        )
-    if experts:
-        expert_mesh = ranks.expert_mesh(config)
-        for module in experts.values():
-            shard_experts(module, expert_mesh, inner_options(options))
+    expert_mesh = ranks.expert_mesh(config) if parts.experts else None
+    with everyone.fail_together(), wrapping_quickly():
+        for parameter, (slot, *_) in parts.slots.items():
+            if not parameter.is_contiguous():  # FSDP2 refuses those
+                make_contiguous(slot.module, parameter)
+        if parts.whole:
+            dense_mesh, policy = options["mesh"], options["mp_policy"]
+            options["ignored_params"] = replicate(
+                model, parts.whole, selection.ignored, dense_mesh, policy, parts.in_float32
+            )
+        for module in parts.experts.values():
+            assert expert_mesh is not None
+            shard_experts(module, expert_mesh, inner_options(options), expert_plan(config))
+        for module in reversed(parts.float32_units.values()):  # children first
+            fully_shard(module, **uncast(inner_options(options)))
     return selection, options
 
 
-def _shard_by_library(model: nn.Module, config: object, *, is_placed: bool) -> None:
+def _shard_by_library(model: nn.Module, config: object, everyone: Ranks) -> None:
     """Offer the config to each adapter. A library makes its own meshes, from all ranks."""
-    _check_model(model)
     kind = type(config).__name__
-    if is_placed or not any(adapter.shard(model, config) for adapter in ADAPTERS):
-        other = "With process_group or mesh, config" if is_placed else "config"
-        libraries = "" if is_placed else " (or transformers' DistributedConfig)"
-        raise TypeError(f"{other} is a path, a mapping or a ShardConfig{libraries}, not {kind}.")
+    with everyone.fail_together():
+        _check_model(model)
+        check_units(model)
+    fields = vars(config) if dataclasses.is_dataclass(config) else {}
+    plain = {k: v for k, v in fields.items() if isinstance(v, int | str | dict | list | None)}
+    check_agreement({"kind": kind, **plain}, parameter_slots(model), everyone)
+    with wrapping_quickly():
+        if any(adapter.shard(model, config) for adapter in ADAPTERS):
+            return
+    raise TypeError(
+        "config is a path, a mapping, a ShardConfig or transformers' DistributedConfig, "
+        f"not {kind}."
+    )
 
 
 def _check_model(model: nn.Module) -> None:
@@ -136,17 +186,41 @@ def _check_model(model: nn.Module) -> None:
         raise ValueError(f"A {type(model).__name__} has no forward. Shard each of its modules.")
 
 
-def _kept_whole(model: nn.Module, slots: Slots, selection: Selection, experts: Modules) -> Slots:
+def _divide(model: nn.Module, selection: Selection, config: ShardConfig) -> _Parts:
+    """Raises `ConfigError` for experts that cannot be split. Changes nothing."""
+    slots = parameter_slots(model)
+    experts: Modules = {}
+    if config.expert_parallel_size > 1:
+        experts = with_adapters(model, selection.experts, config)
+        check_experts(experts, slots, config)
     done = {name for name, module in named_modules(model) if isinstance(module, FSDPModule)}
+    fresh = {p: held for p, held in slots.items() if not is_under(held[0].module_name, done)}
     split = {parameter for module in experts.values() for parameter in expert_slots(module)}
-    dense = {p: held for p, held in slots.items() if not is_under(held[0].module_name, done)}
-    dense = {p: held for p, held in dense.items() if p not in split}
     closed = {*selection.ignored, *experts}
+
+    in_float32 = kept_in_float32(model, fresh, config.param_dtype)
+    if cast := sorted(slots[parameter][0].name for parameter in in_float32 & split):
+        warnings.warn(
+            f"The model keeps {listed(cast)} in float32, but experts that are split over ranks "
+            "are cast to param_dtype. Leave it unset, or set expert_parallel_size to 1.",
+            stacklevel=4,
+        )
+    kept = {parameter: slots[parameter] for parameter in in_float32}
+    own_units = float32_units(model, kept, selection, {*closed, *done})
+
+    dense = {
+        p: held
+        for p, held in fresh.items()
+        if p not in split and not is_under(held[0].module_name, own_units)
+    }
     whole = {p for p, held in dense.items() if any(is_under(s.module_name, closed) for s in held)}
+    whole |= in_float32
     units = [*selection.blocks.values(), *selection.aligned.values()]
     chains = units_above(model, dense, units)
     whole |= unshardable({p: owner(chains[p]) for p in dense if p not in whole})
-    return {parameter: held for parameter, held in dense.items() if parameter in whole}
+    whole_slots = {parameter: held for parameter, held in dense.items() if parameter in whole}
+    synced = {p: held for p, held in fresh.items() if p.requires_grad or p not in whole_slots}
+    return _Parts(slots, synced, whole_slots, experts, in_float32, own_units)
 
 
 def _options(config: ShardConfig, mesh: DeviceMesh) -> dict[str, Any]:

@@ -8,15 +8,19 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import Shard
 
 from shardinit._torch import child_dict, parameter_dict
+from shardinit._torch.groups import inheriting_timeout
+from shardinit._torch.wrapping import wrapping_quickly
 from shardinit.model import named_modules, parameter_slots, parents
 from shardinit.parallel.config import ShardConfig
-from shardinit.parallel.experts import even_placement, expert_slots
+from shardinit.parallel.experts import expert_slots
+from shardinit.parallel.latecomers import guard
 from shardinit.parallel.owners import owner, units_above
 from shardinit.parallel.recompute import recompute
 from shardinit.parallel.selection import Modules, Selection, is_under
+from shardinit.parallel.stacked import placement_of_stacks
+from shardinit.parallel.uneven import reduce_unused
 
 Options = Mapping[str, Any]  # the keyword arguments of `fully_shard`
 
@@ -27,16 +31,21 @@ def wrap_units(
     """Recompute, shard and prefetch. `options` names the parameters that stay whole."""
     for module in selection.recomputed.values():
         recompute(module, use_reentrant=config.use_reentrant)
-    options = {**_stacked_placement(selection, config, options), **options}
+    options = {**_stacked_placement(model, selection, config, options), **options}
     units = {module: inner_options(options) for module in selection.aligned.values()}
     units |= dict.fromkeys([*selection.blocks.values(), model], options)
-    whole = set(options.get("ignored_params") or ())
+    units = {m: own for m, own in units.items() if not isinstance(m, FSDPModule)}  # in float32
+    whole, mesh = set(options.get("ignored_params") or ()), options["mesh"]
     lifted = _tied_across_units(model, [*units], whole)
-    for unit in _children_first(model, units):
-        own = lifted.pop(unit, [])
-        ignored = whole.union(*lifted.values())
-        with _holding(unit, own):
-            fully_shard(unit, **{**units[unit], "ignored_params": ignored or None})
+    with wrapping_quickly(), inheriting_timeout(mesh.get_group(mesh.ndim - 1)):
+        for unit in _children_first(model, units):
+            own = lifted.pop(unit, [])
+            ignored = whole.union(*lifted.values())
+            with _holding(unit, own):
+                fully_shard(unit, **{**units[unit], "ignored_params": ignored or None})
+    if mesh.size() > 1:
+        reduce_unused(model, units, selection.experts, whole)
+        guard(model, [module for module in model.modules() if isinstance(module, FSDPModule)])
     _cast_between_units(model, selection.blocks, options.get("mp_policy", MixedPrecisionPolicy()))
     _set_prefetch(model, selection.blocks, config)
 
@@ -51,18 +60,15 @@ def inner_options(options: Options) -> Options:
     }
 
 
-def _stacked_placement(selection: Selection, config: ShardConfig, options: Options) -> Options:
+def _stacked_placement(
+    model: nn.Module, selection: Selection, config: ShardConfig, options: Options
+) -> Options:
     """Without expert parallelism, there may be far more ranks than rows of stacked experts."""
-    is_number = not isinstance(options.get("reshard_after_forward", True), bool)  # needs dim 0
-    if config.expert_parallel_size > 1 or is_number or not selection.experts:
+    if not isinstance(options.get("reshard_after_forward", True), bool):  # a number needs dim 0
         return {}
-    stacked = {id(p) for module in selection.experts.values() for p in expert_slots(module)}
-    ranks = options["mesh"].shape[-1]
-
-    def placement(parameter: nn.Parameter) -> Shard | None:
-        return even_placement(parameter, ranks) if id(parameter) in stacked else None
-
-    return {"shard_placement_fn": placement}
+    experts = selection.experts.values() if config.expert_parallel_size == 1 else ()
+    named = [parameter for module in experts for parameter in expert_slots(module)]
+    return {"shard_placement_fn": placement_of_stacks(model, named, options["mesh"].shape[-1])}
 
 
 def _tied_across_units(

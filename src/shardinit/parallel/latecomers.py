@@ -1,0 +1,105 @@
+"""Refuse trainable parameters that were put into a unit after it was sharded, such as adapters.
+
+FSDP2 does not know them, so nothing averages their gradients, and each rank trains its own copy.
+"""
+
+import functools
+import warnings
+import weakref
+from collections.abc import Collection, Iterable
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import FSDPModule
+
+from shardinit._torch import child_dict, fsdp_shards, parameter_dict, uncompiled
+from shardinit.messages import listed
+from shardinit.model import Slot, named_modules, registered_slots
+from shardinit.parallel.selection import is_under
+
+# For each module of a model that we sharded, the parameters that it had then.
+_KNOWN: weakref.WeakKeyDictionary[nn.Module, Collection[str]] = weakref.WeakKeyDictionary()
+_ADVICE = (
+    "Nothing averages their gradients, so the ranks would drift apart. Add them before shard, as "
+    "in defer(lambda: get_peft_model(build(), config)), or freeze them."
+)
+
+
+def guard(model: nn.Module, units: Iterable[nn.Module]) -> None:
+    """Make each unit look for new parameters in every forward that has gradients."""
+    fresh = [unit for unit in units if unit not in _KNOWN]
+    for module in model.modules():
+        _KNOWN.setdefault(module, frozenset(parameter_dict(module)))
+    for unit in fresh:
+        unit.register_forward_pre_hook(functools.partial(_check_unit, model), prepend=True)
+
+
+def check_units(model: nn.Module, ignored: Collection[str] = ()) -> None:
+    """Raise if a unit that `shard` made has new parameters. Of a user's own unit, only warn."""
+    units = {name: m for name, m in named_modules(model) if isinstance(m, FSDPModule)}
+    if not units:
+        return
+    ours = {name for name, unit in units.items() if unit in _KNOWN}
+    loose = [slot for slot in _loose(model) if is_under(slot.module_name, units)]
+    if late := [slot.name for slot in loose if is_under(slot.module_name, ours)]:
+        raise ValueError(
+            f"Trainable parameters were added to modules that are already sharded: "
+            f"{listed(late)}. {_ADVICE}"
+        )
+    if left := [slot.name for slot in loose if not is_under(slot.module_name, ignored)]:
+        warnings.warn(
+            "Modules that are already sharded hold trainable parameters that FSDP2 does not "
+            f"manage: {listed(left)}. {_ADVICE}",
+            stacklevel=4,
+        )
+
+
+def _loose(model: nn.Module) -> list[Slot]:
+    """Plain trainable parameters that are new to us, and that neither FSDP2 nor DDP manages."""
+    managed = fsdp_shards(model)
+    in_ddp = {
+        name
+        for name, module in named_modules(model)
+        if isinstance(module, nn.parallel.DistributedDataParallel)
+    }
+    return [
+        slot
+        for slot in registered_slots(model)
+        if _is_new(slot.module, slot.path, slot.tensor)
+        and id(slot.tensor) not in managed
+        and not is_under(slot.module_name, in_ddp)
+    ]
+
+
+def _is_new(module: nn.Module, path: str, tensor: torch.Tensor | None) -> bool:
+    is_trained = type(tensor) is nn.Parameter and tensor.requires_grad
+    return is_trained and path not in _KNOWN.get(module, ())
+
+
+@uncompiled
+def _check_unit(model: nn.Module, unit: nn.Module, args: object) -> None:
+    if torch.is_grad_enabled() and _has_new(unit):
+        check_units(model)
+        _remember_trained(model)
+
+
+def _has_new(unit: nn.Module) -> bool:
+    """Runs in every step, so it is quick, and leaves the units inside to their own hooks."""
+    waiting, seen = [unit], {id(unit)}
+    while waiting:
+        module = waiting.pop()
+        for path, parameter in parameter_dict(module).items():
+            if _is_new(module, path, parameter):
+                return True
+        for child in child_dict(module).values():
+            if child is not None and id(child) not in seen and not isinstance(child, FSDPModule):
+                seen.add(id(child))
+                waiting.append(child)
+    return False
+
+
+def _remember_trained(model: nn.Module) -> None:
+    """They passed the check. Frozen ones stay new, since they may be unfrozen."""
+    for slot in registered_slots(model):
+        if _is_new(slot.module, slot.path, slot.tensor):
+            _KNOWN[slot.module] = {*_KNOWN.get(slot.module, ()), slot.path}

@@ -1,0 +1,82 @@
+"""Our patches to `fully_shard` and to new groups give torch's results, and are gone afterwards."""
+
+import itertools
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed import distributed_c10d
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp._fully_shard import _fsdp_param
+
+from shardinit._torch.groups import inheriting_timeout, timeout_of, without_splitting
+from shardinit._torch.wrapping import LazyChunks, wrapping_quickly
+from tests.support.ranks import fake_rank, run_ranks
+
+
+def test_lazy_chunks_are_torchs():
+    for rows, count, dim in itertools.product(range(10), range(1, 7), (0, 1)):
+        tensor = torch.arange(rows * 3.0).view(rows, 3).movedim(0, dim)
+        lazy = LazyChunks(tensor, count, dim)
+        for index, chunk in enumerate(_fsdp_param._chunk_with_empty(tensor, count, dim)):
+            assert torch.equal(lazy[index], chunk)
+
+
+def _cuts(monkeypatch):
+    """How often `fully_shard` cuts a tensor into all its chunks, and the shard that it makes."""
+    calls, chunk = [], torch.chunk
+    with monkeypatch.context() as patch, fake_rank(2, 4), wrapping_quickly():
+        patch.setattr(torch, "chunk", lambda *args, **kw: calls.append(1) or chunk(*args, **kw))
+        layer = nn.Linear(1, 5, bias=False)
+        layer.weight.data = torch.arange(5.0)[:, None]
+        fully_shard(layer, mesh=init_device_mesh("cpu", (4,)))
+        return len(calls), layer.weight.to_local().tolist()
+
+
+def test_the_patch_lasts_for_the_block_and_gives_way_on_an_unchecked_torch(monkeypatch):
+    before = _fsdp_param._chunk_with_empty
+    assert _cuts(monkeypatch) == (0, [[4]])
+    assert _fsdp_param._chunk_with_empty is before
+    monkeypatch.setattr(torch, "__version__", "2.99.0")
+    assert _cuts(monkeypatch) == (2, [[4]])
+
+
+def test_units_share_the_groups_that_they_reshard_over():
+    with fake_rank(2, 4), wrapping_quickly():
+        mesh, counts = init_device_mesh("cpu", (4,)), []
+        for _ in range(3):
+            fully_shard(nn.Linear(4, 4), mesh=mesh, reshard_after_forward=2)
+            counts.append(dist.get_pg_count())
+    assert len(set(counts)) == 1
+
+
+class _Asked(Exception):
+    pass
+
+
+def _new_groups():
+    patient = dist.new_group(timeout=timedelta(hours=7))
+    with inheriting_timeout(patient):
+        heir = dist.new_group()
+    timeouts = timeout_of(heir), timeout_of(dist.new_group())
+
+    def ask(*args):
+        raise _Asked
+
+    # Only NCCL can split, so all that shows here is whether torch looks for a communicator.
+    distributed_c10d._get_split_source = ask
+    dist.group.WORLD.bound_device_id = torch.device("cuda", 0)
+    others = [1 - dist.get_rank()]
+    with pytest.raises(_Asked):
+        dist.new_group(others)
+    with without_splitting():
+        assert dist.new_group(others) == dist.GroupMember.NON_GROUP_MEMBER
+    dist.group.WORLD.bound_device_id = None
+    return timeouts
+
+
+def test_new_groups_inherit_a_timeout_and_need_not_split():
+    assert run_ranks(2, _new_groups) == [(timedelta(hours=7), dist.default_pg_timeout)] * 2

@@ -1,0 +1,96 @@
+"""Parameters that a model's class keeps in float32 are not cast to `param_dtype`."""
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.distributed.tensor import Replicate, Shard
+
+import shardinit
+from shardinit.adapters import ADAPTERS, Adapter
+from shardinit.parallel import precision
+from tests.parallel import models
+from tests.parallel.training import batch
+from tests.support.bits import whole
+from tests.support.ranks import fake_rank, run_ranks
+
+KEPT = ("gate", "decay", "head", "tower")
+CONFIGS = {
+    "plain": {},
+    "aligned": {"align_fsdp_param_groups": True, "recompute_modules": "layers.{*}"},
+    "ignored": {"ignored_modules": "layers.0"},
+}
+
+
+class Keeping(Adapter):
+    def kept_in_float32(self, model, dtype):
+        return [name for name, _ in model.named_parameters() if set(name.split(".")) & {*KEPT}]
+
+
+class Layer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.gate = nn.Linear(8, 8), nn.Linear(8, 2)
+        self.decay = nn.Parameter(torch.rand(8))
+
+    def forward(self, x):
+        scores = self.gate(x.float()).softmax(-1)  # fails with a weight in bfloat16
+        return self.up(x) * (scores[..., :1] * (self.decay @ x.float().mT)[..., None]).to(x.dtype)
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Embedding(models.VOCAB, 8)
+        self.layers = nn.ModuleList([Layer(), Layer()])
+        self.tower = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
+        self.head = nn.Linear(8, models.VOCAB)
+
+    def forward(self, tokens):
+        x = self.embed(tokens)
+        for layer in self.layers:
+            x = layer(x)
+        return F.cross_entropy(self.head(self.tower(x.float())).flatten(0, 1), tokens.flatten())
+
+
+def _gradients(config):
+    model = shardinit.shard(shardinit.defer(Model), config | {"param_dtype": "bf16"})
+    shardinit.materialize(model, seed=0)
+    model(batch(0, dist.get_rank(), 2)).backward()
+    return {n: (whole(p.grad), p.placements) for n, p in model.named_parameters()}
+
+
+def _on_two_ranks():
+    ADAPTERS.append(Keeping())
+    precision.MIN_UNIT_NUMEL = 200  # only the head is large
+    return {name: _gradients(config | {"reduce_dtype": "fp32"}) for name, config in CONFIGS.items()}
+
+
+def test_gradients_are_those_of_a_model_in_two_dtypes():
+    model = shardinit.defer(Model)
+    shardinit.materialize(model, seed=0)
+    for module in (model.embed, *(layer.up for layer in model.layers)):
+        module.bfloat16()
+    halves = [torch.autograd.grad(model(batch(0, r, 2)), model.parameters()) for r in range(2)]
+    names = [name for name, _ in model.named_parameters()]
+    expected = {n: (a.float() + b.float()) / 2 for n, a, b in zip(names, *halves, strict=True)}
+    for name, seen in run_ranks(2, _on_two_ranks)[0].items():
+        torch.testing.assert_close({n: grad for n, (grad, _) in seen.items()}, expected)
+        assert seen["head.weight"][1] == seen["tower.0.weight"][1] == (Shard(0),)
+        assert seen["layers.1.decay"][1] == (Replicate(),)
+        assert seen["layers.1.gate.weight"][1] == (Shard(0) if name == "aligned" else Replicate(),)
+
+
+def test_split_experts_that_should_be_kept_give_a_warning():
+    class Greedy(Adapter):
+        def kept_in_float32(self, model, dtype):
+            return ["layers.0.experts.up"]
+
+    config = {"param_dtype": "bf16", "moe_modules": "Stacked", "expert_parallel_size": 2}
+    ADAPTERS.append(adapter := Greedy())
+    try:
+        with fake_rank(0, 2), pytest.warns(UserWarning, match=r"keeps layers\.0\.experts\.up in"):
+            shardinit.shard(models.Toy(models.Stacked), config)
+    finally:
+        ADAPTERS.remove(adapter)
