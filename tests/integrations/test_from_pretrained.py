@@ -142,6 +142,28 @@ def test_set_up_code_gives_what_it_gives_in_one_process(root):
     assert_none_failed(run_ranks(2, failures, check, list(SET_UPS), root))
 
 
+def test_new_rows_of_a_large_table_have_the_mean_and_covariance_of_the_old(tmp_path):
+    model = transformers.LlamaForCausalLM(
+        transformers.LlamaConfig(**SMALL | {"vocab_size": 70_000})
+    )
+    with torch.no_grad():
+        for table in (model.model.embed_tokens.weight, model.lm_head.weight):
+            table.copy_(torch.randn(70_000, 16) @ torch.randn(16, 16) * 1000 + torch.randn(16))
+    model.save_pretrained(tmp_path)
+
+    def set_up():
+        model = Causal.from_pretrained(tmp_path)
+        model.resize_token_embeddings(80_000)
+        return model
+
+    shardinit.materialize(ours := shardinit.defer(set_up), seed=0, max_scratch_bytes=2**22)
+    for name in ("model.embed_tokens.weight", "lm_head.weight"):
+        old, new = ours.get_parameter(name).detach().double().split(70_000)
+        assert torch.equal(old, model.get_parameter(name))
+        torch.testing.assert_close(new.mean(0), old.mean(0), rtol=0, atol=0.01)
+        assert (new.T.cov() * 1e9 - old.T.cov()).norm() < 0.1 * old.T.cov().norm()
+
+
 def loaded_with_rank_0_alone_told_to_read(folder):
     os.environ |= {"ACCELERATE_USE_FSDP": "true", "FSDP_CPU_RAM_EFFICIENT_LOADING": "true"}
     os.environ["LOCAL_RANK"] = str(torch.distributed.get_rank())

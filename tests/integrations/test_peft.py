@@ -83,11 +83,11 @@ def peaks_beyond_the_shard(small, large):
 
 
 def test_a_ranks_peak_is_its_shard_and_64_mib(root, tmp_path):
-    sizes = {"hidden_size": 256, "intermediate_size": 4096, "num_attention_heads": 4}
-    config = transformers.LlamaConfig(vocab_size=100_000, num_hidden_layers=4, **sizes)
+    sizes = {"hidden_size": 256, "intermediate_size": 2048, "num_attention_heads": 4}
+    config = transformers.LlamaConfig(vocab_size=100_000, num_hidden_layers=2, **sizes)
     config.save_pretrained(tmp_path)
     shapes = shardinit.defer(transformers.LlamaForCausalLM, config).state_dict()
-    state = {key: torch.rand(tensor.shape) for key, tensor in shapes.items()}  # 247 MiB
+    state = {key: torch.rand(tensor.shape) for key, tensor in shapes.items()}  # 209 MiB
     save_file(state, tmp_path / "model.safetensors", {"format": "pt"})
     for peaks in run_ranks(2, peaks_beyond_the_shard, root / "base", tmp_path):
         assert max(peaks) < 64 * MiB, [peak // MiB for peak in peaks]

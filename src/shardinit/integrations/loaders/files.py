@@ -76,7 +76,7 @@ def _load_file(original: Loader, /, filename: Any, device: Any = "cpu", **option
 
 def _storage_address(original: Loader, /, tensor: Tensor) -> int:
     """`load_model` finds ties by this address, which is 0 for every meta storage."""
-    return int(original(tensor)) or id(tensor.untyped_storage())
+    return tensor.data_ptr() - int(tensor.storage_offset()) * tensor.itemsize
 
 
 def _torch_load(

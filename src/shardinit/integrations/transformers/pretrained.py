@@ -19,6 +19,7 @@ from shardinit.integrations.loaders import (
     refuse_options,
     without_threads,
 )
+from shardinit.integrations.transformers.resizing import summing_in_blocks
 from shardinit.integrations.transformers.versions import why_too_old
 from shardinit.recipe import Recipe, saved_in
 from shardinit.recording import view_of
@@ -43,6 +44,8 @@ def deferring_loads(library: Any) -> Iterator[None]:
         gates.enter_context(gate(library.is_deepspeed_zero3_enabled, lambda original: False))
         if why_too_old() is None:
             gates.enter_context(gate(model_class._load_pretrained_model, _load_files))
+            resizing = model_class._init_added_embeddings_weights_with_mean
+            gates.enter_context(gate(resizing, summing_in_blocks))
         yield
 
 
