@@ -315,9 +315,11 @@ def test_the_advice_for_a_tied_model_with_its_own_head_keeps_the_head(root):
     assert torch.equal(model.shared.weight, saved["shared.weight"])
 
 
+@pytest.mark.integration
 def test_the_guides_models_train(tmp_path):
     need_from_hub(SMOL)
-    pretrained, _, scratch = run_page("docs/guides/transformers.md", tmp_path)
+    pretrained, scratch = run_page("docs/guides/transformers.md", tmp_path)
     for printed in (pretrained, scratch):
         first, second, third = map(float, re.findall(r"loss (\d+\.\d+)\n", printed)[-3:])
         assert first > second > third
+    assert "score.weight" in pretrained

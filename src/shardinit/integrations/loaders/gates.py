@@ -5,13 +5,13 @@ import inspect
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from importlib.machinery import SourceFileLoader
 from types import FunctionType, ModuleType
 from typing import Any, NoReturn
 
-from shardinit._torch import is_mode_active
-from shardinit._torch.patching import patched, rerouted
+from shardinit._torch import is_mode_active, patched
+from shardinit._torch.patching import rerouted
 from shardinit.recording import current_recording
 from shardinit.recording.dispatch_mode import Recorder
 
@@ -23,19 +23,20 @@ NO_QUANTISER = "Load weights that are not quantised, and quantise the model afte
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.patched: set[str] = set()  # a recording inside another one needs no patches of its own
+        self.patched: set[str] = set()  # a block inside another one needs no patches of its own
         self.awaited: dict[str, Callable[[ModuleType], object]] = {}
 
 
 _THREAD = _Thread()
 
 
-@contextmanager
-def once_imported(name: str, patch: Patch) -> Iterator[None]:
+def once_imported(name: str, patch: Patch) -> AbstractContextManager[object]:
     """Enter `patch(module)` now, or when the block imports the module `name`."""
-    if name in _THREAD.patched:
-        yield
-        return
+    return nullcontext() if name in _THREAD.patched else _once_imported(name, patch)
+
+
+@contextmanager
+def _once_imported(name: str, patch: Patch) -> Iterator[None]:
     with ExitStack() as stack:
         _THREAD.patched.add(name)
         stack.callback(_THREAD.patched.remove, name)
