@@ -144,8 +144,10 @@ def test_wrappers_are_told_from_plain_subclasses():
 def test_versions_count_writes_through_views_but_not_through_data():
     x = torch.ones(2)
     x[0].zero_()
-    _torch.own_data(x).zero_()
+    x.data.zero_()
     assert _torch.version(x) == 1
+    _torch.reset_versions([x[1]])
+    assert _torch.version(x) == 0
 
 
 def test_a_plain_copy_is_a_leaf_of_the_same_class():
@@ -218,23 +220,46 @@ def test_an_initialiser_is_replaced_through_earlier_references():
         assert earlier(torch.empty(2, 2)) == "ours"
 
 
-def test_the_edit_guard_sees_what_torch_hides_and_then_leaves():
-    program = """if True:
-        import torch
-        from torch import nn
-        from shardinit import _torch
+class _Watcher(_torch.Watched):
+    __slots__ = ()
 
-        weight, assigned = nn.Parameter(torch.empty(2, 2, device="meta")), []
-        with _torch.watch_edits(lambda _, name, tensor: assigned.append(name), lambda _: True):
-            nn.BatchNorm1d(1)
-            weight.data.zero_()
-            assert _torch.version(weight) == 1
-            nn.init.orthogonal_(weight)
-            assert _torch.version(weight) > 1
-        assert {"weight", "running_mean"} <= set(assigned)
-        assert "data" not in vars(nn.Parameter)
-    """
-    subprocess.run([sys.executable, "-c", program], check=True)
+    def on_skipped_write(self):
+        self.was_skipped = True
+
+
+@pytest.mark.parametrize("name", ["trunc_normal_", "orthogonal_", "sparse_", "dirac_"])
+def test_a_watched_tensor_hears_of_the_initialisers_that_skip_it(name):
+    weight = nn.Parameter(torch.empty([2] * (3 if name == "dirac_" else 2), device="meta"))
+    _torch.watch(weight, _Watcher)
+    getattr(nn.init, name)(weight, *[0.5] * (name == "sparse_"))
+    assert weight.was_skipped
+
+
+def test_a_watched_tensor_makes_true_parameters():
+    class Tagged(nn.Parameter):
+        pass
+
+    for data in torch.ones(1), nn.Parameter(torch.ones(1)):
+        _torch.watch(data, _Watcher)
+        for kind in nn.Parameter, Tagged:
+            _torch.unwatch(parameter := kind(data))
+            assert (type(parameter), vars(parameter)) == (kind, {})
+
+
+def test_observed_slots_see_what_hooks_miss():
+    norm, seen = nn.BatchNorm1d(1), []
+    _torch.observe_slots(norm, lambda name, old, new: seen.append(name))
+    norm.to_empty(device="meta")
+    _torch.observe_slots(norm, None)
+    norm.to_empty(device="cpu")
+    assert seen == list(norm.state_dict())
+
+
+def test_a_forward_can_be_told():
+    layer, seen = nn.Identity(), []
+    layer.register_forward_hook(lambda *_: seen.append(_torch.in_forward()))
+    layer(None)
+    assert (seen, _torch.in_forward()) == ([True], False)
 
 
 def test_containers_are_flattened_and_rebuilt():

@@ -1,6 +1,8 @@
 """What users do to a model between `defer` and `materialize`."""
 
 import copy
+import functools
+import gc
 import itertools
 import pickle
 
@@ -9,6 +11,7 @@ import torch
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor, init_device_mesh
 from torch.nn.utils import parametrizations
 
 import shardinit
@@ -103,23 +106,66 @@ def _meta(*shape):
     return torch.empty(shape, device="meta")
 
 
-LOST = {
+def _set_data(tensor, compute):
+    tensor.data = compute(tensor.data)
+
+
+def _load_by_hand(model):
+    for value in model.state_dict().values():
+        value.data.copy_(torch.arange(value.numel()).view(value.shape))
+
+
+APPLIED = {
     "init": lambda m: nn.init.zeros_(m.head.weight),
+    "slice": lambda m: m.head.weight.detach()[0].fill_(1),
+    "data_of_a_view": lambda m: torch.narrow(m.head.weight, 1, 2, 2).data.zero_(),
+    "index": lambda m: m.head.weight.data.__setitem__([1, 4], 3),
+    "inplace": lambda m: nn.functional.relu(m.head.weight.data, True),
+    "scale": lambda m: m.head.weight.detach().mul_(2),
+    "foreach": lambda m: torch._foreach_mul_([p.data for p in m.parameters()], 2),
+    "out": lambda m: torch.neg(m.embed.weight.data, out=m.head.weight.data),
+    "copy": lambda m: m.head.weight.data.copy_(m.embed.weight),
+    "derived": lambda m: setattr(m.head, "weight", nn.Parameter(m.head.weight * 2)),
+    "wrapped_again": lambda m: setattr(m.head, "weight", nn.Parameter(m.embed.weight)),
+    "transposed": lambda m: _set_data(m.head.weight, torch.t),
+    "scale_and_cast": lambda m: _set_data(m.head.weight, lambda w: (w * 0.5).bfloat16()),
+    "values": lambda m: _set_data(m.head.weight, lambda w: torch.eye(11, 6)),
+    "apply": lambda m: m.head._apply(torch.neg),
+    "tie_in_the_dict": lambda m: m.head._parameters.update(weight=m.embed.weight),
+    "parametrized": lambda m: parametrizations.weight_norm(m.head),
+    "write_then_cast": lambda m: (nn.init.ones_(m.head.weight), m.half()),
+    "loader": _load_by_hand,
+    "load_state_dict": lambda m: m.load_state_dict(materialized(Net, seed=1).state_dict()),
+    "overwritten_draw": lambda m: m.head.weight.data.normal_().fill_(2),
+}
+LOST = {
+    "init": lambda m: nn.init.xavier_normal_(m.head.weight),
     "init_of_data": lambda m: m.head.weight.data.normal_(std=0.01),
+    "init_of_a_view": lambda m: m.state_dict()["head.weight"][0].data.uniform_(),
+    "noise": lambda m: m.head.weight.data.add_(torch.randn_like(m.head.weight)),
     "trunc_normal": lambda m: nn.init.trunc_normal_(m.head.weight.data),
     "orthogonal": lambda m: nn.init.orthogonal_(tensor=m.head.weight),
     "sparse": lambda m: nn.init.sparse_(m.head.weight, 0.5),
     "through_a_closure": lambda m: shardinit.defer(lambda: (m.head.weight.data.zero_(), Net())),
-    "slice": lambda m: m.head.weight.detach()[0].fill_(1),
-    "scale": lambda m: m.head.weight.detach().mul_(2),
     "parameter": lambda m: setattr(m.head, "weight", nn.Parameter(_meta(11, 6))),
-    "derived": lambda m: setattr(m.head, "weight", nn.Parameter(m.head.weight * 2)),
     "data": lambda m: setattr(m.head.weight, "data", _meta(11, 6)),
-    "transposed": lambda m: setattr(m.head.weight, "data", m.head.weight.data.t()),
+    "data_of_another_dtype": lambda m: setattr(m.head.weight, "data", _meta(11, 6).half()),
+    "copy_of_nothing": lambda m: m.head.weight.data.copy_(_meta(11, 6)),
     "module": lambda m: setattr(m, "head", nn.Linear(6, 2, bias=False, device="meta")),
-    "parametrized": lambda m: parametrizations.weight_norm(m.head),
-    "write_then_cast": lambda m: (nn.init.ones_(m.head.weight), m.half()),
+    "unannounced": lambda m: nn.functional.embedding(_meta(2).long(), m.head.weight, max_norm=1.0),
+    "write_then_cast": lambda m: (nn.init.normal_(m.head.weight), m.half()),
 }
+
+
+@pytest.mark.parametrize("then", [lambda model: model, copy.deepcopy], ids=["as_is", "copied"])
+@pytest.mark.parametrize("name", APPLIED)
+def test_a_write_outside_defer_is_applied(name, then):
+    model, eager = shardinit.defer(Net), materialized(Net)
+    APPLIED[name](model), APPLIED[name](eager)
+    model = then(model)
+    shardinit.materialize(model, seed=0)
+    assert _state(model) == _state(eager)
+    assert [type(p) for p in model.parameters()] == [type(p) for p in eager.parameters()]
 
 
 @pytest.mark.parametrize("then", [lambda model: model, copy.deepcopy], ids=["as_is", "copied"])
@@ -149,15 +195,79 @@ def _torch_as_it_stands():
 
 
 def _watches_only_while_a_model_is_deferred():
+    nn.init.trunc_normal_ = torch.no_grad()(nn.init.trunc_normal_)
     before = _torch_as_it_stands()
     model = shardinit.defer(llama)
     assert _torch_as_it_stands() != before
     shardinit.materialize(model, seed=0)
     assert _torch_as_it_stands() == before
+    shardinit.defer(Net)
+    gc.collect()
+    assert _torch_as_it_stands() == before
 
 
 def test_torch_is_as_it_was_once_no_model_is_deferred():
     run_alone(_watches_only_while_a_model_is_deferred)
+
+
+TOO_EARLY = {
+    "forward": lambda m: m(torch.zeros(1, 2, dtype=torch.long)),
+    "to_cuda": lambda m: m.to("cuda"),
+    "cuda": lambda m: m.cuda(),
+    "to_cpu": lambda m: m.to(device="cpu", dtype=torch.half),
+    "item": lambda m: m.lm_head.weight.sum().item(),
+    "branch": lambda m: bool(m.lm_head.weight.any()),
+    "copy_out": lambda m: torch.empty(()).copy_(m.lm_head.weight[0, 0]),
+    "save_pretrained": lambda m: m.save_pretrained("saved"),
+}
+
+
+@pytest.mark.parametrize("name", TOO_EARLY)
+def test_using_a_deferred_model_says_to_materialize_it(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = shardinit.defer(llama)
+    with pytest.raises(shardinit.UninitializedError, match=r"still deferred.*materialize"):
+        TOO_EARLY[name](model)
+    shardinit.materialize(model, seed=0)
+    assert model_bytes(model) == model_bytes(materialized(llama))
+
+
+def test_a_deferred_model_can_be_traced_on_meta_inputs():
+    model = shardinit.defer(lambda: nn.Sequential(nn.Linear(2, 3), nn.LayerNorm(3)))
+    assert model(_meta(5, 2)).shape == (5, 3)
+    assert len(torch.export.export(model, (_meta(5, 2),)).state_dict) == 4
+    shardinit.materialize(model, seed=0)
+    assert model[1].weight.tolist() == [1, 1, 1]
+
+
+def _steps(optimiser, model):
+    for _ in range(2):
+        sum(parameter.square().sum() for parameter in model.parameters()).backward()
+        optimiser.step()
+    return _state(model)
+
+
+_ADAGRAD = functools.partial(torch.optim.Adagrad, initial_accumulator_value=0.5)
+
+
+@pytest.mark.parametrize("make", [torch.optim.AdamW, _ADAGRAD])
+def test_an_optimiser_may_be_built_before_materialize(make):
+    model, eager = shardinit.defer(Net), materialized(Net)
+    optimiser = make(model.parameters())
+    shardinit.materialize(model, seed=0)
+    assert _steps(optimiser, model) == _steps(make(eager.parameters()), eager)
+
+
+def test_a_parameter_keeps_its_own_class():
+    class Tagged(nn.Parameter):
+        def doubled(self):
+            return 2 * self
+
+    model = shardinit.defer(lambda: nn.ParameterList([Tagged(torch.ones(2))]))
+    assert isinstance(model[0], Tagged)
+    model[0].data.copy_(model[0].doubled())
+    shardinit.materialize(model)
+    assert (type(model[0]), model[0].tolist()) == (Tagged, [2, 2])
 
 
 def test_to_empty_raises():
@@ -241,6 +351,13 @@ def test_a_failed_edit_leaves_no_stale_recipe():
         shardinit.materialize(model, seed=0)
 
 
+def _shard_of_other_values(model):
+    mesh = init_device_mesh("cpu", (2,))
+    model.head.weight = nn.Parameter(
+        distribute_tensor(model.head.weight.data * 2, mesh, [Shard(1)])
+    )
+
+
 def _edits_around_sharding():
     def sharded(model):
         for layer in model.layers:
@@ -264,14 +381,25 @@ def _edits_around_sharding():
         found[name] = _state(model)
     for first, second in [
         *itertools.permutations([LOST["init"], sharded]),
-        *itertools.permutations([lambda m: m.head.weight.data.zero_(), sharded]),
+        *itertools.permutations([LOST["init_of_data"], sharded]),
         (sharded, LOST["trunc_normal"]),
-        (sharded, lambda m: setattr(m.head.weight, "data", m.head.weight.data * 0)),
+        (sharded, lambda m: m.head.weight.to_local().data.zero_()),
+        (_shard_of_other_values, lambda m: m),
     ]:
         model = shardinit.defer(Net)
         first(model), second(model)
         with pytest.raises(RecordingError, match=r"head\.weight"):
             shardinit.materialize(model, seed=0)
+    model = sharded(shardinit.defer(Net))
+    optimiser = _ADAGRAD(model.parameters())
+    with pytest.raises(shardinit.UninitializedError, match=r"forward.*still deferred"):
+        model(torch.zeros(1, 2, dtype=torch.long))
+    shardinit.materialize(model, seed=0)
+    assert all(type(parameter) is DTensor for parameter in model.parameters())
+    for parameter in model.parameters():
+        parameter.grad = 2 * parameter.detach()
+    optimiser.step()
+    found["adagrad"] = _state(model)
     for replace in [
         lambda m: setattr(m, "head", nn.Linear(6, 2)),
         lambda m: parametrizations.weight_norm(m.head),
@@ -285,5 +413,9 @@ def test_edits_hold_before_and_after_sharding():
     found = run_ranks(2, _edits_around_sharding)[1]
     for name in ("cast", "tie", "wrap"):
         assert found[name] == _state(HARMLESS[name](materialized(Net)))
+    eager = materialized(Net)
+    sum(parameter.square().sum() for parameter in eager.parameters()).backward()
+    _ADAGRAD(eager.parameters()).step()
+    assert found["adagrad"] == _state(eager)
     assert found["cast_after"] == found["cast"]
     assert found["edit"] == found["edit_after"] == _state(materialized(lambda: _adapt(Net())))

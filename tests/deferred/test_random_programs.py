@@ -9,6 +9,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import shardinit
+from shardinit.deferred.values import recipe_for
 from shardinit.layout import Piece
 from shardinit.recipe import replay, replay_, replay_rows, tables
 from shardinit.recipe.coverage import unwritten_parts
@@ -59,7 +60,7 @@ def test_holes_are_where_garbage_would_end_up(seeds):
         garbage = run_program(seed, start=lambda shape: torch.full(shape, math.nan))
         for entry, expected in zip(model._shardinit_recipes.values(), garbage, strict=True):
             found = torch.zeros(expected.shape, dtype=torch.bool)
-            for hole in unwritten_parts(entry.recipe.view):
+            for hole in unwritten_parts(recipe_for(entry).view):
                 hole.region.view_of(found).fill_(True)
             if entry.recipe.view.traits.calls:  # a step that runs whole spreads its holes
                 assert found[expected.isnan()].all(), seed

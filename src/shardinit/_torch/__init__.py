@@ -21,7 +21,19 @@ from shardinit._torch.distributed import (
     placed_like,
     shard_order,
 )
-from shardinit._torch.edit_guard import intercept_apply, own_data, watch_edits
+from shardinit._torch.edit_guard import (
+    Watched,
+    in_forward,
+    intercept_apply,
+    is_initialiser,
+    no_subclass_functions,
+    observe_slots,
+    reset_versions,
+    unwatch,
+    unwatched,
+    watch,
+    with_subclass_functions,
+)
 from shardinit._torch.fsdp import FsdpShard, fsdp_shards
 from shardinit._torch.modes import (
     EagerDispatchMode,

@@ -1,51 +1,176 @@
-"""The patches that last while a model is deferred, so that edits to it do not go unseen."""
+"""What it takes to watch one tensor or one module, and to leave the rest of torch alone.
 
+A watched tensor is the same object with another class: a subclass of its own, of the same name.
+"""
+
+import contextlib
 import functools
-from collections.abc import Callable
-from contextlib import ExitStack
-from typing import Any
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from types import FrameType
+from typing import Any, ClassVar
 
+import torch
 from torch import Tensor, nn
-from torch.autograd.graph import increment_version
-from torch.distributed.tensor import DTensor
-from torch.nn.modules import module as hooks
 
-from shardinit._torch.patching import observed
-
-_DATA = vars(Tensor.__base__)["data"]
-_SKIP_META = [
-    getattr(nn.init, name) for name in ("trunc_normal_", "orthogonal_", "sparse_", "dirac_")
-]
+_NEW_PARAMETER = nn.Parameter.__new__.__code__
+_CALL_MODULE = nn.Module._call_impl.__code__
+_IS_META = vars(Tensor.__base__)["is_meta"]
+_DEVICE = vars(Tensor.__base__)["device"]
 
 
-def watch_edits(
-    on_assignment: Callable[[nn.Module, str, Tensor | None], None],
-    is_watched: Callable[[Tensor], bool],
-) -> ExitStack:
-    """Until closed, report new parameters and buffers, and count writes that torch does not.
+class Watched:
+    """Goes before a tensor's own class. A subclass adds `__torch_function__` and the two events."""
 
-    Torch gives `.data` a version counter of its own, which hides `weight.data.normal_()`.
-    On watched tensors it therefore gives `detach()`, which differs only in sharing the counter.
-    Four initialisers return at once for a meta tensor, so their calls are counted as writes.
+    __slots__ = ()
+    own_class: ClassVar[type[Tensor]]
+    watcher: ClassVar[type["Watched"]]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        return cls.own_class(*args, **kwargs)  # libraries write `type(parameter)(data)`
+
+    def on_skipped_write(self) -> None:
+        """An initialiser of torch's is about to return at once, because this is a meta tensor."""
+
+    def on_forward_in_fsdp(self) -> None:
+        """FSDP2 is about to raise that this is a meta tensor, and to advise `to_empty`."""
+
+    @property
+    def is_meta(self) -> bool:
+        is_meta: bool = _IS_META.__get__(self)
+        caller = sys._getframe(1)
+        if is_meta and is_initialiser(caller):
+            self.on_skipped_write()
+        # `load_state_dict` would warn that its copy does nothing.
+        return is_meta and caller.f_code is not _LOAD_STATE
+
+    @property
+    def device(self) -> torch.device:
+        device: torch.device = _DEVICE.__get__(self)
+        if "_validate_no_meta_params" in sys._getframe(1).f_code.co_qualname:
+            self.on_forward_in_fsdp()
+        return device
+
+    # Given a subclass, `Parameter(data)` insists that `detach` keeps the class, and then only sets
+    # `_is_param`. These two make it return a true `Parameter`, as it would without us.
+    def detach(self) -> Tensor:
+        result: Tensor = super().detach()  # type: ignore[misc]
+        if sys._getframe(1).f_code is _NEW_PARAMETER:
+            result.__class__ = type(self)  # type: ignore[assignment]
+        return result
+
+    @property
+    def _is_param(self) -> bool:
+        return bool(vars(self).get("_is_param"))
+
+    @_is_param.setter
+    def _is_param(self, value: bool) -> None:
+        caller = sys._getframe(1)
+        if caller.f_code is _NEW_PARAMETER and self.own_class in (Tensor, nn.Parameter):
+            self.__class__ = _watched_class(caller.f_locals["cls"], self.watcher)
+        else:
+            vars(self)["_is_param"] = value
+
+
+_LOAD_STATE = nn.Module._load_from_state_dict.__code__
+
+
+def watch(tensor: Tensor, watcher: type[Watched]) -> None:
+    if not issubclass(kind := type(tensor), Watched):
+        tensor.__class__ = _watched_class(kind, watcher)
+
+
+def unwatch(tensor: Tensor) -> None:
+    if issubclass(kind := type(tensor), Watched):
+        tensor.__class__ = kind.own_class
+
+
+def own_class(tensor: Tensor) -> type[Tensor]:
+    return kind.own_class if issubclass(kind := type(tensor), Watched) else kind
+
+
+@contextlib.contextmanager
+def unwatched(tensors: Iterable[Tensor]) -> Iterator[None]:
+    """Give the tensors their own classes for a while, so that torch treats them as ever."""
+    classes = [(tensor, type(tensor)) for tensor in tensors if issubclass(type(tensor), Watched)]
+    try:
+        for tensor, _ in classes:
+            unwatch(tensor)
+        with contextlib.nullcontext() if classes else no_subclass_functions():
+            yield
+    finally:
+        for tensor, kind in classes:
+            tensor.__class__ = kind
+
+
+@functools.cache
+def _watched_class(kind: type[Tensor], watcher: type[Watched]) -> Any:
+    names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__, "__slots__": ()}
+    metaclass: Any = type(kind)
+    return metaclass(
+        kind.__name__, (watcher, kind), names | {"own_class": kind, "watcher": watcher}
+    )
+
+
+def no_subclass_functions() -> contextlib.AbstractContextManager[None]:
+    """Turn off the `__torch_function__` of subclasses, but not of modes. It is for reading fast."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def with_subclass_functions() -> contextlib.AbstractContextManager[None]:
+    """Undo `no_subclass_functions`, and `no_function_modes` too."""
+    return torch._C._EnableTorchFunction()
+
+
+def reset_versions(tensors: Iterable[Tensor]) -> None:
+    """Set the count of writes back to 0, for each tensor and for its views."""
+    counted = tuple(tensor for tensor in tensors if not tensor.is_inference())
+    torch._C._autograd._unsafe_set_version_counter(counted, (0,) * len(counted))
+
+
+def is_initialiser(frame: FrameType) -> bool:
+    """Whether the frame is in `torch.nn.init`, which asks `is_meta` only to skip its work."""
+    return frame.f_globals is vars(nn.init)
+
+
+def in_forward() -> bool:
+    """Whether this thread is inside a call of a module. Torch keeps no record of that."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not _CALL_MODULE:
+        frame = frame.f_back
+    return frame is not None
+
+
+Observer = Callable[[str, Tensor | None, Tensor | None], None]
+
+
+class _ObservedDict(dict[str, Any]):
+    __slots__ = ("observer",)
+
+    def __init__(self, observer: Observer, contents: Any = ()) -> None:
+        super().__init__(contents)
+        self.observer = observer
+
+    def __setitem__(self, name: str, tensor: Tensor | None) -> None:
+        self.observer(name, self.get(name), tensor)
+        super().__setitem__(name, tensor)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _ObservedDict, (self.observer, dict(self))
+
+
+def observe_slots(module: nn.Module, observer: Observer | None) -> None:
+    """Call `observer(name, old, new)` as each parameter or buffer is set. `None` removes it.
+
+    FSDP2 and `Module.to` write straight into the module's dicts, where no hook sees them.
     """
-
-    def get_data(tensor: Tensor) -> Tensor:
-        return tensor.detach() if is_watched(tensor) else own_data(tensor)
-
-    def set_data(tensor: Tensor, data: Tensor) -> None:
-        if isinstance(tensor, DTensor) and is_watched(tensor) and data.dtype == tensor.dtype:
-            increment_version(tensor)  # it has no storage whose change would show
-        _DATA.__set__(tensor, data)
-
-    undo = ExitStack()
-    undo.enter_context(hooks.register_module_parameter_registration_hook(on_assignment))
-    undo.enter_context(hooks.register_module_buffer_registration_hook(on_assignment))
-    for kind in (nn.Parameter, DTensor):
-        kind.data = property(get_data, set_data)  # type: ignore[assignment]
-        undo.callback(delattr, kind, "data")
-    for function in _SKIP_META:
-        undo.enter_context(observed(function, _count_skipped_write))
-    return undo
+    attributes = vars(module)
+    for name in ("_parameters", "_buffers"):
+        holder = attributes.get(name)
+        if observer is not None and type(holder) is dict:
+            attributes[name] = _ObservedDict(observer, holder)
+        elif observer is None and type(holder) is _ObservedDict:
+            attributes[name] = dict(holder)
 
 
 def intercept_apply(module: nn.Module, interceptor: Callable[..., Any] | None) -> None:
@@ -61,14 +186,3 @@ def intercept_apply(module: nn.Module, interceptor: Callable[..., Any] | None) -
 
 def _apply(module: nn.Module, interceptor: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return interceptor(module, lambda: type(module)._apply(module, *args, **kwargs))
-
-
-def own_data(tensor: Tensor) -> Tensor:
-    """Torch's `.data`: the same storage, with a version counter of its own."""
-    data: Tensor = _DATA.__get__(tensor)
-    return data
-
-
-def _count_skipped_write(tensor: object = None, *args: object, **kwargs: object) -> None:
-    if (type(tensor) is Tensor or isinstance(tensor, nn.Parameter | DTensor)) and tensor.is_meta:
-        increment_version(tensor)

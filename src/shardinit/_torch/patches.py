@@ -1,4 +1,4 @@
-"""The patches that last for one block of code, on one thread. `edit_guard.py` has the others."""
+"""The patches that last for one block of code, on one thread."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -20,20 +20,25 @@ def replacing_initialisers(replacements: Mapping[str, Callable[..., Any]]) -> It
     """Replace functions of `torch.nn.init` by name. Most of them are hidden from function modes."""
     with ExitStack() as patches:
         for name, ours in replacements.items():
-            theirs = _INITIALISERS[name]
-            if isinstance(theirs, FunctionType) and theirs.__closure__ is None:
-                patches.enter_context(rerouted(theirs, ours))
-            else:  # another library wrapped it before we were imported
-                patches.enter_context(patched(torch.nn.init, name, ours))
+            patches.enter_context(_replacing(name, ours))
         yield
 
 
-def replacing_trunc_normal(replacement: Callable[..., Any]) -> AbstractContextManager[object]:
+def _replacing(name: str, ours: Callable[..., Any]) -> AbstractContextManager[Callable[..., Any]]:
+    theirs = _INITIALISERS[name]
+    if isinstance(theirs, FunctionType) and theirs.__closure__ is None:
+        return rerouted(theirs, ours)
+    return patched(torch.nn.init, name, ours)  # another library wrapped it before we were imported
+
+
+def replacing_trunc_normal(
+    replacement: Callable[..., Any],
+) -> AbstractContextManager[Callable[..., Any]]:
     """Replace the sampler behind every spelling of `trunc_normal_`.
 
     Torch's loops until no value is out of bounds, which cannot be recorded.
     """
-    return patched(torch.nn.init, "_no_grad_trunc_normal_", replacement)
+    return _replacing("_no_grad_trunc_normal_", replacement)
 
 
 def naming_groups(name: str) -> AbstractContextManager[object]:

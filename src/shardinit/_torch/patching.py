@@ -4,7 +4,6 @@ The first user installs a switch that looks at the calling thread, and the last 
 """
 
 import functools
-import inspect
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -25,13 +24,10 @@ class _Switch:
     def __init__(self, original: Function) -> None:
         self.original = original
         self.replacements = _Replacements()
-        self.observers: list[Function] = []  # of every thread's calls
         self.users = 0
         self.undo = ExitStack()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        for observer in self.observers:
-            observer(*args, **kwargs)
         stack = self.replacements.stack
         return (stack[-1] if stack else self.original)(*args, **kwargs)
 
@@ -48,17 +44,6 @@ def patched(owner: object, name: str, replacement: Function) -> AbstractContextM
 def rerouted(function: FunctionType, replacement: Function) -> AbstractContextManager[Function]:
     """Like `patched`, but through every reference to `function`, which must have no closure."""
     return _switched(function, lambda: _install_code(function), replacement)
-
-
-@contextmanager
-def observed(function: FunctionType, observer: Function) -> Iterator[None]:
-    """Show `observer` the arguments of each call of `function`, on any thread."""
-    with _installed(function, lambda: _install_code(function)) as switch:
-        switch.observers.append(observer)
-        try:
-            yield
-        finally:
-            switch.observers.remove(observer)
 
 
 @contextmanager
@@ -107,9 +92,11 @@ def _install_attribute(owner: object, name: str) -> _Switch:
 def _install_code(function: FunctionType) -> _Switch:
     twin = FunctionType(function.__code__, function.__globals__, None, function.__defaults__)
     twin.__kwdefaults__ = function.__kwdefaults__
+    twin.__annotations__ = function.__annotations__
     switch = _Switch(twin)
-    vars(function)["__signature__"] = inspect.signature(function)
-    switch.undo.callback(delattr, function, "__signature__")
+    if "__wrapped__" not in vars(function):  # `inspect.signature` follows it
+        vars(function)["__wrapped__"] = twin
+        switch.undo.callback(delattr, function, "__wrapped__")
     # The new code runs with the function's own globals, so the switch travels as a default.
     # Defaults go in before the code and come out after it: another thread may call in between.
     changes = {

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from shardinit._torch.edit_guard import own_class, unwatch
+
 assert_async = torch._assert_async  # the only check on a device that does not make the host wait
 foreach_mul_ = torch._foreach_mul_  # one launch for many tensors, as in torch's own clipping
 
@@ -37,7 +39,7 @@ def version(tensor: Tensor) -> int:
 def plain_like(original: Tensor, data: Tensor) -> Tensor:
     """`data` with the class, `requires_grad` and attributes of `original`, but never a wrapper."""
     plain = torch.nn.Parameter if isinstance(original, torch.nn.Parameter) else Tensor
-    kind = plain if is_wrapper(original) else type(original)
+    kind = plain if is_wrapper(original) else own_class(original)
     # A subclass's constructor may take any arguments, and `as_subclass` gives no leaf.
     result: Tensor = Tensor._make_subclass(kind, data, original.requires_grad)
     vars(result).update(vars(original))
@@ -46,6 +48,7 @@ def plain_like(original: Tensor, data: Tensor) -> Tensor:
 
 def swap_contents_(tensor: Tensor, values: Tensor) -> None:
     """Make the object `tensor` hold `values`. Unlike `swap_tensors`, keep attributes and hooks."""
+    unwatch(tensor)
     hooks = ("_backward_hooks", "_post_accumulate_grad_hooks")
     kept = {name: getattr(tensor, name) for name in hooks}
     # A new object, since the swap refuses one that a profiler has seen as an op's input.

@@ -4,18 +4,29 @@ from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
+from torch.distributed.tensor import DTensor
 from torch.nn.parameter import is_lazy
 
-from shardinit._torch import is_wrapper, leaves, no_function_modes, no_modes, parameter_dict
+from shardinit._torch import (
+    is_wrapper,
+    leaves,
+    no_function_modes,
+    no_modes,
+    no_subclass_functions,
+    parameter_dict,
+    reset_versions,
+)
 from shardinit.deferred.placeholders import adopt, restore, with_placeholders
 from shardinit.deferred.renumbering import noting_names
-from shardinit.deferred.store import EarlierRecordings, KeptRecipe, keep, outdate, recipes_on
+from shardinit.deferred.store import keep, recipes_on
 from shardinit.deferred.unreachable import note_unreachable
+from shardinit.deferred.values import EarlierRecordings, contents_of, hold, outdate, set_states
+from shardinit.deferred.watching import watch_all
 from shardinit.errors import RecordingError
-from shardinit.layout import is_distributed
+from shardinit.layout import StridedRegion, is_distributed
 from shardinit.model import Slot, slots, ties
-from shardinit.recipe import Recipe, Renamer, View, name_draws
+from shardinit.recipe import Recipe, Renamer, View, Write, name_draws
 from shardinit.recording import (
     StorageHistories,
     current_recording,
@@ -64,9 +75,17 @@ def defer(build: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         )
     if is_recording():  # the outer recording names these draws too
         return build(*args, **kwargs)
+    with no_subclass_functions():  # `recording` turns them on again for `build`
+        return _record(
+            lambda: build(*args, **kwargs), [args, kwargs, getattr(build, "__self__", None)]
+        )
+
+
+def _record(build: Callable[[], T], arguments: object) -> T:
     histories = StorageHistories(EarlierRecordings())
-    given = list(leaves([args, kwargs, getattr(build, "__self__", None)], nn.Module))
-    with torch.inference_mode(False):
+    given = list(leaves(arguments, nn.Module))
+    has_grad = torch.is_grad_enabled()  # which leaving inference mode would turn on
+    with torch.inference_mode(False), torch.set_grad_enabled(has_grad):
         before = [slot for module in given for slot in slots(module)]
         adopt(histories, before)
         sharded = [slot for slot in before if slot.tensor.is_meta and is_distributed(slot.tensor)]
@@ -76,7 +95,7 @@ def defer(build: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
             with with_placeholders(histories, sharded) as originals, noting_names(roots):
                 try:
                     with recording(histories):
-                        result = build(*args, **kwargs)
+                        result = build()
                 finally:
                     outdate(histories.edited)
                 roots += dict.fromkeys([*leaves(result, nn.Module), *given])
@@ -160,12 +179,12 @@ def prefix(module: M, name: str) -> M:
                 histories.states[tensor.untyped_storage()] = renamer.state(histories.state(tensor))
         return module
     found = slots(module)
-    kept_recipes = {kept for slot in found if (kept := recipes_on(slot.module).get(slot.path))}
-    if found and not kept_recipes:
+    with no_function_modes():
+        deferred = {contents for slot in found if (contents := contents_of(slot.tensor))}
+    if found and not deferred:
         raise ValueError("module has no recipes. Call prefix after defer, before materialize.")
-    for kept in kept_recipes:
-        view = kept.recipe.view
-        kept.recipe = Recipe(View(renamer.state(view.state), view.region))
+    for contents in deferred:
+        contents.states = {dtype: renamer.state(state) for dtype, state in contents.states.items()}
     return module
 
 
@@ -188,22 +207,36 @@ def _keep_recipes(
     histories: StorageHistories, found: list[Slot], originals: dict[int, Tensor]
 ) -> None:
     groups = ties(found)
-    views = [(tied[0].name, histories.read(tied[0].tensor)) for tied in groups]
-    name_draws(views)
-    for tied, (name, view) in zip(groups, views, strict=True):
-        recorded = tied[0].tensor
+    tensors = [tied[0].tensor for tied in groups]
+    views = [View(histories.final_state(tensor), StridedRegion.of(tensor)) for tensor in tensors]
+    name_draws([(tied[0].name, view) for tied, view in zip(groups, views, strict=True)])
+    for tied, recorded in zip(groups, tensors, strict=True) if originals else ():
         tensor = originals.get(id(recorded), recorded)
         if (tensor.shape, tensor.dtype) != (recorded.shape, recorded.dtype):
             raise RecordingError(
-                f"{name} is sharded, so an edit cannot change its shape or dtype. Edit it first."
+                f"{tied[0].name} is sharded, so an edit cannot change its shape or dtype. "
+                "Edit it first."
             )
-        if tensor is not recorded:
+    states: dict[UntypedStorage, dict[torch.dtype, Write]] = {}
+    kept = []
+    for tied, recorded, view in zip(groups, tensors, views, strict=True):
+        tensor = originals.get(id(recorded), recorded)
+        if tensor is recorded:
+            states.setdefault(tensor.untyped_storage(), {})[view.dtype] = view.state
+        elif isinstance(tensor, DTensor):
             tensor.requires_grad_(recorded.requires_grad)
-        kept = KeptRecipe(Recipe(view), tensor)
+            hold(tensor, Recipe(view))
+        else:
+            continue
+        kept.append(tensor)
         for slot in tied:
             # A list of a module's own parameters, as in an RNN, is left behind by sharding.
             if slot.kind != "attribute" or tied[0].kind != "parameter":
-                keep(slot.module, slot.path, kept)
+                keep(slot.module, slot.path, tensor)
+    for storage, by_dtype in states.items():
+        set_states(storage, by_dtype).on_cpu |= storage in histories.on_cpu
+    reset_versions(kept)
+    watch_all(kept)
 
 
 def _check_still_sharded(sharded: list[Slot], given: list[nn.Module]) -> None:

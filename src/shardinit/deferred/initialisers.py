@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from shardinit._torch import leaves
 from shardinit.deferred.placeholders import Attributes, adopt, undone, untie, with_placeholders
-from shardinit.deferred.store import EarlierRecordings
+from shardinit.deferred.values import EarlierRecordings
 from shardinit.errors import RecordingError
 from shardinit.model import Slot, slots, ties
 from shardinit.recipe import Recipe, View, check_written, name_draws, unwritten_parts

@@ -13,11 +13,12 @@ from shardinit._torch import (
     child_dict,
     is_strided,
     is_wrapper,
-    own_data,
+    no_function_modes,
     parameter_dict,
     plain_like,
 )
 from shardinit.deferred.store import recipe_of
+from shardinit.deferred.values import TWIN_ATTRIBUTE, contents_of, notice_writes
 from shardinit.model import Slot, own_slots, ties
 from shardinit.recipe import Literal, Recipe, View
 from shardinit.recording import StorageHistories
@@ -28,14 +29,18 @@ Attributes = list[tuple[nn.Module | Tensor, str, Any]]
 
 def adopt(histories: StorageHistories, found: Iterable[Slot]) -> None:
     """Start each plain meta tensor from its recipe, or from nothing if it has none."""
-    plain = [slot for slot in found if slot.tensor.is_meta and not is_wrapper(slot.tensor)]
-    recipes = [(tied[0].tensor, recipe_of(tied)) for tied in ties(plain)]
-    for tensor, _ in recipes:
-        histories.start(tensor)
-        histories.adopted.add(tensor.untyped_storage())
-    for tensor, recipe in recipes:
-        if recipe is not None:
-            histories.adopt(tensor, recipe.view)
+    with no_function_modes():
+        plain = [slot for slot in found if slot.tensor.is_meta and not is_wrapper(slot.tensor)]
+        for tied in ties(plain):
+            tensor = tied[0].tensor
+            if contents_of(tensor):
+                notice_writes(tensor)
+                histories.state(tensor)
+                continue
+            histories.start(tensor)
+            histories.adopted.add(tensor.untyped_storage())
+            if recipe := recipe_of(tied):
+                histories.adopt(tensor, recipe.view)
 
 
 @contextlib.contextmanager
@@ -75,7 +80,8 @@ def _placeholder(histories: StorageHistories, tied: list[Slot]) -> Tensor:
     if is_lazy(tensor) or not is_strided(tensor):
         return tensor
     if tensor.is_meta and not is_wrapper(tensor):
-        return plain_like(tensor, own_data(tensor))
+        with no_function_modes():  # torch's own `.data`, which has a count of writes to itself
+            return plain_like(tensor, tensor.data)
     placeholder = unwritten_like(histories, tensor)
     if tensor.is_meta:
         recipe = recipe_of(tied)
@@ -90,6 +96,7 @@ def _placeholder(histories: StorageHistories, tied: list[Slot]) -> Tensor:
 
 def unwritten_like(histories: StorageHistories, tensor: Tensor) -> Tensor:
     placeholder = plain_like(tensor, torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
+    vars(placeholder).pop(TWIN_ATTRIBUTE, None)
     histories.start(placeholder)
     return placeholder
 

@@ -1,173 +1,190 @@
-"""Keep recipes on modules between `defer` and `materialize`, and notice when one goes stale.
+"""What a module keeps until `materialize`, so that a shard gets the values of what it replaces."""
 
-A module keeps a recipe for each of its meta tensors, through `fully_shard`, `deepcopy` and
-pickling. The recipe follows casts and new ties, and is marked as lost after any other change.
-"""
-
-import functools
-import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar
 
-from torch import Tensor, UntypedStorage, nn
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.nn.modules.module import (
+    register_module_buffer_registration_hook,
+    register_module_parameter_registration_hook,
+)
 
-from shardinit._torch import intercept_apply, version, watch_edits
+from shardinit._torch import intercept_apply, no_function_modes, observe_slots, version
 from shardinit.deferred.renumbering import NAMES_ATTRIBUTE
-from shardinit.layout import StridedRegion, is_distributed
-from shardinit.model import RECIPES_ATTRIBUTE, UNREACHABLE_ATTRIBUTE, Slot, own_slots
-from shardinit.recipe import Recipe, View
+from shardinit.deferred.ties import Tie, warn_untied
+from shardinit.deferred.values import REPLACED, contents_of, hold, is_shard_of, recipe_for
+from shardinit.deferred.watching import fill_companions, release, watch_all
+from shardinit.model import (
+    RECIPES_ATTRIBUTE,
+    UNREACHABLE_ATTRIBUTE,
+    Slot,
+    own_slots,
+    registered_slots,
+)
+from shardinit.recipe import Recipe
 from shardinit.recording import is_recording
 
 
-class KeptRecipe:
-    """A recipe, and the tensor as it was when the recipe was right for it.
+class _Hooks:
+    """Torch's hooks for new parameters and buffers. They go with the last deferred module."""
 
-    When a `DTensor` takes a tensor's slot, we cannot tell a new shard from a new tie. We assume a
-    shard and set `is_guess`, so that another module's recipe for that tensor wins.
-    """
+    alive: Callable[[], "_Hooks | None"] = staticmethod(lambda: None)
 
-    def __init__(self, recipe: Recipe, tensor: Tensor, is_guess: bool = False) -> None:
-        self.tensor, self.is_guess = tensor, is_guess
-        self.renew(recipe)
-        _BY_TENSOR_ID[id(tensor)] = self
-        with _LOCK:
-            if not _WATCH:
-                _WATCH.append(watch_edits(_on_assignment, _is_watched))
+    def __init__(self) -> None:
+        _Hooks.alive = weakref.ref(self)
+        for register in (
+            register_module_parameter_registration_hook,
+            register_module_buffer_registration_hook,
+        ):
+            weakref.finalize(self, register(_on_registration).remove)
+
+
+class _Whole:
+    """A deferred tensor that a shard has replaced in some of its slots."""
+
+    by_id: ClassVar["weakref.WeakValueDictionary[int, _Whole]"] = weakref.WeakValueDictionary()
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor, self.tie = tensor, Tie()
+        self.by_id[id(tensor)] = self
+
+
+class KeptTensors(dict[str, Tensor]):
+    """The last deferred tensor in each of a module's slots."""
+
+    __slots__ = ("emptied", "hooks", "wholes")
+
+    def __init__(self, tensors: Any = (), emptied: frozenset[str] = frozenset()) -> None:
+        super().__init__(tensors)
+        self.emptied = emptied  # the slots to which `to_empty` gave memory, and no values
+        self.hooks = _Hooks.alive() or _Hooks()
+        self.wholes: dict[str, _Whole] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return KeptRecipe, (self.recipe_of(self.tensor), self.tensor, self.is_guess)
+        return KeptTensors, (dict(self), self.emptied)
 
-    def renew(self, recipe: Recipe) -> None:
-        self.recipe, self._version = recipe, version(self.tensor)
-        self.storage, self._region = _storage(self.tensor), StridedRegion.of(self.tensor)
+    def __call__(self, path: str, old: Tensor | None, new: Tensor | None) -> None:
+        """Follow the setting of a slot."""
+        if not isinstance(new, Tensor) or is_recording():
+            return
+        if path in self.emptied and new is not old:
+            self.emptied -= {path}
+        old = self.get(path) if old is None else old
+        with no_function_modes():
+            if not new.is_meta:
+                self.pop(path, None)
+                return
+            self[path] = new
+            if isinstance(new, DTensor) and old is not None and old is not new:
+                self._follow_sharding(path, old, new)
+            if contents_of(new):
+                watch_all([new])
 
-    def recipe_of(self, tensor: Tensor) -> Recipe:
-        """The recipe of `tensor`, which is now where `self.tensor` was."""
-        mine, is_new = self.tensor, tensor is not self.tensor
-        if version(mine) != self._version or (is_new and version(tensor)):
-            return Recipe.lost(tensor, "written to after defer")
-        # `.data = ` with another dtype is how libraries cast a single parameter.
-        has_moved = _storage(mine) is not self.storage or StridedRegion.of(mine) != self._region
-        if (
-            tuple(tensor.shape) != self.recipe.shape
-            or (has_moved and mine.dtype == self.recipe.dtype)
-            or (is_new and not is_distributed(tensor))
-        ):
-            return Recipe.lost(tensor, "replaced after defer")
-        return self.recipe.cast(mine.dtype).cast(tensor.dtype)
+    def whole(self, path: str, tensor: Tensor) -> _Whole:
+        self.wholes[path] = _Whole.by_id.get(id(tensor)) or _Whole(tensor)
+        return self.wholes[path]
+
+    def _follow_sharding(self, path: str, old: Tensor, new: DTensor) -> None:
+        if (recipe := recipe_for(old)) is None:
+            return
+        if not isinstance(old, DTensor):
+            self.whole(path, old)
+        elif contents_of(new):
+            self.wholes.pop(path, None)
+        if not contents_of(new):
+            is_shard = is_shard_of(new, old)
+            hold(new, recipe.cast(new.dtype) if is_shard else Recipe.lost(new, REPLACED))
 
 
-KeptRecipes = dict[str, KeptRecipe | None]  # None: `to_empty` gave the tensor memory, and no values
-
-_BY_TENSOR_ID: weakref.WeakValueDictionary[int, KeptRecipe] = weakref.WeakValueDictionary()
-_WATCH: list[ExitStack] = []  # one item while any recipe is kept
-_LOCK = threading.Lock()
-
-
-def recipes_on(module: nn.Module) -> KeptRecipes:
-    recipes: KeptRecipes = vars(module).get(RECIPES_ATTRIBUTE, {})
-    return recipes
+def recipes_on(module: nn.Module) -> dict[str, Tensor]:
+    """The module's deferred tensors, by path."""
+    kept: dict[str, Tensor] = vars(module).get(RECIPES_ATTRIBUTE, {})
+    return kept
 
 
 def recipe_of(tied: Iterable[Slot]) -> Recipe | None:
     """The recipe of the one tensor in these slots, or None if `defer` never saw them."""
-    found = [
-        (kept.is_guess, kept.recipe_of(slot.tensor))
-        for slot in tied
-        if (kept := recipes_on(slot.module).get(slot.path))
-    ]
-    best = min(found, key=lambda item: (item[0], item[1].view.traits.has_unwritten), default=None)
-    return None if best is None else best[1]
+    lost = None
+    with no_function_modes():
+        for slot in tied:
+            if recipe := recipe_for(slot.tensor):
+                return recipe
+            kept = recipes_on(slot.module)
+            if isinstance(kept, KeptTensors) and slot.path in kept:
+                kept(slot.path, None, slot.tensor)  # it may have come in unobserved
+                lost = recipe_for(slot.tensor) or Recipe.lost(slot.tensor, REPLACED)
+    return lost
 
 
 def was_emptied(slot: Slot) -> bool:
     """Whether `to_empty` took the tensor off the meta device, and nothing has written it since."""
-    return recipes_on(slot.module).get(slot.path, False) is None and not version(slot.tensor)
+    kept = recipes_on(slot.module)
+    return isinstance(kept, KeptTensors) and slot.path in kept.emptied and not version(slot.tensor)
 
 
-def keep(module: nn.Module, path: str, kept: KeptRecipe | None) -> None:
-    if RECIPES_ATTRIBUTE not in vars(module):
-        vars(module)[RECIPES_ATTRIBUTE] = {}
+def keep(module: nn.Module, path: str, tensor: Tensor) -> None:
+    attributes = vars(module)
+    if (kept := attributes.get(RECIPES_ATTRIBUTE)) is None:
+        kept = attributes[RECIPES_ATTRIBUTE] = KeptTensors()
+        observe_slots(module, kept)
         intercept_apply(module, _follow_conversion)
-    recipes_on(module)[path] = kept
+    kept[path] = tensor
 
 
 def forget(modules: Iterable[nn.Module]) -> None:
+    """Leave no trace on modules whose tensors now have values, nor on those tensors."""
     for module in modules:
-        vars(module).pop(NAMES_ATTRIBUTE, None)
-        vars(module).pop(UNREACHABLE_ATTRIBUTE, None)
-        if vars(module).pop(RECIPES_ATTRIBUTE, None) is not None:
+        attributes = vars(module)
+        attributes.pop(NAMES_ATTRIBUTE, None)
+        attributes.pop(UNREACHABLE_ATTRIBUTE, None)
+        if (kept := attributes.pop(RECIPES_ATTRIBUTE, None)) is not None:
+            observe_slots(module, None)
             intercept_apply(module, None)
-    with _LOCK:
-        if _WATCH and not _BY_TENSOR_ID:
-            _WATCH.pop().close()
+            with no_function_modes():
+                for tensor in kept.values():
+                    if not tensor.is_meta:
+                        release(tensor)
+    fill_companions()
 
 
-def outdate(storages: set[UntypedStorage]) -> None:
-    """Mark the recipes on `storages` as lost. `defer` then keeps new ones for its own modules."""
-    for kept in list(_BY_TENSOR_ID.values()) if storages else ():
-        if kept.storage in storages:
-            kept.recipe = Recipe.lost(kept.tensor, "written to after defer")
+def check_ties(model: nn.Module) -> None:
+    """Warn of tied parameters that sharding has parted."""
+    if _Whole.by_id:
+        found = (
+            (slot, kept.wholes.get(slot.path) or _Whole.by_id.get(id(slot.tensor)))
+            for slot in registered_slots(model)
+            if isinstance(kept := recipes_on(slot.module), KeptTensors)
+        )
+        warn_untied((slot, whole.tie) for slot, whole in found if whole)
 
 
-class EarlierRecordings:
-    """Finds deferred tensors by storage, for a constructor that reaches them through a closure."""
-
-    @functools.cached_property
-    def _by_storage(self) -> dict[UntypedStorage | None, list[KeptRecipe]]:
-        found: dict[UntypedStorage | None, list[KeptRecipe]] = {}
-        for kept in list(_BY_TENSOR_ID.values()):
-            found.setdefault(_storage(kept.tensor), []).append(kept)
-        return found
-
-    def __call__(self, storage: UntypedStorage) -> Iterator[tuple[Tensor, View]]:
-        for kept in self._by_storage.get(storage, ()):
-            yield kept.tensor, kept.recipe_of(kept.tensor).view
-
-
-def _storage(tensor: Tensor) -> UntypedStorage | None:
-    return None if is_distributed(tensor) else tensor.untyped_storage()
-
-
-def _is_watched(tensor: Tensor) -> bool:
-    """FSDP2 assigns its DTensors without hooks, so any meta DTensor may be a deferred tensor."""
-    could_be = id(tensor) in _BY_TENSOR_ID or is_distributed(tensor)
-    return could_be and tensor.is_meta and not is_recording()
-
-
-def _on_assignment(module: nn.Module, path: str, tensor: Tensor | None) -> None:
-    """Follow the assignment of a parameter or buffer now. Once sharded, it could not be seen."""
-    is_meta = tensor is not None and tensor.is_meta
-    if (not is_meta and RECIPES_ATTRIBUTE not in module.__dict__) or is_recording():
-        return
-    old = recipes_on(module).pop(path, None)
-    if tensor is None or not is_meta:
-        return
-    if id(tensor) in _BY_TENSOR_ID:
-        keep(module, path, _BY_TENSOR_ID[id(tensor)])
-    elif old is not None:
-        keep(module, path, KeptRecipe(old.recipe_of(tensor), tensor, is_guess=True))
+def _on_registration(module: nn.Module, path: str, tensor: Tensor | None) -> Tensor | None:
+    """Notice a deferred tensor that goes to another module, and rejoin the shards of a tie."""
+    if tensor is None or is_recording():
+        return None
+    with no_function_modes():
+        if contents_of(tensor):
+            keep(module, path, tensor)
+        elif isinstance(tensor, DTensor) and isinstance(kept := recipes_on(module), KeptTensors):
+            old = kept.get(path)
+            is_whole = old is not None and not isinstance(old, DTensor) and contents_of(old)
+            if old is not None and is_whole and tensor.is_meta and is_shard_of(tensor, old):
+                return kept.whole(path, old).tie.rejoined(old, tensor)
+    return None
 
 
 def _follow_conversion(module: nn.Module, convert: Callable[[], Any]) -> Any:
-    """Carry the module's recipes through `to`, `half` or `to_empty`."""
-    recipes = {} if is_recording() else recipes_on(module)
-    before = {
-        slot.path: (kept, kept.recipe_of(slot.tensor))
-        for slot in own_slots(module)
-        if slot.tensor.is_meta and (kept := recipes.get(slot.path))
-    }
+    """Note the tensors that `to_empty` takes off the meta device."""
+    kept = recipes_on(module)
+    with no_function_modes():
+        before = {s.path for s in own_slots(module) if s.tensor.is_meta and s.path in kept}
     try:
         return convert()
     finally:
-        for _, _, path, _, tensor in own_slots(module):
-            if path in before:
-                kept, recipe = before[path]
-                if not tensor.is_meta:
-                    recipes[path] = None
-                elif tensor is kept.tensor:
-                    kept.renew(recipe.cast(tensor.dtype))
-                else:
-                    recipes[path] = KeptRecipe(recipe.cast(tensor.dtype), tensor, kept.is_guess)
+        if isinstance(kept, KeptTensors) and not is_recording():
+            for slot in own_slots(module):
+                if slot.path in before and not slot.tensor.is_meta:
+                    kept[slot.path] = slot.tensor
+                    kept.emptied |= {slot.path}

@@ -2,17 +2,20 @@
 
 import gc
 import logging
+from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from types import FrameType, FunctionType, ModuleType
 
 from torch import Tensor, nn
 
 from shardinit._torch import is_wrapper, no_function_modes
+from shardinit.deferred.values import TWIN_ATTRIBUTE
 from shardinit.errors import RecordingError
 from shardinit.model import RECIPES_ATTRIBUTE, UNREACHABLE_ATTRIBUTE, Slot, join, named_modules
 
 # Each of these leads to the rest of the program.
 _GLOBAL = (type, ModuleType, FrameType, logging.Logger)
+_CONTAINERS = {dict, OrderedDict, set}
 
 
 def note_unreachable(roots: Iterable[nn.Module], is_left_out: Callable[[Tensor], bool]) -> None:
@@ -23,7 +26,8 @@ def note_unreachable(roots: Iterable[nn.Module], is_left_out: Callable[[Tensor],
         attributes = [
             attribute
             for attribute, value in vars(module).items()
-            if attribute != RECIPES_ATTRIBUTE
+            if (type(value) not in _CONTAINERS or value)  # most are torch's empty dicts of hooks
+            and attribute != RECIPES_ATTRIBUTE
             and gc.is_tracked(value)
             and _leads_to(value, is_left_out, seen)
         ]
@@ -64,7 +68,7 @@ def _leads_to(start: object, is_wanted: Callable[[Tensor], bool], seen: set[int]
             assert isinstance(value, Tensor)
             if is_wanted(value):
                 return True
-            queue += vars(value).values()
+            queue += (item for name, item in vars(value).items() if name != TWIN_ATTRIBUTE)
         elif kind is FunctionType:
             assert isinstance(value, FunctionType)
             queue += (value.__closure__, value.__defaults__, value.__kwdefaults__)

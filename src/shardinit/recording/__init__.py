@@ -17,3 +17,4 @@ from shardinit.recording.context import (
 )
 from shardinit.recording.histories import StorageHistories
 from shardinit.recording.saved import converted, saved_tensor, view_of
+from shardinit.recording.writes import written_by

@@ -15,6 +15,7 @@ from shardinit._torch import (
     no_function_modes,
     replacing_trunc_normal,
     swap_contents_,
+    with_subclass_functions,
 )
 from shardinit.adapters import ADAPTERS
 from shardinit.init import deferred_keys, trunc_normal_
@@ -49,6 +50,7 @@ def recording(histories: StorageHistories) -> Iterator[None]:
         _CURRENT.histories = histories
         if torch.get_default_device().type != "cpu":  # libraries ask, and skip their work on meta
             stack.enter_context(torch.device("cpu"))
+        stack.enter_context(with_subclass_functions())
         stack.enter_context(deferred_keys())
         stack.enter_context(replacing_trunc_normal(trunc_normal_))
         stack.enter_context(ignoring_loads_in_fsdp())

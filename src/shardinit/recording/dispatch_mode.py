@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from shardinit._torch import (
     IS_ALL_TRUE,
@@ -76,7 +76,12 @@ class Recorder(EagerDispatchMode):
                 return special(self, op, arguments)
             if op.is_view:
                 return op.run(arguments)[0]
-            return self._record(op, arguments, tensors)
+            self.histories.has_drawn |= op.is_random
+            result = self._record(op, arguments, tensors)
+            on_cpu = self.histories.on_cpu
+            if on_cpu and not op.written and any(s in on_cpu for s in _storages(tensors)):
+                on_cpu.update(_storages(result))
+            return result
 
     def _record(self, op: Operator, arguments: Arguments, tensors: list[Tensor]) -> Any:
         if op.returns_nothing:  # a check, which is skipped if it depends on the seed
@@ -215,6 +220,7 @@ class Recorder(EagerDispatchMode):
             self.histories.refuse(
                 "init_rows_ is for tables that have values. Call it after materialize."
             )
+        self.histories.has_drawn |= key is None
         op.run(_on_meta(a))  # for its checks
         stream = StridedRegion(start, tuple(out.shape), steps)
         self.histories.write(out, Draw(distribution, DrawName() if key is None else key, stream))
@@ -271,6 +277,10 @@ def _stays_real(op: Operator, arguments: Arguments) -> bool:
     """A cast of a module that has values leaves it with values."""
     moves = op.op.overloadpacket is TO_COPY
     return moves and not arguments["self"].is_meta and arguments["device"] != _META
+
+
+def _storages(value: object) -> list[UntypedStorage]:
+    return [t.untyped_storage() for t in leaves(value, Tensor) if t.is_meta and is_strided(t)]
 
 
 def _spec(tensor: Tensor) -> TensorSpec:

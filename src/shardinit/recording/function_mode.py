@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from shardinit._torch import map_leaves, no_modes
+from shardinit._torch import has_own_data, map_leaves, no_modes
 from shardinit.recording.histories import RANDOM_INTO_REAL, StorageHistories
 
 Function = Callable[..., Any]
@@ -32,6 +32,14 @@ class AppearOnCpu(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = dict(kwargs or {})
+        asked = args[1] if func is Tensor.to and len(args) > 1 else kwargs.get("device")
+        is_cpu = func is Tensor.cpu or (asked is not None and _names_the_cpu(asked))
+        result = self._run(func, args, kwargs)
+        if is_cpu and isinstance(result, Tensor) and result.is_meta and has_own_data(result):
+            self.histories.on_cpu.add(result.untyped_storage())
+        return result
+
+    def _run(self, func: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if func in _FROM_DATA:
             return self.from_data(func, list(args), kwargs)
         if args and isinstance(args[0], Tensor) and not args[0].is_meta:
@@ -51,6 +59,12 @@ class AppearOnCpu(TorchFunctionMode):
                 )
         is_recorded = isinstance(data, Tensor) and data.is_meta
         return func(*args, **kwargs | {"device": "meta" if is_recorded else _CPU})
+
+
+def _names_the_cpu(device: object) -> bool:
+    """The `.device` of a recorded tensor does not count: that means "wherever the model goes"."""
+    is_named = isinstance(device, str | torch.device) and device is not _CPU
+    return is_named and str(device).startswith("cpu")
 
 
 def _plain(mode: AppearOnCpu, func: Function, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,8 +1,8 @@
 """The state of every meta storage during one recording."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import NoReturn
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -32,8 +32,8 @@ RANDOM_INTO_REAL = (
     "that materialize would leave alone. Make the tensor inside defer, or clone it first."
 )
 
-Earlier = Callable[[UntypedStorage], Iterable[tuple[Tensor, View]]]
-"""Gives the tensors on a storage that an earlier recording knew, with their values."""
+Earlier = Callable[[Tensor], Write | tuple[()] | None]
+"""Gives the state of a tensor's storage, if an earlier recording made it."""
 
 
 class StorageHistories:
@@ -48,6 +48,8 @@ class StorageHistories:
         self.borrowed: WeakKeyDictionary[UntypedStorage, UntypedStorage] = WeakKeyDictionary()
         self.adopted: set[UntypedStorage] = set()  # those that are older than this recording
         self.edited: set[UntypedStorage] = set()  # those of them that it wrote to
+        self.on_cpu: WeakSet[UntypedStorage] = WeakSet()  # the code asked for the CPU by name
+        self.has_drawn = False
         self.refusal: RecordingError | None = None
         self._earlier = earlier
 
@@ -172,14 +174,20 @@ class StorageHistories:
         flat = tensor.new_empty(0, device="cpu").set_(self.borrowed.pop(storage).cpu())
         self.states[storage] = self.read(flat).state
 
+    def final_state(self, tensor: Tensor) -> Write:
+        """`state`, once the code can no longer write to memory that the tensor borrows."""
+        if self.borrowed and tensor.untyped_storage() in self.borrowed:
+            self._stop_borrowing(tensor)
+        return self.state(tensor)
+
     def state(self, tensor: Tensor) -> Write:
         """The state of `tensor`'s storage, in `tensor`'s dtype."""
         storage = tensor.untyped_storage()
         if storage not in self.states:
+            if earlier := self._earlier(tensor):
+                self.adopted.add(storage)
             reason = "reads a meta tensor that defer did not record"
-            self.states[storage] = Write.nothing(tensor.dtype, reason)
-            for known, view in self._earlier(storage):
-                self.adopt(known, view)
+            self.states[storage] = earlier or Write.nothing(tensor.dtype, reason)
         state = self.states[storage]
         if state.dtype == tensor.dtype:
             return state
