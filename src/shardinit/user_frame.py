@@ -30,11 +30,9 @@ def user_line() -> str:
 
 def in_constructor() -> bool:
     """Whether a model is being built from plain arguments, as opposed to edited or wrapped."""
-    outermost = None
-    for frame in frames_outwards(inspect.currentframe()):
-        if frame.f_code.co_name == "__init__" and isinstance(frame.f_locals.get("self"), nn.Module):
-            outermost = frame
-    if outermost is None:
-        return False
-    arguments = outermost.f_code.co_varnames[1 : outermost.f_code.co_argcount]
-    return not any(isinstance(outermost.f_locals.get(name), nn.Module) for name in arguments)
+    inits = [f for f in frames_outwards(inspect.currentframe()) if f.f_code.co_name == "__init__"]
+    for frame in reversed(inits):  # the outermost module's decides
+        if isinstance((values := frame.f_locals).get("self"), nn.Module):
+            arguments = frame.f_code.co_varnames[1 : frame.f_code.co_argcount]
+            return not any(isinstance(values.get(name), nn.Module) for name in arguments)
+    return False

@@ -95,5 +95,5 @@ class Renamer:
         if draw_name.text is None:
             return draw_name
         return self._copies.setdefault(
-            draw_name, DrawName(f"{self._prefix}.{draw_name.text}", draw_name.order)
+            draw_name, dataclasses.replace(draw_name, text=f"{self._prefix}.{draw_name.text}")
         )

@@ -21,6 +21,7 @@ class DrawName:
 
     text: str | None = None
     order: int = field(default_factory=itertools.count().__next__, repr=False)
+    seed_set_aside: bool = False  # the code gave it a generator with a seed of its own
 
 
 class Traits(NamedTuple):

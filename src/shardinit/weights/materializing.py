@@ -130,6 +130,7 @@ def materialize(
             source.recipe.describe(),
             allocations[target].local_bytes,
             depends_on_device(source.recipe.view),
+            any(draw.seed_set_aside for draw in source.recipe.draws()),
         )
         for target, source in planned.sources
     )

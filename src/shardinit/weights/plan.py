@@ -1,5 +1,6 @@
 """Choose each tensor's source: a rule, else the checkpoint, else its recipe. Allocates nothing."""
 
+import contextlib
 import inspect
 import os
 import warnings
@@ -70,7 +71,10 @@ def plan_sources(
             f"The model already has its values, so {'rules' if rules else 'init'}= would do "
             "nothing. Build it with shardinit.defer."
         )
-    ruled = apply_rules(model, targets, {} if rules is None else rules)
+    with contextlib.ExitStack() as patches:  # once, and not again for each tensor's recording
+        for adapter in ADAPTERS if rules else ():
+            patches.enter_context(adapter.while_recording())
+        ruled = apply_rules(model, targets, {} if rules is None else rules)
     rest = [target for target in targets if target not in ruled]
     loading = Loading()
     if checkpoint is not None:

@@ -21,6 +21,8 @@ class ReportEntry:
         local_bytes: What this rank allocated for it.
         device_dependent: Whether elementwise steps ran on its device, so that another kind of
             device may round them differently.
+        seed_set_aside: Whether the constructor drew it from a seed of its own, which `seed`
+            replaces.
 
     Example:
         >>> entry = shardinit.materialize(shardinit.defer(nn.Embedding, 10, 4), seed=0)["weight"]
@@ -35,6 +37,7 @@ class ReportEntry:
     description: str
     local_bytes: int
     device_dependent: bool = False
+    seed_set_aside: bool = False
 
     @property
     def name(self) -> str:
@@ -121,7 +124,6 @@ def _title(entries: list[ReportEntry]) -> str:
 
 def _values(entry: ReportEntry, fold: bool = True) -> str:
     is_key = entry.source == "checkpoint" and fold
-    return (
-        f"{entry.source}: {without_indices(entry.description) if is_key else entry.description}"
-        + " (device-dependent)" * entry.device_dependent
-    )
+    description = without_indices(entry.description) if is_key else entry.description
+    notes = " (device-dependent)" * entry.device_dependent
+    return f"{entry.source}: {description}{notes}" + " (own seed set aside)" * entry.seed_set_aside
