@@ -2,3 +2,14 @@
 
 from shardinit.integrations.transformers.adapter import TransformersAdapter
 from shardinit.integrations.transformers.configs import builder_from_config
+
+__all__ = ["TrainerMixin"]
+
+
+def __getattr__(name: str) -> type:
+    """`TrainerMixin` imports the Trainer and accelerate, so it is imported on first use."""
+    if name == "TrainerMixin":
+        from shardinit.integrations.transformers.trainer import TrainerMixin
+
+        return TrainerMixin
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -13,6 +13,7 @@ from shardinit.integrations.loaders import once_imported
 from shardinit.integrations.transformers import pretrained
 from shardinit.integrations.transformers.configs import config_text, published
 from shardinit.integrations.transformers.conversion import convert
+from shardinit.integrations.transformers.distributed import shard_by_config
 from shardinit.integrations.transformers.float8 import dequantised
 from shardinit.integrations.transformers.outline import float32_parameters, pretrained_models
 from shardinit.integrations.transformers.saving import pretrained_folders
@@ -27,6 +28,9 @@ class TransformersAdapter(Adapter):
 
     def kept_in_float32(self, model: nn.Module, dtype: torch.dtype) -> Collection[str]:
         return float32_parameters(model, dtype)
+
+    def shard(self, model: nn.Module, config: object) -> bool:
+        return shard_by_config(model, config)
 
     def is_cache(self, value: object) -> bool:
         return hasattr(type(value), "get_seq_length")

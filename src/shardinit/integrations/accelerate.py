@@ -1,0 +1,218 @@
+"""`prepare`: give a deferred model its values at the moment that accelerate's setup needs.
+
+| Setup | Moment |
+|---|---|
+| FSDP2 | After accelerate has sharded the model |
+| FSDP1, ZeRO-3 | A part at a time, just before that part is sharded |
+| Any other | Before accelerate sees the model, which every rank holds whole |
+"""
+
+import contextlib
+import functools
+import inspect
+import re
+import warnings
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch.distributed as dist
+from accelerate import Accelerator, DistributedType
+from torch import nn
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule
+
+from shardinit.deferred import is_deferred
+from shardinit.integrations.parts import part_materializer
+from shardinit.layout import is_distributed
+from shardinit.model import named_modules
+from shardinit.weights import materialize
+
+__all__ = ["prepare"]
+
+Options = Mapping[str, Any]
+
+# A model is prepared again after an evaluation. By then accelerate itself has sharded it.
+_CHECKED: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
+
+def prepare(accelerator: Accelerator, *objects: Any, **materialize_options: Any) -> Any:
+    """`accelerator.prepare(*objects)`, which also materialises the deferred models among them.
+
+    The accelerator's own settings decide the sharding, precision and recomputation. Under FSDP2 a
+    rank makes only its shard, and under FSDP1 and ZeRO-3 one block or module at a time.
+
+    Args:
+        accelerator: An `accelerate.Accelerator`.
+        *objects: Models, optimisers, data loaders and schedulers. An optimiser may be built on
+            the parameters of a deferred model.
+        **materialize_options: Passed to `materialize`, such as `seed`. The device is the
+            accelerator's by default.
+
+    Returns:
+        What `accelerator.prepare` returns.
+
+    Raises:
+        TypeError: If `accelerator` is no `Accelerator`, or an option is unknown.
+        ValueError: If a model is sharded and accelerate would wrap it in DDP, FSDP1 or DeepSpeed,
+            or if `rules` or `init` is given to a setup that materialises a part at a time. Also
+            all that `materialize` raises.
+
+    Warns:
+        UserWarning: If a model is sharded already, so that some of the settings cannot apply.
+
+    Example:
+        >>> from accelerate import Accelerator
+        >>> model = shardinit.defer(nn.Linear, 8, 2)
+        >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        >>> model, optimizer = shardinit.integrations.accelerate.prepare(
+        ...     Accelerator(cpu=True), model, optimizer, seed=0
+        ... )
+        >>> shardinit.is_deferred(model)
+        False
+    """
+    if not isinstance(accelerator, Accelerator):
+        raise TypeError(f"accelerator must be an Accelerator, not {type(accelerator).__name__}.")
+    return prepare_with(accelerator.prepare, accelerator, objects, materialize_options)
+
+
+def prepare_with(
+    own_prepare: Callable[..., Any],
+    accelerator: Accelerator,
+    objects: Sequence[Any],
+    options: Options,
+) -> Any:
+    """`prepare`, where `own_prepare` stands for `accelerator.prepare`."""
+    check_options(options)
+    models = [value for value in objects if isinstance(value, nn.Module)]
+    for model in models:
+        check_sharding(accelerator, model)
+    with contextlib.ExitStack() as stack:
+        for model in filter(is_deferred, models):
+            if accelerator.distributed_type != DistributedType.FSDP:
+                materialize_first(accelerator, model, options)
+            else:
+                around = _around_fsdp2 if accelerator.is_fsdp2 else _around_fsdp1
+                stack.enter_context(around(accelerator, model, _placed(accelerator, options)))
+        _CHECKED.update(module for model in models for module in _roots(model))
+        return own_prepare(*objects)
+
+
+def check_options(options: Options) -> None:
+    inspect.signature(materialize).bind(nn.Module(), **options)
+
+
+def materialize_first(accelerator: Accelerator, model: nn.Module, options: Options) -> None:
+    """Materialise a model that accelerate has not seen yet. Under ZeRO-3, partition it too."""
+    options = _placed(accelerator, options)
+    plugin = accelerator.state.deepspeed_plugin
+    if plugin is not None and plugin.zero_stage == 3:
+        from shardinit.integrations import deepspeed
+
+        deepspeed.materialize(model, plugin.deepspeed_config, **options)
+    else:
+        materialize(model, **options)
+
+
+def is_sharded(model: nn.Module) -> bool:
+    return any(map(is_distributed, model.parameters())) or any(
+        isinstance(module, FSDPModule) for module in model.modules()
+    )
+
+
+def check_sharding(accelerator: Accelerator, model: nn.Module) -> None:
+    """Refuse a sharded model that accelerate cannot take, and name the settings that it loses."""
+    roots = _roots(model)
+    if any(root in _CHECKED for root in roots) or not is_sharded(model):
+        return
+    if accelerator.is_fsdp2:
+        if any(isinstance(root, FSDPModule) for root in roots):
+            warn_of_lost_settings(accelerator, keeps_precision=False)
+            _CHECKED.update(roots)
+        return
+    parallelism = accelerator.parallelism_config
+    is_tensor_parallel = parallelism is not None and parallelism.tp_enabled
+    if accelerator.distributed_type != DistributedType.NO and not is_tensor_parallel:
+        raise ValueError(
+            "The model is already sharded, and without the FSDP2 plugin accelerate would wrap it "
+            "again. Turn that plugin on (for the Trainer, fsdp=True), or pass a model that is not "
+            "sharded."
+        )
+
+
+def warn_of_lost_settings(accelerator: Accelerator, *, keeps_precision: bool) -> None:
+    """Name the settings that accelerate applies only while it shards a model itself."""
+    plugin = accelerator.state.fsdp_plugin
+    is_mixed = accelerator.mixed_precision != "no" and not keeps_precision
+    settings = {
+        f"mixed precision ({accelerator.mixed_precision})": is_mixed,
+        "mixed_precision_policy": plugin.mixed_precision_policy is not None
+        and accelerator.mixed_precision == "no",
+        "activation_checkpointing": plugin.activation_checkpointing,
+        "cpu_offload": isinstance(plugin.cpu_offload, CPUOffloadPolicy),
+        "ignored_modules": plugin.ignored_modules is not None,
+        "reshard_after_forward": plugin.reshard_after_forward is False,
+        "transformer_cls_names_to_wrap": plugin.transformer_cls_names_to_wrap,
+        "min_num_params": plugin.min_num_params,
+    }
+    if lost := [name for name, is_set in settings.items() if is_set]:
+        warnings.warn(
+            f"The model is already sharded, so these settings of accelerate do not apply: "
+            f"{', '.join(lost)}. Pass the deferred model without sharding it, or move them to "
+            "the sharding config.",
+            stacklevel=5,
+        )
+
+
+@contextlib.contextmanager
+def _around_fsdp2(accelerator: Accelerator, model: nn.Module, options: Options) -> Iterator[None]:
+    plugin = accelerator.state.fsdp_plugin
+    fill: Callable[[nn.Module], object] = functools.partial(materialize, **options)
+    if not is_sharded(model) and (ignored := _ignored_modules(plugin, model)):
+        fill = part_materializer(model, options)
+        for module in ignored:
+            fill(module)
+    # That option sends rank 0's weights to the others. Here, each rank makes its own shard.
+    with _set(plugin, "cpu_ram_efficient_loading", False):
+        yield
+    fill(model)
+
+
+@contextlib.contextmanager
+def _around_fsdp1(accelerator: Accelerator, model: nn.Module, options: Options) -> Iterator[None]:
+    plugin = accelerator.state.fsdp_plugin
+    fill = part_materializer(model, options)
+    for module in _ignored_modules(plugin, model):
+        fill(module)
+    with _set(plugin, "param_init_fn", fill):
+        yield
+    fill(model)  # FSDP1 asks for no unit whose only meta tensors are plain attributes
+
+
+def _ignored_modules(plugin: Any, model: nn.Module) -> list[nn.Module]:
+    """accelerate moves these to the device before it shards the rest, so they need values first."""
+    if isinstance(pattern := plugin.ignored_modules, str):
+        return [module for name, module in model.named_modules() if re.fullmatch(pattern, name)]
+    return list(plugin.ignored_modules or ())
+
+
+def _placed(accelerator: Accelerator, options: Options) -> Options:
+    """Ranks that hold a tensor whole share no mesh, and must still agree and fail together."""
+    is_alone = accelerator.num_processes == 1 or not dist.is_initialized()
+    has_mesh = accelerator.is_fsdp2 and accelerator.state.fsdp_plugin.ignored_modules is None
+    group = None if is_alone or has_mesh else dist.group.WORLD
+    return {"device": accelerator.device, "process_group": group, **options}
+
+
+def _roots(model: nn.Module) -> list[nn.Module]:
+    """The model, and what it wraps."""
+    return [module for name, module in named_modules(model) if not name]
+
+
+@contextlib.contextmanager
+def _set(plugin: object, name: str, value: object) -> Iterator[None]:
+    before = getattr(plugin, name)
+    setattr(plugin, name, value)
+    try:
+        yield
+    finally:
+        setattr(plugin, name, before)

@@ -1,0 +1,86 @@
+"""DeepSpeed's ZeRO-3, whose partitions are flat and can be cut only from tensors with values."""
+
+import os
+from typing import Any, TypeVar
+
+import deepspeed
+import torch.distributed as dist
+from torch import nn
+
+from shardinit.adapters import ADAPTERS
+from shardinit.deferred import is_deferred
+from shardinit.integrations.parts import part_materializer
+from shardinit.layout import is_distributed
+from shardinit.model import parameter_slots
+
+__all__ = ["materialize"]
+
+M = TypeVar("M", bound=nn.Module)
+
+
+def materialize(
+    model: M, config: dict[str, Any] | str | os.PathLike[str], **materialize_options: Any
+) -> M:
+    """Give a deferred model its values and partition it for ZeRO-3, one module at a time.
+
+    Every rank must call this. Beside its partitions, a rank holds one module's own tensors.
+    Parameters get the dtype that the config trains in, as they do under `deepspeed.zero.Init`.
+
+    Args:
+        model: A result of `defer` that is not sharded.
+        config: The config for `deepspeed.initialize`, or its path.
+        **materialize_options: Passed to `shardinit.materialize`, which see. Not `rules` or `init`.
+
+    Returns:
+        `model`, ready for `deepspeed.initialize`.
+
+    Raises:
+        ValueError: If `model` is not deferred or is sharded, the config's stage is not 3, or
+            `rules` or `init` is given. Also all that `shardinit.materialize` raises.
+
+    Example:
+        On every rank, after `init_process_group`:
+
+        >>> config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 3}}
+        >>> model = shardinit.defer(nn.Linear, 8, 2)
+        >>> model = shardinit.integrations.deepspeed.materialize(model, config, seed=0)
+        >>> model.weight.ds_shape
+        torch.Size([2, 8])
+    """
+    if not is_deferred(model) or any(map(is_distributed, model.parameters())):
+        raise ValueError(
+            "model must come from shardinit.defer, and not be sharded: ZeRO does that."
+        )
+    config = config if isinstance(config, dict) else os.fspath(config)
+    deepspeed.init_distributed()
+    if (stage := int(deepspeed.DeepSpeedConfig(config).zero_optimization_stage)) != 3:
+        raise ValueError(
+            f"ZeRO stage {stage} keeps the parameters whole. Call shardinit.materialize instead."
+        )
+    zero = deepspeed.zero.Init(config_dict_or_path=config)
+    defaults = {"device": zero.local_device, "process_group": dist.group.WORLD}
+    materialize_part = part_materializer(model, defaults | materialize_options)
+
+    # `deepspeed.initialize` casts no parameter that is partitioned already.
+    kept = {name for adapter in ADAPTERS for name in adapter.kept_in_float32(model, zero.dtype)}
+    if zero.remote_device is not zero.local_device:  # offloaded partitions share one buffer
+        kept.clear()
+    to_cast = {
+        parameter
+        for parameter, tied in parameter_slots(model).items()
+        if parameter.is_floating_point() and kept.isdisjoint(slot.name for slot in tied)
+    }
+    for module in _children_first(model):
+        if module is model or next(module.parameters(recurse=False), None) is not None:
+            materialize_part(module)
+            for parameter in to_cast.intersection(module.parameters(recurse=False)):
+                parameter.data = parameter.data.to(zero.dtype)
+                to_cast.remove(parameter)
+            deepspeed.zero.Init(module=module, config_dict_or_path=config)
+    return model
+
+
+def _children_first(model: nn.Module) -> list[nn.Module]:
+    order: list[nn.Module] = []
+    model.apply(order.append)
+    return list(dict.fromkeys(order))

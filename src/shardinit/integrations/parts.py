@@ -1,0 +1,40 @@
+"""Materialise a model a part at a time, for libraries that can shard only tensors with values."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import nn
+
+from shardinit.deferred import is_deferred
+from shardinit.weights import load, materialize, plan_sources
+
+_LOADING = ("checkpoint", "key_map", "allow_missing")
+_PLANNING = ("seed", "max_scratch_bytes")
+
+
+def part_materializer(
+    model: nn.Module, options: Mapping[str, Any]
+) -> Callable[[nn.Module], nn.Module]:
+    """A function that gives any submodule the values that `materialize(model, **options)` would.
+
+    What is wrong with the model as a whole raises here, before any part has memory.
+    """
+    if given := [f"{name}=" for name in ("rules", "init") if options.get(name) is not None]:
+        raise ValueError(
+            f"This setup materialises one module at a time, so it cannot take {' or '.join(given)}."
+            " Write a function that initialises those tensors, and call "
+            "shardinit.defer(function, model) first."
+        )
+    loading = {name: options[name] for name in _LOADING if name in options}
+    planning = {name: options[name] for name in _PLANNING if name in options}
+    plan_sources(model, **loading, **planning)
+    if loading.get("checkpoint") is not None:
+        load(model, **loading)  # its keys are names in the whole model
+    rest = {name: value for name, value in options.items() if name not in _LOADING}
+
+    def materialize_part(part: nn.Module) -> nn.Module:
+        if part is model or is_deferred(part):  # the last call also drops the recipes of ties
+            materialize(part, **rest | {"progress": False})
+        return part
+
+    return materialize_part

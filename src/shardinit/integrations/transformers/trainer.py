@@ -1,0 +1,166 @@
+"""`TrainerMixin`: the Trainer and its subclasses take a deferred model.
+
+Under FSDP, the Trainer hands its model to `accelerator.prepare` before it trains, evaluates or
+resumes, so the model gets its values there. Otherwise the Trainer's constructor moves the model to
+its device, so it gets them just before.
+"""
+
+import functools
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+from accelerate import Accelerator
+from torch import nn
+from torch.distributed.fsdp import StateDictType
+from transformers import Trainer, TrainingArguments
+from transformers.trainer import TRAINING_ARGS_NAME
+
+from shardinit.deferred import defer, is_deferred
+from shardinit.integrations.accelerate import (
+    check_options,
+    check_sharding,
+    is_sharded,
+    materialize_first,
+    prepare_with,
+    warn_of_lost_settings,
+)
+from shardinit.weights import save
+
+if TYPE_CHECKING:
+    _Base = Trainer
+else:
+    _Base = object
+
+
+class TrainerMixin(_Base):  # type: ignore[misc]
+    """Lets transformers' `Trainer`, or a subclass such as TRL's, take a deferred model.
+
+    List it before the trainer's class. The trainer's own arguments decide the sharding, precision
+    and recomputation, and `args.seed` is the seed. The constructor takes one more keyword,
+    `materialize_options`, a mapping that is passed to `materialize`. A model that has values is
+    trained as before.
+
+    Example:
+        >>> from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
+        >>> class MyTrainer(shardinit.integrations.transformers.TrainerMixin, Trainer):
+        ...     pass
+        >>> model = shardinit.defer(GPT2LMHeadModel, GPT2Config(n_layer=1, n_head=1, n_embd=8))
+        >>> trainer = MyTrainer(model, TrainingArguments("run", seed=0, use_cpu=True))
+        >>> shardinit.is_deferred(trainer.model)
+        False
+    """
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if Trainer in cls.__mro__[: cls.__mro__.index(TrainerMixin)]:
+            raise TypeError(
+                f"TrainerMixin has no effect after the trainer's class. List it first: "
+                f"class {cls.__name__}(TrainerMixin, Trainer)."
+            )
+
+    def __init__(
+        self,
+        model: Any = None,
+        *args: Any,
+        materialize_options: Mapping[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        self._materialize_options = dict(materialize_options or {})
+        check_options(self._materialize_options)
+        if isinstance(model, nn.Module) and is_deferred(model):
+            for value in (*args, *kwargs.values()):
+                if isinstance(value, TrainingArguments):
+                    _check_chat_template(value)
+            if kwargs.get("peft_config") is not None:
+                model = _with_adapter(model, kwargs.pop("peft_config"))
+        super().__init__(model, *args, **kwargs)
+
+    def create_accelerator_and_postprocess(self) -> None:
+        super().create_accelerator_and_postprocess()
+        accelerator, own_prepare = self.accelerator, self.accelerator.prepare
+
+        def prepare(*objects: Any, **keywords: Any) -> Any:
+            own = functools.partial(own_prepare, **keywords)
+            return prepare_with(own, accelerator, objects, self._options())
+
+        accelerator.prepare = prepare
+        if self.model is not None:
+            self._receive(self.model)
+
+    def call_model_init(self, *args: Any, **kwargs: Any) -> nn.Module:
+        model: nn.Module = super().call_model_init(*args, **kwargs)
+        self._receive(model)
+        return model
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        if self.args.torch_compile and is_deferred(self.model):  # it is evaluated unsharded
+            materialize_first(self.accelerator, self.model, self._options())
+        return super().evaluation_loop(*args, **kwargs)
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        if is_deferred(self.model):
+            self.model = self.model_wrapped = self.accelerator.prepare(self.model)
+        if not _internal_call and _has_sharded_state_dict(self.accelerator):
+            self._save_from_shards(self.args.output_dir if output_dir is None else output_dir)
+        super().save_model(output_dir, _internal_call)
+
+    def _save_from_shards(self, folder: str) -> None:
+        """With a sharded state dict, the Trainer's own `save_model` writes nothing."""
+        save(self.model, folder, force=True)
+        if self.args.should_save:
+            if self.processing_class is not None:
+                self.processing_class.save_pretrained(folder)
+            torch.save(self.args, os.path.join(folder, TRAINING_ARGS_NAME))
+
+    def _options(self) -> dict[str, Any]:
+        return {"seed": self.args.seed, **self._materialize_options}
+
+    def _receive(self, model: nn.Module) -> None:
+        """Check a new model, and materialise it now unless FSDP is going to shard it."""
+        is_by_transformers = getattr(model, "is_distributed_loading_by_transformers", False)
+        if not is_by_transformers:
+            check_sharding(self.accelerator, model)
+        elif self.is_fsdp_enabled:
+            warn_of_lost_settings(self.accelerator, keeps_precision=True)
+        args = self.args
+        is_moved_whole = args.place_model_on_device or args.fp16_full_eval or args.bf16_full_eval
+        can_wait = self.is_fsdp_enabled and not is_moved_whole and not is_by_transformers
+        if is_deferred(model) and not can_wait:
+            materialize_first(self.accelerator, model, self._options())
+
+
+def _has_sharded_state_dict(accelerator: Accelerator) -> bool:
+    return bool(
+        accelerator.is_fsdp2
+        and accelerator.state.fsdp_plugin.state_dict_type == StateDictType.SHARDED_STATE_DICT
+    )
+
+
+def _check_chat_template(arguments: object) -> None:
+    """TRL resizes the embeddings for a template that it takes from a tokenizer."""
+    path = getattr(arguments, "chat_template_path", None)
+    if path is not None and not os.path.isfile(path):
+        raise ValueError(
+            "This chat_template_path would resize a deferred model outside defer. Leave it out, "
+            "and first call: model, tokenizer, added_tokens = "
+            f"shardinit.defer(trl.clone_chat_template, model, tokenizer, {path!r})."
+        )
+
+
+def _with_adapter(model: nn.Module, peft_config: Any) -> nn.Module:
+    """What TRL does with `peft_config`, recorded."""
+    import peft
+
+    if not isinstance(peft_config, peft.PeftConfig):
+        raise TypeError(f"peft_config must be a PeftConfig, not {type(peft_config).__name__}.")
+    if isinstance(model, peft.PeftModel):
+        raise ValueError("The model has an adapter already. Leave peft_config out.")
+    if is_sharded(model):
+        raise ValueError(
+            "peft_config would add parameters that the model's sharding does not know. Pass the "
+            "model without sharding it, or call shardinit.defer(peft.get_peft_model, model, "
+            "peft_config) before you shard it."
+        )
+    return defer(peft.get_peft_model, model, peft_config)
