@@ -131,3 +131,11 @@ def test_memory_is_bounded_even_by_one_large_tensor(tmp_path):
     last_rows = shardinit.init.normal_(torch.empty(2, 1024), key=key, window=window)
     assert torch.equal(load_file(tmp_path / "out" / homes["0.weight"])["0.weight"][-2:], last_rows)
     shutil.rmtree(tmp_path / "out")
+
+
+def test_a_weights_file_is_refused_as_a_config_without_being_read(tmp_path):
+    with (tmp_path / "model.safetensors").open("wb") as file:
+        file.truncate(2**36)  # a hole, which takes no room
+    outcome = invoke("export", tmp_path / "model.safetensors", tmp_path / "out")
+    assert outcome.code == 1
+    assert "Pass the model's folder" in " ".join(outcome.err.split())

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 import shardinit
-from shardinit.weights.saving import save
 from tests.integrations.test_saving_transformers import opened_files
 from tests.support.bits import model_bytes
 from tests.support.needs import needs
@@ -41,7 +40,7 @@ def train_and_save(root):
         shardinit.materialize(model, seed=0)
         model(torch.rand(1, 4, 4, 4), 3, torch.rand(1, 2, 6)).sample.square().mean().backward()
         torch.optim.SGD(model.parameters(), 0.1, foreach=False).step()
-        save(model, root / build.__name__, max_file_mb=0.03)
+        shardinit.save(model, root / build.__name__, max_file_mb=0.03)
         results.append(model_bytes(model))
     return results
 
@@ -63,6 +62,6 @@ def test_a_trained_model_and_a_trained_adapter_open_bit_for_bit(tmp_path):
 
 def test_the_files_are_those_of_save_pretrained(tmp_path):
     model = unet()
-    save(model, tmp_path / "ours")
+    shardinit.save(model, tmp_path / "ours")
     model.save_pretrained(tmp_path / "theirs")
     assert opened_files(tmp_path / "ours") == opened_files(tmp_path / "theirs")

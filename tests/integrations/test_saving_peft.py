@@ -8,7 +8,6 @@ import torch.distributed as dist
 import transformers
 
 import shardinit
-from shardinit.weights.saving import save
 from tests.integrations.test_saving_transformers import opened_files
 from tests.integrations.test_transformers import TOKENS
 from tests.support.bits import tensors_of, whole
@@ -69,7 +68,7 @@ def train_and_save(root):
         shardinit.materialize(shardinit.shard(model), seed=0)
         model(input_ids=TOKENS, labels=TOKENS).loss.backward()
         torch.optim.SGD(model.parameters(), 1.0, foreach=False).step()
-        save(model, root / "ours" / name, max_file_mb=1e-3)
+        shardinit.save(model, root / "ours" / name, max_file_mb=1e-3)
         values = {key: whole(tensor) for key, tensor in tensors_of(model).items()}
         if dist.get_rank() == 0:
             torch.save(values, root / f"{name}.pt")

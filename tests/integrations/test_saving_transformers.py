@@ -15,7 +15,6 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import shardinit
 from shardinit import CheckpointError
 from shardinit.weights import saving
-from shardinit.weights.saving import save
 from tests.integrations.test_transformers import (
     ARCHITECTURES,
     TOKENS,
@@ -46,7 +45,7 @@ def opened_files(folder):
 
 def check_like_save_pretrained(model, folder):
     config = copy.deepcopy(model.config)
-    save(model, folder / "ours")
+    shardinit.save(model, folder / "ours")
     assert model.config == config
     model.save_pretrained(folder / "theirs")
     assert opened_files(folder / "ours") == opened_files(folder / "theirs")
@@ -67,7 +66,7 @@ def test_a_loaded_model_keeps_the_layout_that_it_came_in(tmp_path, is_fused):
         save_file(model.state_dict(), tmp_path / "base/model.safetensors")
     deferred = shardinit.defer(type(model).from_pretrained, tmp_path / "base")
     shardinit.materialize(deferred)
-    save(deferred, tmp_path / "ours")
+    shardinit.save(deferred, tmp_path / "ours")
     type(model).from_pretrained(tmp_path / "base").save_pretrained(tmp_path / "theirs")
     assert opened_files(tmp_path / "ours") == opened_files(tmp_path / "theirs")
     keys = load_file(tmp_path / "ours/model.safetensors")
@@ -106,7 +105,7 @@ def test_a_models_own_code_goes_with_it(tmp_path):
 def test_an_adapter_left_in_the_folder_is_refused_since_it_would_be_applied(tmp_path):
     (tmp_path / "adapter_config.json").write_text("{}")
     with pytest.raises(CheckpointError, match=r"holds adapter_config\.json"):
-        save(llama(), tmp_path, force=True)
+        shardinit.save(llama(), tmp_path, force=True)
 
 
 def tensor_parallel(model, mesh):
@@ -133,7 +132,7 @@ def train_and_save(root):
         shardinit.materialize(model, seed=0)
         model(TOKENS, labels=TOKENS, use_cache=False).loss.backward()
         torch.optim.SGD(model.parameters(), 0.1, foreach=False).step()
-        save(model, root / name, max_file_mb=0.015)
+        shardinit.save(model, root / name, max_file_mb=0.015)
         expected = {
             key.replace("_checkpoint_wrapped_module.", ""): value
             for key, value in model_bytes(model).items()

@@ -21,7 +21,6 @@ import shardinit
 from shardinit import CheckpointError, UninitializedError
 from shardinit.checkpoint import open_saved, writer
 from shardinit.weights import save_exchange, save_parcels, saving
-from shardinit.weights.saving import save
 from tests.support.bits import bytes_of
 from tests.support.memory import MiB, peak_growth
 from tests.support.models import Net
@@ -57,7 +56,7 @@ def state_bytes(model, without=()):
 
 def test_one_process_writes_what_safetensors_and_materialize_read(tmp_path):
     model = odd_net()
-    save(model, tmp_path)
+    shardinit.save(model, tmp_path)
     assert os.listdir(tmp_path) == ["model.safetensors"]
     assert saved_bytes(tmp_path) == state_bytes(model, without=["head.weight"])
     opened = odd_net().requires_grad_(False)
@@ -69,13 +68,13 @@ def test_one_process_writes_what_safetensors_and_materialize_read(tmp_path):
 
 
 def test_only_force_overwrites_and_other_files_stay(tmp_path):
-    save(odd_net(), tmp_path, max_file_mb=SMALL_FILES)
+    shardinit.save(odd_net(), tmp_path, max_file_mb=SMALL_FILES)
     (tmp_path / "notes.txt").write_text("mine")
     before, model = contents(tmp_path), nn.Linear(2, 2)
     with pytest.raises(CheckpointError, match="force=True"):
-        save(model, tmp_path)
+        shardinit.save(model, tmp_path)
     assert contents(tmp_path) == before
-    save(model, str(tmp_path), force=True)
+    shardinit.save(model, str(tmp_path), force=True)
     assert sorted(os.listdir(tmp_path)) == ["model.safetensors", "notes.txt"]
     assert saved_bytes(tmp_path) == state_bytes(model)
 
@@ -108,7 +107,7 @@ def test_bad_input_is_refused_and_writes_nothing(
 ):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(error, match=message):
-        save(build(), **{"folder": "out"} | options)
+        shardinit.save(build(), **{"folder": "out"} | options)
     assert not os.listdir(tmp_path)
 
 
@@ -118,7 +117,7 @@ def test_extra_state_is_not_dropped_in_silence(tmp_path):
             return {"calls": 3}
 
     with pytest.warns(UserWarning, match="get_extra_state of 0"):
-        save(nn.Sequential(Counting(2, 2)), tmp_path)
+        shardinit.save(nn.Sequential(Counting(2, 2)), tmp_path)
 
 
 def fsdp(model, mesh, **options):
@@ -173,17 +172,17 @@ def save_every_layout(root):
     layouts["fsdp"](torch.arange(3))  # leaves the root unsharded
     for name, model in layouts.items():
         created.clear()
-        save(model, root / name, max_file_mb=SMALL_FILES)
+        shardinit.save(model, root / name, max_file_mb=SMALL_FILES)
         assert (root / name / "model.safetensors.index.json").exists(), "returned too early"
     half = grid["inner"].get_group()
-    save(layouts["tp"], root / f"half {dist.get_rank() // 2}", process_group=half)
+    shardinit.save(layouts["tp"], root / f"half {dist.get_rank() // 2}", process_group=half)
     created = created[: -1 if dist.get_rank() % 2 == 0 else None]
     return list(layouts), created
 
 
 def test_every_layout_gives_the_files_of_one_process(tmp_path):
     (layouts, _), *_ = results = run_ranks(4, save_every_layout, tmp_path)
-    save(odd_net(), tmp_path / "alone", max_file_mb=SMALL_FILES)
+    shardinit.save(odd_net(), tmp_path / "alone", max_file_mb=SMALL_FILES)
     expected = state_bytes(odd_net(), without=["head.weight"])
     assert saved_bytes(tmp_path / "alone") == expected
     for name in layouts:
@@ -208,12 +207,14 @@ def sharded_rows(value, mesh, count=3):
 def fail_in_every_way(folder):
     rank, mesh = dist.get_rank(), init_device_mesh("cpu", (3,))
     saving._CHUNK_BYTES = 4000
-    save(sharded_rows(1.0, mesh), folder, max_file_mb=0.012)
+    shardinit.save(sharded_rows(1.0, mesh), folder, max_file_mb=0.012)
     before, model = contents(folder), sharded_rows(2.0, mesh)
 
     def refused(error, message, model=model, **options):
         with pytest.raises(error, match=message):
-            save(model, **{"folder": folder, "force": True, "max_file_mb": 0.012} | options)
+            shardinit.save(
+                model, **{"folder": folder, "force": True, "max_file_mb": 0.012} | options
+            )
         dist.barrier()
         assert contents(folder) == before
         dist.barrier()
@@ -227,7 +228,7 @@ def fail_in_every_way(folder):
     refused(CheckpointError, r"weight \(other values on ranks 0 and 1", nn.Linear(4, 4))
     alone = [dist.new_group([each]) for each in range(3)][rank]
     refused(ValueError, "outside process_group", process_group=alone)
-    save(nn.Linear(4, 4), folder.parent / f"own {rank}", process_group=alone)
+    shardinit.save(nn.Linear(4, 4), folder.parent / f"own {rank}", process_group=alone)
     partial = DTensor.from_local(torch.ones(2), mesh, [Partial()])
     refused(ValueError, "Redistribute", with_buffer(partial).requires_grad_(False))
     refused(CheckpointError, "shards of 2 do not add up", sharded_rows(2.0, mesh)[: 3 - rank // 2])
@@ -257,7 +258,7 @@ def fail_in_every_way(folder):
             if rank == 2:
                 patch.setattr(module, name, lambda *_, error=error: _raise(error("on one rank")))
             refused(error, "on one rank")
-    save(model, folder, force=True)
+    shardinit.save(model, folder, force=True)
     assert (load_file(folder / "model.safetensors")["2"] == 2).all()
 
 
@@ -273,16 +274,16 @@ def lose_a_rank(folder):
     model = sharded_rows(2.0, init_device_mesh("cpu", (2,)))
     if dist.get_rank() == 1:
         writer._append = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
-    save(model, folder, max_file_mb=0.012, force=True)
+    shardinit.save(model, folder, max_file_mb=0.012, force=True)
 
 
 def test_a_killed_rank_leaves_the_earlier_save(tmp_path):
-    save(model := odd_net(), tmp_path)
+    shardinit.save(model := odd_net(), tmp_path)
     with pytest.raises(AssertionError, match="-9"):
         run_ranks(2, lose_a_rank, tmp_path)
     assert saved_bytes(tmp_path) == state_bytes(model, without=["head.weight"])
     assert "embed.weight" in open_saved(tmp_path).tensors
-    save(model, tmp_path, force=True)
+    shardinit.save(model, tmp_path, force=True)
     assert os.listdir(tmp_path) == ["model.safetensors"]
 
 
@@ -291,7 +292,7 @@ def save_running_statistics(folder):
     model = nn.parallel.DistributedDataParallel(nn.BatchNorm1d(3))
     model(torch.rand(4, 3) + dist.get_rank())
     with warnings.catch_warnings(action="error"):
-        save(model, folder)
+        shardinit.save(model, folder)
     return state_bytes(model.module)
 
 
@@ -307,7 +308,7 @@ def save_one_large_tensor(folder):
     model.weight = model.bias = None
     model.register_buffer("copy", DTensor.from_local(torch.ones(2), mesh, [Replicate()]))
     with peak_growth() as growth:
-        save(model, folder, max_file_mb=100)
+        shardinit.save(model, folder, max_file_mb=100)
     return growth.bytes
 
 

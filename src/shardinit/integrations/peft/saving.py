@@ -2,9 +2,7 @@
 
 import copy
 import sys
-import tempfile
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
@@ -12,6 +10,7 @@ from torch import Tensor, nn
 from shardinit.adapters import Folder
 from shardinit.checkpoint import Saved
 from shardinit.integrations.transformers.outline import outline_of, pretrained_models
+from shardinit.integrations.transformers.saving import generation_texts, texts_of
 from shardinit.model import named_modules, registered_slots
 from shardinit.recording import converted
 
@@ -20,27 +19,27 @@ def pretrained_folders(model: nn.Module, tied: Sequence[Sequence[Saved]]) -> Seq
     """Nothing, unless `model` is a `PeftModel`, or a transformers model after `add_adapter`."""
     if (library := sys.modules.get("peft.peft_model")) is None:
         return ()
-    outline: Any
     if isinstance(dict(named_modules(model))[""], library.PeftModel):
-        outline, prefix = outline_of(model), ""
-        configs = {name: _origin(outline, name) for name in outline.peft_config}
-        main = "default"
-    else:
-        outline, prefix = pretrained_models(model).get(""), "base_model.model."
-        if not getattr(outline, "_hf_peft_config_loaded", False):
-            return ()
-        configs = {name: {} for name in outline.active_adapters()}
-        main = next(iter(configs)) if len(configs) == 1 else "default"
+        outline: Any = outline_of(model)
+        return [  # the tensors first, since AdaLoRA changes its config as it picks them
+            _folder(adapter_tensors(outline, tied, name), _config_texts(outline, name), name)
+            for name in outline.peft_config
+        ]
+    outline = pretrained_models(model).get("")
+    names = outline.active_adapters() if getattr(outline, "_hf_peft_config_loaded", False) else ()
     return [
-        Folder(
-            adapter_tensors(outline, tied, name, prefix),
-            _texts(outline.peft_config[name], **changes),
-            stem="adapter_model",
-            subfolder="" if name == main else name,
-            is_one_file=True,
+        _folder(
+            adapter_tensors(outline, tied, name, prefix="base_model.model."),
+            texts_of(outline.peft_config[name].save_pretrained) | generation_texts(outline),
+            name if len(names) > 1 else "default",
         )
-        for name, changes in configs.items()
+        for name in names
     ]
+
+
+def _folder(tensors: Sequence[Saved], texts: Mapping[str, str], name: str) -> Folder:
+    subfolder = "" if name == "default" else name
+    return Folder(tensors, texts, stem="adapter_model", subfolder=subfolder, is_one_file=True)
 
 
 def adapter_tensors(
@@ -70,24 +69,13 @@ def _put_into(outline: nn.Module, state: Mapping[str, Tensor]) -> None:
         slot.put(state.get(slot.name, slot.tensor))
 
 
-def _origin(model: Any, name: str) -> dict[str, Any]:
-    """What a `PeftModel` adds to an adapter's config, so that the base model can be found again."""
-    config = model.peft_config[name]
+def _config_texts(model: Any, name: str) -> dict[str, str]:
+    """A `PeftModel` adds to the adapter's config what is needed to find the base model again."""
+    config = copy.copy(model.peft_config[name])
     base = model.base_model if config.is_prompt_learning else model.base_model.model
-    origin = {"base_model_class": type(base).__name__, "parent_library": type(base).__module__}
-    return {
-        "base_name": vars(base).get("name_or_path") or None,
-        "auto_mapping": origin if config.task_type is None else None,
-    }
-
-
-def _texts(
-    config: Any, base_name: str | None = None, auto_mapping: dict[str, str] | None = None
-) -> dict[str, str]:
-    config = copy.copy(config)
     config.inference_mode = True
     if config.base_model_name_or_path is None:
-        config.base_model_name_or_path = base_name
-    with tempfile.TemporaryDirectory() as folder:
-        config.save_pretrained(folder, auto_mapping_dict=auto_mapping)
-        return {path.name: path.read_text("utf-8") for path in Path(folder).iterdir()}
+        config.base_model_name_or_path = vars(base).get("name_or_path") or None
+    origin = {"base_model_class": type(base).__name__, "parent_library": type(base).__module__}
+    mapping = origin if config.task_type is None else None
+    return texts_of(lambda folder: config.save_pretrained(folder, auto_mapping_dict=mapping))

@@ -1,8 +1,7 @@
 """The folder that transformers' `save_pretrained` writes."""
 
-import copy
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -34,15 +33,22 @@ def pretrained_folders(model: nn.Module, tied: Sequence[Sequence[Saved]]) -> Seq
     return [Folder(tensors, _texts(outline), clashes=["adapter_config.json"])]
 
 
+def texts_of(write: Callable[[str], object]) -> dict[str, str]:
+    """The files that `write` puts into a folder, by name."""
+    with tempfile.TemporaryDirectory() as folder:
+        write(folder)
+        return {path.name: path.read_text("utf-8") for path in sorted(Path(folder).iterdir())}
+
+
+def generation_texts(model: Any) -> dict[str, str]:
+    return texts_of(model.generation_config.save_pretrained) if model.can_generate() else {}
+
+
 def _texts(model: Any) -> dict[str, str]:
     """The configs, and the code of a model that is not part of the library."""
     from transformers.dynamic_module_utils import custom_object_save
 
-    config = saved_config(model)
-    with tempfile.TemporaryDirectory() as folder:
-        if model._auto_class is not None:
-            custom_object_save(model, folder, config=config)
-        config.save_pretrained(folder)
-        if model.can_generate():
-            copy.deepcopy(model.generation_config).save_pretrained(folder)
-        return {path.name: path.read_text("utf-8") for path in sorted(Path(folder).iterdir())}
+    config, code = saved_config(model), {}
+    if model._auto_class is not None:  # this also names the code in the config
+        code = texts_of(lambda folder: custom_object_save(model, folder, config=config))
+    return code | texts_of(config.save_pretrained) | generation_texts(model)
