@@ -48,7 +48,7 @@ def train_and_save(root):
 def test_a_trained_model_and_a_trained_adapter_open_bit_for_bit(tmp_path):
     (whole, adapted), _ = run_ranks(2, train_and_save, tmp_path)
     assert (tmp_path / "unet/diffusion_pytorch_model.safetensors.index.json").exists()
-    opened = diffusers.AutoModel.from_pretrained(tmp_path / "unet")
+    opened = diffusers.AutoModel.from_pretrained(str(tmp_path / "unet"))
     assert type(opened) is diffusers.UNet2DConditionModel
     assert model_bytes(opened) == whole
 

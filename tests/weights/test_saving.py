@@ -1,17 +1,19 @@
 """`save` of plain models: the same files from any layout, in bounded memory, or all ranks raise."""
 
+import contextlib
 import json
 import os
 import resource
 import shutil
 import signal
-import warnings
 
 import pytest
 import torch
 import torch.distributed as dist
 from safetensors.torch import load_file, load_model
 from torch import nn
+from torch.distributed._shard.sharded_tensor import Shard as LocalShard
+from torch.distributed._shard.sharded_tensor import ShardMetadata, init_from_local_shards
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
@@ -148,6 +150,21 @@ def on_a_sub_mesh(model):
     return model
 
 
+def with_a_sharded_tensor(model):
+    """As TorchRec does, give a table out in the state dict alone."""
+    rank, rows = dist.get_rank(), model.layers[1].weight.detach()
+    shards = []
+    if rank % 2:
+        place = ShardMetadata([3 * (rank // 2), 0], [3, 6], f"rank:{rank}/cpu")
+        shards.append(LocalShard(rows[3 * (rank // 2) :][:3].clone(), place))
+    table = init_from_local_shards(shards, 6, 6)
+    rows.zero_()
+    model.register_state_dict_post_hook(
+        lambda _, state, *__: state.update({"layers.1.weight": table})
+    )
+    return model
+
+
 def save_every_layout(root):
     # So small that every tensor takes several chunks, parcels and collectives.
     saving._CHUNK_BYTES, save_exchange.PARCEL_BYTES, save_parcels._SEND_BYTES = 160, 40, 64
@@ -165,8 +182,11 @@ def save_every_layout(root):
         "fsdp and tp": fsdp(with_tensor_parallelism(odd_net(), grid["inner"]), grid["outer"]),
         "compiled": torch.compile(fsdp(odd_net(), line)),
         "pipeline": fully_shard(stage, mesh=grid["inner"]),
+        "sharded tensor": with_a_sharded_tensor(odd_net()),
         "sub-mesh": on_a_sub_mesh(odd_net()),
     }
+    half = grid["inner"].get_group()
+    shardinit.save(layouts["tp"], root / f"half {dist.get_rank() // 2}", process_group=half)
     created, real = [], writer._created
     writer._created = lambda staging, name: created.append(name) or real(staging, name)
     layouts["fsdp"](torch.arange(3))  # leaves the root unsharded
@@ -174,9 +194,6 @@ def save_every_layout(root):
         created.clear()
         shardinit.save(model, root / name, max_file_mb=SMALL_FILES)
         assert (root / name / "model.safetensors.index.json").exists(), "returned too early"
-    half = grid["inner"].get_group()
-    shardinit.save(layouts["tp"], root / f"half {dist.get_rank() // 2}", process_group=half)
-    created = created[: -1 if dist.get_rank() % 2 == 0 else None]
     return list(layouts), created
 
 
@@ -250,6 +267,20 @@ def fail_in_every_way(folder):
             patch.setattr(writer, "_append", append_within_a_limit)
         refused(CheckpointError, "Cannot write .*too large")
 
+    with pytest.MonkeyPatch.context() as patch:
+        create = writer._created
+
+        @contextlib.contextmanager
+        def fail_to_close(staging, name):
+            with contextlib.ExitStack() as stack:
+                stack.callback(_raise, CheckpointError("A full disk fails every writer."))
+                yield stack.enter_context(create(staging, name))
+
+        patch.setattr(writer, "_created", fail_to_close)
+        if rank == 1:
+            patch.setattr(writer, "_append", lambda *_: _raise(OSError()))
+        refused(CheckpointError, "fails every writer")
+
     for module, name, error in [
         (save_parcels, "copy_values_", MemoryError),  # as it packs for another rank
         (saving, "write_weights", KeyboardInterrupt),
@@ -287,18 +318,20 @@ def test_a_killed_rank_leaves_the_earlier_save(tmp_path):
     assert os.listdir(tmp_path) == ["model.safetensors"]
 
 
-def save_running_statistics(folder):
+def save_running_statistics(root):
     torch.manual_seed(0)
     model = nn.parallel.DistributedDataParallel(nn.BatchNorm1d(3))
     model(torch.rand(4, 3) + dist.get_rank())
-    with warnings.catch_warnings(action="error"):
-        shardinit.save(model, folder)
+    (disk := root / f"node {dist.get_rank()}").mkdir()
+    os.chdir(disk)
+    shardinit.save(model, "out", max_file_mb=1e-6)
     return state_bytes(model.module)
 
 
-def test_under_ddp_the_first_ranks_buffers_are_saved(tmp_path):
+def test_ddp_without_a_shared_disk_saves_the_first_ranks_buffers_on_its_node(tmp_path):
     first, second = run_ranks(2, save_running_statistics, tmp_path)
-    assert first == saved_bytes(tmp_path) != second
+    assert first == saved_bytes(tmp_path / "node 0/out") != second
+    assert not os.listdir(tmp_path / "node 1")
 
 
 def save_one_large_tensor(folder):

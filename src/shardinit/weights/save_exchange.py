@@ -48,7 +48,7 @@ class Exchange:
         self._courier = Courier(ranks)
         self._fetched: dict[_Wanted, Tensor] = {}
         self._missed: list[_Wanted] | None = None
-        self._is_in_round = False
+        self._state: Literal["between rounds", "in a round", "stopped"] = "between rounds"
 
     def tied_tensors(self) -> list[list[Saved]]:
         """For each tensor, a copy under each of its names."""
@@ -68,9 +68,10 @@ class Exchange:
         except StoppedError as stopped:
             error = stopped.__cause__
         except (Exception, KeyboardInterrupt) as raised:
-            if self._is_in_round:  # the ranks are out of step, as after the death of one
+            if self._state == "in a round":  # the ranks are out of step, as after the death of one
                 raise
-            self._ranks.gather("failed")
+            if self._state != "stopped":  # where closing a file fails too, all know already
+                self._ranks.gather("failed")
             error = raised
         with self._ranks.fail_together():
             if error is not None:
@@ -130,22 +131,25 @@ class Exchange:
             copy_values_(outs[parcel.number][parcel.place.slices], parcel.values)
             lacking[parcel.number] -= parcel.values.numel()
 
-        self._is_in_round = True
-        everyone = dict(self._ranks.gather(mine))
-        if "failed" in everyone.values():
-            raise StoppedError
-        writers = {rank: wants for rank, wants in everyone.items() if not isinstance(wants, str)}
-        if not writers:
-            return False
-        self._courier.swap(self._parcels(writers), receive)
-        self._is_in_round = False
+        self._state = "in a round"
+        try:
+            everyone = dict(self._ranks.gather(mine))
+            if "failed" in everyone.values():
+                raise StoppedError
+            writers = {rank: each for rank, each in everyone.items() if not isinstance(each, str)}
+            if writers:
+                self._courier.swap(self._parcels(writers), receive)
+        except StoppedError:
+            self._state = "stopped"
+            raise
+        self._state = "between rounds" if writers else "stopped"
         if not isinstance(mine, str) and any(lacking):
             name = next(wanted.name for wanted, count in zip(mine, lacking, strict=True) if count)
             raise CheckpointError(
                 f"The ranks' shards of {name} do not add up to the whole tensor. Every rank of its "
                 "mesh must have it in its model, with the same placements."
             )
-        return True
+        return bool(writers)
 
     def _parcels(self, writers: Mapping[int, Sequence[_Wanted]]) -> Iterator[tuple[int, Parcel]]:
         for rank, windows in writers.items():
