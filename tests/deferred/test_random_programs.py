@@ -62,7 +62,7 @@ def test_holes_are_where_garbage_would_end_up(seeds):
             found = torch.zeros(expected.shape, dtype=torch.bool)
             for hole in unwritten_parts(recipe_for(entry).view):
                 hole.region.view_of(found).fill_(True)
-            if entry.recipe.view.traits.calls:  # a step that runs whole spreads its holes
+            if recipe_for(entry).view.traits.calls:  # a step that runs whole spreads its holes
                 assert found[expected.isnan()].all(), seed
                 assert found.any() == expected.isnan().any(), seed
             else:
