@@ -1,11 +1,18 @@
 # The native kernel: a plain shared library that links to neither Python nor torch.
 cmake_minimum_required(VERSION 3.18)
-project(shardinit LANGUAGES CXX)
+project(shardinit LANGUAGES NONE)
 
 option(SHARDINIT_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 
+# The package works without this library, and says on first use that it is missing.
+include(CheckLanguage)
+check_language(CXX)
+if(CMAKE_CXX_COMPILER)
+  enable_language(CXX)
+endif()
 if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
-  message(FATAL_ERROR "shardinit's kernel needs GCC or Clang, not ${CMAKE_CXX_COMPILER_ID}.")
+  message(WARNING "Found neither GCC nor Clang for C++, so shardinit goes without its CPU kernel.")
+  return()
 endif()
 
 # A file named *_avx2.cpp, *_avx512.cpp or *_neon.cpp is built for that instruction set, where the

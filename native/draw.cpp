@@ -15,7 +15,7 @@ namespace {
 
 constexpr int kMostDims = 64;                   // of size 2 or more; no tensor holds 2^64 elements
 constexpr int64_t kElementsPerThread = 1 << 17;  // less takes as long as starting the thread
-constexpr int kCrosswiseColumns = 48;
+constexpr int kCrosswiseColumns = 24;           // each is a stream of writes to memory
 
 // kernels/native.py packs this as 64-bit integers, followed by the sizes, strides and steps.
 struct Call {

@@ -23,7 +23,11 @@ inline Halves split(__m256i a, __m256i b) {
           Blocks(_mm256_shuffle_ps(__m256(a), __m256(b), 0xDD))};
 }
 inline Blocks spread(uint32_t word) { return _mm256_set1_epi32(word); }
-inline Blocks mix(Blocks a, Blocks b, Blocks c) { return a ^ (b ^ c); }
+inline Blocks mix(Blocks a, Blocks b, Blocks c) {
+  Blocks early = b ^ c;
+  asm("" : "+x"(early));  // or GCC takes `a` first, and both steps wait for its multiplication
+  return a ^ early;
+}
 inline Halves multiply(Blocks x, uint32_t by) {
   const __m256i odd = _mm256_srli_epi64(x, 32);
   return split(_mm256_mul_epu32(x, spread(by)), _mm256_mul_epu32(odd, spread(by)));

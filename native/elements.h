@@ -42,13 +42,19 @@ struct Float64 {
   }
 };
 
-using Values = Batch<Floats>(const Formula&, const Batch<Words>&);
+inline Batch<Words> load_batch(const uint32_t* words) {
+  Batch<Words> batch;
+#pragma GCC unroll 8
+  for (int w = 0; w < kWays; ++w) {
+    __builtin_memcpy(&batch.way[w], words + w * kLanes, sizeof(Words));
+  }
+  return batch;
+}
 
-// Reads up to a batch past `count` words, and writes exactly `count` elements.
-template <class Type, Values values>
-__attribute__((flatten, noinline)) void convert(const Formula& __restrict formula,
-                                                const uint32_t* __restrict words, int count,
-                                                typename Type::Element* __restrict out) {
+// Writes exactly `count` elements. `values_at(i)` gives a batch of values from the i-th on.
+template <class Type, class ValuesAt>
+inline void store_all(const Formula& formula, const ValuesAt& values_at, int count,
+                      typename Type::Element* out) {
   using Element = typename Type::Element;
   // Float64 clamps after widening: its bounds need not be float32 values.
   const bool clamps = sizeof(Element) < 8 &&
@@ -56,17 +62,42 @@ __attribute__((flatten, noinline)) void convert(const Formula& __restrict formul
   const Floats low = all(clamps ? formula.low : 0), high = all(clamps ? formula.high : 0);
   Element last[kBatch];
   for (int i = 0; i < count; i += kBatch) {
-    Batch<Words> batch;
-#pragma GCC unroll 8
-    for (int w = 0; w < kWays; ++w) {
-      __builtin_memcpy(&batch.way[w], words + i + w * kLanes, sizeof(Words));
-    }
-    Batch<Floats> x = values(formula, batch);
+    Batch<Floats> x = values_at(i);
     if (clamps) x = each([&](Floats x) { return at_most(at_least(x, low), high); }, x);
     Type::store(formula, x, i + kBatch <= count ? out + i : last);
   }
   const int rest = count % kBatch;
   if (rest) __builtin_memcpy(out + count - rest, last, rest * sizeof(Element));
+}
+
+using Values = Batch<Floats>(const Formula&, const Batch<Words>&);
+
+// Reads up to a batch past `count` words.
+template <class Type, Values values>
+__attribute__((flatten, noinline)) void convert(const Formula& __restrict formula,
+                                                const uint32_t* __restrict words, int count,
+                                                typename Type::Element* __restrict out) {
+  const auto values_at = [&](int i) { return values(formula, load_batch(words + i)); };
+  store_all<Type>(formula, values_at, count, out);
+}
+
+// In two passes: a processor overlaps successive batches only if each is a short chain of steps.
+template <class Type>
+__attribute__((flatten, noinline)) void convert_gaussian(const Formula& __restrict formula,
+                                                         const uint32_t* __restrict words,
+                                                         int count,
+                                                         typename Type::Element* __restrict out) {
+  static_assert(kTileWords % kBatch == 0);
+  Batch<Floats> logs[kTileWords / kBatch];
+  for (int b = 0; b * kBatch < count; ++b) {
+    const Batch<Floats> t = gaussian_log(formula, load_batch(words + b * kBatch));
+#pragma GCC unroll 8
+    for (int w = 0; w < kWays; ++w) logs[b].way[w] = t.way[w];
+  }
+  const auto values_at = [&](unsigned i) {
+    return gaussian(formula, load_batch(words + i), logs[i / kBatch]);
+  };
+  store_all<Type>(formula, values_at, count, out);
 }
 
 template <class Type>
@@ -75,7 +106,7 @@ void write_elements(const Formula& formula, const uint32_t* words, int count,
   switch (formula.form) {
     case Form::words: return void(__builtin_memcpy(out, words, count * sizeof(uint32_t)));
     case Form::linear: return convert<Type, linear>(formula, words, count, out);
-    case Form::gaussian: return convert<Type, gaussian>(formula, words, count, out);
+    case Form::gaussian: return convert_gaussian<Type>(formula, words, count, out);
     case Form::slice: return convert<Type, slice>(formula, words, count, out);
     case Form::narrow: return convert<Type, narrow>(formula, words, count, out);
     case Form::tail: return convert<Type, tail>(formula, words, count, out);

@@ -49,9 +49,9 @@ inline Batch<Floats> log(const Formula& formula, const Batch<Floats>& y) {
   return each(fma, horner<kLogTerms>(formula.log, m), m, each(exponent, y));
 }
 
+// Takes the log of the product, which the caller can then compute ahead.
 inline Batch<Floats> quantile(const Formula& formula, const Batch<Floats>& centred,
-                              const Batch<Floats>& product) {
-  const Batch<Floats> t = log(formula, product);
+                              const Batch<Floats>& t) {
   Batch<Floats> ratio = horner<kBodyTerms>(formula.body, t);
   Floats least = t.way[0];
 #pragma GCC unroll 8
@@ -76,13 +76,18 @@ inline Batch<Floats> linear(const Formula& formula, const Batch<Words>& words) {
               words);
 }
 
-inline Batch<Floats> gaussian(const Formula& formula, const Batch<Words>& words) {
-  const float mean = formula.scalars[0], std = formula.scalars[1];
+inline Batch<Floats> gaussian_log(const Formula& formula, const Batch<Words>& words) {
   const auto product = [](Words word) {
     const Floats near = Floats(Words(edge(word)) & 0x7FFFFFFF);
     return fma(-near, near, near);
   };
-  return affine(quantile(formula, each(centred, words), each(product, words)), std, mean);
+  return log(formula, each(product, words));
+}
+
+inline Batch<Floats> gaussian(const Formula& formula, const Batch<Words>& words,
+                              const Batch<Floats>& t) {
+  const float mean = formula.scalars[0], std = formula.scalars[1];
+  return affine(quantile(formula, each(centred, words), t), std, mean);
 }
 
 inline Batch<Floats> slice(const Formula& formula, const Batch<Words>& words) {
@@ -93,7 +98,7 @@ inline Batch<Floats> slice(const Formula& formula, const Batch<Words>& words) {
            fma(complement(word), all(mass), all(above));
   };
   const Batch<Floats> x = affine(each(centred, words), mass, centre);
-  return affine(quantile(formula, x, each(product, words)), std, mean);
+  return affine(quantile(formula, x, log(formula, each(product, words))), std, mean);
 }
 
 inline Batch<Floats> narrow(const Formula& formula, const Batch<Words>& words) {

@@ -84,6 +84,49 @@ inline bool is_dense(const Tile& tile) {
   return gaps == 0;
 }
 
+// Whether each column is a run in memory, as in a transposed tensor.
+inline bool is_transposed(const Tile& tile) {
+  int64_t gaps = 0;
+  for (int r = 1; r < tile.rows; ++r) gaps |= tile.offsets[r] - tile.offsets[r - 1] - 1;
+  return gaps == 0 && tile.rows >= 16 && tile.columns >= 4;
+}
+
+// Reads `rows` by `columns` words, and writes them column after column. Both are at least 4.
+inline void transpose(const uint32_t* __restrict from, int rows, int columns,
+                      uint32_t* __restrict to) {
+  using Four = uint32_t __attribute__((vector_size(16)));
+  const auto low = [](Four a, Four b) { return Four{a[0], b[0], a[1], b[1]}; };
+  const auto high = [](Four a, Four b) { return Four{a[2], b[2], a[3], b[3]}; };
+  for (int column = 0; column < columns; column += 4) {
+    const int c = column + 4 <= columns ? column : columns - 4;  // the last square may overlap
+    for (int row = 0; row < rows; row += 4) {
+      const int r = row + 4 <= rows ? row : rows - 4;
+      Four x[4];
+#pragma GCC unroll 4
+      for (int i = 0; i < 4; ++i) __builtin_memcpy(&x[i], from + (r + i) * columns + c, 16);
+      const Four y[4] = {low(x[0], x[2]), low(x[1], x[3]), high(x[0], x[2]), high(x[1], x[3])};
+      const Four z[4] = {low(y[0], y[1]), high(y[0], y[1]), low(y[2], y[3]), high(y[2], y[3])};
+#pragma GCC unroll 4
+      for (int i = 0; i < 4; ++i) __builtin_memcpy(to + (c + i) * rows + r, &z[i], 16);
+    }
+  }
+}
+
+// Write a transposed tile's elements, a column at a time. `spare` has room for the words.
+template <class Type>
+void write_columns(const Formula& formula, const uint32_t* words, uint32_t* spare, const Tile& tile,
+                   typename Type::Element* first) {
+  const int rows = tile.rows, columns = tile.columns;
+  transpose(words, rows, columns, spare);
+  __builtin_memset(spare + rows * columns, 0x40, kBatch * sizeof(uint32_t));
+  for (int c = 0; c < columns; ++c) {
+    auto* run = first + c * tile.column_stride;
+    // The next tile goes on where this one ends.
+    for (int r = 0; r < rows; r += 64 / sizeof *run) __builtin_prefetch(run + rows + r, 1);
+    write_elements<Type>(formula, spare + c * rows, rows, run);
+  }
+}
+
 template <class Type>
 void fill_as(const Formula& formula, uint64_t key, const Tile& tile, void* base) {
   using Element = typename Type::Element;
@@ -95,6 +138,9 @@ void fill_as(const Formula& formula, uint64_t key, const Tile& tile, void* base)
   uint32_t* words = words_of<sizeof(Element)>(key, tile, scratch, reinterpret_cast<char*>(first));
   __builtin_memset(words + count, 0x40, kBatch * sizeof(uint32_t));  // padding that is no tail
   if (is_dense(tile)) return write_elements<Type>(formula, words, count, first);
+  if (is_transposed(tile)) {
+    return write_columns<Type>(formula, words, scratch[words < scratch[1]], tile, first);
+  }
   alignas(64) Element elements[kTileWords];
   write_elements<Type>(formula, words, count, elements);
   scatter(elements, tile, out);
