@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
+from shardinit.adapters import ADAPTERS
 from shardinit.checks.hashing import MODULUS, signed, window_sum
 from shardinit.checks.meshes import sum_over_meshes
 from shardinit.checks.state import first_names, has_no_values, is_readable
@@ -73,7 +74,11 @@ def _tensors_of(subject: nn.Module | Tensor) -> dict[str, Tensor]:
     if isinstance(subject, Tensor):
         return {"": subject}
     if isinstance(subject, nn.Module):
-        return state_dict_tensors(subject)
+        return {
+            name: tensor
+            for name, tensor in state_dict_tensors(subject).items()
+            if not any(adapter.describes_layout(name) for adapter in ADAPTERS)
+        }
     raise TypeError(f"fingerprint takes a module or a tensor, not {type(subject).__name__}.")
 
 
