@@ -34,10 +34,11 @@ def checked_formula(out: Tensor, distribution: Distribution) -> Formula:
 
 def check_storage(out: Tensor) -> None:
     """Kernels write through a raw pointer, and FSDP frees storage under live tensors."""
-    needed, held = (
-        (StridedRegion.of(out).last + 1) * out.element_size(),
-        out.untyped_storage().nbytes(),
-    )
+    if out.is_contiguous():
+        needed = int(out.storage_offset()) * out.itemsize + out.nbytes
+    else:
+        needed = (StridedRegion.of(out).last + 1) * out.itemsize
+    held = out.untyped_storage().nbytes()
     if held < needed:
         raise ValueError(
             f"tensor needs {needed} bytes, but its storage was resized to {held}. "

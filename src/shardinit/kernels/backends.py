@@ -74,7 +74,8 @@ def cpu_kernel(forced: str | None) -> Kernel:
     except OSError as error:
         if forced == "native":
             raise
-        warnings.warn(f"{error} Until then, draws are the same but far slower.", stacklevel=2)
+        message = f"{error} Until then, draws on the CPU are the same but far slower."
+        warnings.warn(message, stacklevel=2)
         return reference.fill_
     return native.fill_
 

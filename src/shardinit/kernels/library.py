@@ -20,7 +20,12 @@ def library_file() -> Path:
 @functools.cache
 def load_library() -> ctypes.CDLL:
     """Raises OSError if the library is missing, or was built from other sources."""
-    advice = "Build it by installing shardinit again, with a C++17 compiler."
+    advice = (
+        "Build it by installing shardinit again where there is g++ or clang++, with pip's options "
+        "--force-reinstall --no-deps --no-cache-dir."
+    )
+    if not library_file().exists():
+        raise OSError(f"shardinit was installed without its native kernel for the CPU. {advice}")
     try:
         library = ctypes.CDLL(str(library_file()))
     except OSError as error:

@@ -1,4 +1,4 @@
-"""The one custom op through which every draw goes."""
+"""The one custom op as which torch sees every draw."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from shardinit._torch import is_compiler_imported
+from shardinit._torch.dispatcher import is_unobserved
 from shardinit.kernels.arguments import check_draw, check_indices, check_storage, checked_formula
 from shardinit.kernels.backends import kernel_for
 from shardinit.kernels.interface import KernelArgs
@@ -45,6 +46,9 @@ def draw_(
     if key is not None:
         if not 0 <= key < 2**64:
             raise ValueError(f"key must lie in [0, 2**64), not {key}.")
+        if row_starts is None and is_unobserved(out):  # dispatching outlasts a small draw
+            _uncompiled(_fill, out, distribution, key, start, steps, None)
+            return
         key = key - 2**64 if key >= 2**63 else key  # an op's integers are signed
     parameters = [getattr(distribution, name) for name in distribution.__match_args__]
     DRAW_OP(out, type(distribution).__name__, parameters, key, start, steps, row_starts)
@@ -90,26 +94,37 @@ def _draw(
 ) -> None:
     if key is None:
         raise ValueError(f"A draw on {out.device} needs a key; only a meta tensor can go without.")
-    formula = checked_formula(out, _distribution(kind, *parameters))
+    _fill(out, _distribution(kind, *parameters), key % 2**64, start, steps, row_starts)
+
+
+def _fill(
+    out: Tensor,
+    distribution: Distribution,
+    key: int,
+    start: int,
+    steps: Sequence[int],
+    row_starts: Tensor | None,
+) -> None:
+    formula = checked_formula(out, distribution)
     check_indices(out, start, steps, row_starts)
     fill_ = kernel_for(out.device)
     if out.numel():
         check_storage(out)
-        fill_(out, KernelArgs(formula, key % 2**64, start, steps, row_starts))
+        fill_(out, KernelArgs(formula, key, start, steps, row_starts))
     torch.autograd.graph.increment_version(out)
 
 
 @functools.cache
-def _draw_hidden_from_dynamo() -> Callable[..., None]:
-    hidden: Callable[..., None] = torch.compiler.disable(_draw)
+def _hidden_from_dynamo(function: Callable[..., None]) -> Callable[..., None]:
+    hidden: Callable[..., None] = torch.compiler.disable(function)
     return hidden
 
 
-def _draw_anywhere(*args: Any) -> None:
+def _uncompiled(function: Callable[..., None], *args: Any) -> None:
     """After a graph break dynamo would trace the kernel, and rewrite the reference's NumPy."""
-    (_draw_hidden_from_dynamo() if is_compiler_imported() else _draw)(*args)
+    (_hidden_from_dynamo(function) if is_compiler_imported() else function)(*args)
 
 
-_LIBRARY.impl("draw_", _draw_anywhere, "CompositeExplicitAutograd")
+_LIBRARY.impl("draw_", functools.partial(_uncompiled, _draw), "CompositeExplicitAutograd")
 _LIBRARY.impl("draw_", _draw_meta, "Meta")
 _LIBRARY.impl("draw_", torch.library.fallthrough_kernel, "Autograd")

@@ -1,0 +1,44 @@
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from shardinit._torch.dispatcher import is_unobserved
+
+
+def test_plain_tensors_and_parameters_are_unobserved():
+    assert is_unobserved(torch.ones(2))
+    assert is_unobserved(torch.nn.Parameter(torch.ones(2)))
+    assert not is_unobserved(torch.ones(2, device="meta"))
+    assert not is_unobserved(torch.ones(2).as_subclass(type("Sub", (torch.Tensor,), {})))
+
+
+@pytest.mark.parametrize(
+    "observer",
+    [lambda: FlopCounterMode(display=False), lambda: torch.device("cpu"), torch.profiler.profile],
+    ids=["dispatch mode", "function mode", "profiler"],
+)
+def test_modes_and_the_profiler_observe(observer):
+    tensor = torch.ones(2)
+    with observer():
+        assert not is_unobserved(tensor)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize(
+    "transform",
+    [
+        torch.vmap,
+        torch.func.functionalize,
+        lambda f: lambda x: torch.jit.trace(f, x, check_trace=False),
+    ],
+    ids=["vmap", "functionalize", "trace"],
+)
+def test_transforms_observe(transform):
+    seen = []
+
+    def look(x):
+        seen.append(is_unobserved(x))
+        return x + 1
+
+    transform(look)(torch.ones(2))
+    assert seen == [False]
