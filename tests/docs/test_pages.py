@@ -1,55 +1,148 @@
-"""The code in the guides and reference pages runs, and does what the page says."""
+"""The code in the guides and reference pages runs, and does what the page says.
 
+The guides that are not named here are run beside the tests of their subjects.
+"""
+
+import importlib.util
 import re
 
 import pytest
+import torch
 import transformers
 
 import shardinit
 from tests.checkpoint.hub import need_from_hub
-from tests.docs.blocks import ROOT, run_page
-from tests.support.needs import needs
+from tests.docs.blocks import run_page, run_script, scripts_and_files
+from tests.integrations.stacks.jobs import train_steps, with_values
+from tests.support.needs import missing
 
-# tests/integrations/torchrec runs the TorchRec guide, where that library is installed.
-GUIDES = sorted({path.name for path in (ROOT / "docs/guides").glob("*.md")} - {"torchrec.md"})
-LIBRARIES = {
-    "accelerate.md": "accelerate",
-    "fabric.md": "lightning_fabric",
-    "trainer.md": "accelerate",
-}
+MACHINE = "from tests.integrations.stacks import machine\n"
+FSDP_PLUGIN = MACHINE + "machine.with_fsdp_on_the_cpu()\n"
+
+
+def need_installed(*libraries):
+    """Only the ranks import them."""
+    for library in libraries:
+        if importlib.util.find_spec(library) is None:
+            missing(f"needs {library}, which is not installed")
+
+
+def run_guide(name, folder, index=0, preamble=""):
+    script = scripts_and_files(f"docs/guides/{name}")[0][index]
+    assert script.startswith("# torchrun --nproc-per-node 2 ")
+    return run_script(preamble + script, folder, world_size=2)
+
+
+def losses(printed):
+    found = [float(loss) for loss in re.findall(r"step \d: loss (\d+\.\d+)\n", printed)]
+    assert found[0] > found[1] > found[2]
+    return found
+
+
+def ordinary_model():
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4}
+    config = transformers.LlamaConfig(vocab_size=1000, num_hidden_layers=2, **sizes)
+    return with_values(lambda: transformers.LlamaForCausalLM(config), seed=0)
 
 
 @pytest.fixture(scope="module")
 def unsharded_fingerprint():
-    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4}
-    config = transformers.LlamaConfig(vocab_size=1000, num_hidden_layers=2, **sizes)
-    model = shardinit.defer(transformers.LlamaForCausalLM, config)
-    shardinit.materialize(model, seed=0)
-    return shardinit.fingerprint(model)
+    return shardinit.fingerprint(ordinary_model())
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=[pytest.mark.integration] if name in LIBRARIES else [])
-        for name in GUIDES
-    ],
-)
-def test_a_guides_model_trains(name, tmp_path, unsharded_fingerprint):
-    if name in LIBRARIES:
-        needs(LIBRARIES[name])
-    if name == "transformers.md":
-        need_from_hub("HuggingFaceTB/SmolLM2-135M-Instruct")
-    training, *others = run_page(f"docs/guides/{name}", tmp_path)
-    first, second, third = map(float, re.findall(r"loss (\d+\.\d+)\n", training)[-3:])
-    assert first > second > third
-    if name != "training-loop.md":
-        assert training.count(unsharded_fingerprint) == 2
-    assert all("score.weight" in printed for printed in others)
+def test_the_training_loop_learns(tmp_path):
+    assert len(losses(run_page("docs/guides/training-loop.md", tmp_path)[0])) == 6
+
+
+def test_transformers_plans_train_and_save(tmp_path, unsharded_fingerprint):
+    printed = run_guide("distributed-config.md", tmp_path)
+    assert printed.count(unsharded_fingerprint) == 2
+    assert losses(printed)[:3] == losses(printed)[3:]
+    assert (tmp_path / "trained/model.safetensors").exists()
+
+
+@pytest.fixture(scope="module")
+def ordinary_ddp():
+    """Each rank's losses in the DDP, Fabric and DeepSpeed guides, computed in one process."""
+    model, steps = ordinary_model(), []
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
+    batches = [torch.arange(32).view(2, 16) + rank for rank in range(2)]
+    for _ in range(3):
+        steps.append(torch.stack([model(tokens, labels=tokens).loss for tokens in batches]))
+        steps[-1].mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return torch.stack(steps, dim=1).tolist()
+
+
+def test_ddp_and_fsdp1_train_as_an_ordinary_model(tmp_path, unsharded_fingerprint, ordinary_ddp):
+    printed = run_guide("ddp-fsdp1.md", tmp_path)
+    assert printed.count(unsharded_fingerprint) == 2
+    first, second = ordinary_ddp
+    assert losses(printed) == pytest.approx(first * 2 + second * 2, abs=0.0011)
+
+
+@pytest.mark.integration
+def test_fabric_trains_as_an_ordinary_model(tmp_path, unsharded_fingerprint, ordinary_ddp):
+    need_installed("lightning_fabric")
+    printed = run_guide("fabric.md", tmp_path, index=1)
+    assert printed.count(unsharded_fingerprint) == 2
+    assert losses(printed) == pytest.approx([*ordinary_ddp[0], *ordinary_ddp[1]], abs=0.0011)
+
+
+@pytest.mark.integration
+def test_deepspeed_trains_as_an_ordinary_model(tmp_path, ordinary_ddp):
+    need_installed("deepspeed")
+    preamble = MACHINE + "machine.without_compiled_collectives()\n"
+    printed = run_guide("deepspeed.md", tmp_path, preamble=preamble)
+    assert losses(printed) == pytest.approx([*ordinary_ddp[0], *ordinary_ddp[1]], abs=0.0011)
+
+
+@pytest.fixture(scope="module")
+def one_process():
+    """The losses of an ordinary model on the batch of the Lightning and accelerate guides."""
+    model = ordinary_model()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
+    return train_steps(model, optimizer, batch=lambda step: torch.arange(16)[None])[:3]
+
+
+@pytest.mark.integration
+def test_lightning_trains_as_an_ordinary_model(tmp_path, unsharded_fingerprint, one_process):
+    need_installed("pytorch_lightning")
+    script = scripts_and_files("docs/guides/fabric.md")[0][0]
+    again = "trainer.lightning_module.configure_model()\n"  # as a later `validate` would
+    printed = run_script(script + again, tmp_path)
+    assert printed.count(unsharded_fingerprint) == 2
+    assert losses(printed) == pytest.approx(one_process * 2, abs=0.0011)
+
+
+@pytest.mark.integration
+def test_accelerate_trains_as_an_ordinary_model(tmp_path, unsharded_fingerprint, one_process):
+    need_installed("accelerate")
+    printed = run_guide("accelerate.md", tmp_path, preamble=FSDP_PLUGIN)
+    assert printed.count(unsharded_fingerprint) == 2
+    assert losses(printed) == pytest.approx(one_process * 2, abs=0.0011)
+
+
+@pytest.mark.integration
+def test_the_trainer_trains_and_saves(tmp_path, one_process):
+    need_installed("accelerate")
+    printed = run_guide("trainer.md", tmp_path, preamble=FSDP_PLUGIN)
+    assert losses(printed)[0] == pytest.approx(one_process[0], abs=0.0011)
+    assert (tmp_path / "run/model.safetensors").exists()
+
+
+@pytest.mark.integration
+def test_trl_trains_and_saves_an_adapter(tmp_path):
+    need_installed("trl", "peft")
+    need_from_hub("HuggingFaceTB/SmolLM2-135M-Instruct")
+    preamble = FSDP_PLUGIN + "machine.without_telemetry()\n"
+    assert len(losses(run_guide("trainer.md", tmp_path, index=1, preamble=preamble))) == 6
+    assert (tmp_path / "adapter/adapter_model.safetensors").exists()
 
 
 def test_the_checkpoint_pages_code_runs(tmp_path):
-    assert "2 loaded" in run_page("docs/checkpoints.md", tmp_path)[0]
+    assert "4 loaded" in run_page("docs/checkpoints.md", tmp_path)[0]
 
 
 @pytest.mark.parametrize("page", ["docs/checks.md", "docs/fingerprint.md"])
