@@ -4,14 +4,17 @@ import ctypes
 import gc
 import json
 import mmap
+import multiprocessing
 import os
 import sys
 import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 from unittest import mock
 
 import numpy as np
@@ -20,15 +23,19 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, DeepseekV3Config
 from transformers.distributed import DistributedConfig
+from transformers.utils.logging import disable_progress_bar
 
 import shardinit
 from benchmarks.results import Result
 from benchmarks.timing import best_times, threads
 from shardinit.checkpoint import reads
 from shardinit.kernels import allocate
+from shardinit.weights.filling import fill_all
 from tests.support.memory import MiB
 from tests.support.models import LLAMA_405B, llama, on_meta
 from tests.support.ranks import fake_rank
+
+T = TypeVar("T")
 
 RANK = 3
 LATENCY = 0.002
@@ -51,73 +58,99 @@ def run() -> Iterator[Result]:
 
 
 def _one_gigabyte(folder: Path) -> Iterator[Result]:
-    shardinit.materialize(model := shardinit.defer(lambda: llama(**_ONE_GB).bfloat16()), seed=0)
-    model.save_pretrained(folder, max_shard_size="300MB")
-    del model
-    os.sync()
     os.environ["LOCAL_RANK"] = "0"
-
-    def by_checkpoint() -> nn.Module:
-        model = shardinit.shard(shardinit.defer(_from_config, folder))
-        shardinit.materialize(model, checkpoint=folder, progress=False)
-        return model
-
-    def by_from_pretrained() -> nn.Module:
-        model = shardinit.shard(shardinit.defer(AutoModelForCausalLM.from_pretrained, folder))
-        shardinit.materialize(model, progress=False)
-        return model
-
-    def by_transformers() -> nn.Module:
-        config = DistributedConfig(fsdp_size=8)
-        return AutoModelForCausalLM.from_pretrained(folder, distributed_config=config)
-
+    disable_progress_bar()
+    ways = {"`checkpoint=`": _by_checkpoint, "`defer(from_pretrained)`": _by_from_pretrained}
     peer = "`from_pretrained(distributed_config=...)`"
-    ways = {"`checkpoint=`": by_checkpoint, "`defer(from_pretrained)`": by_from_pretrained}
-    with fake_rank(RANK, 8):
-        rivals = {
-            name: partial(_touched, way) for name, way in {**ways, peer: by_transformers}.items()
-        }
-        times = best_times(rivals, clock=time.process_time)
-        for name in ways:
-            work = f"1 GB as one of 8 ranks, by {name}"
-            yield Result(work, times[name], "s", peer, times[peer], faster=1.1)
-        yield _reading_alone(folder, "warm", time.process_time, within=2)
-        yield _reading_alone(folder, "cold", time.perf_counter, within=1.5)
+    rivals = {**ways, peer: _by_transformers}
+    _save(folder / "tiny", {})
+    for load in rivals.values():  # imports, before any clock starts
+        _load_seconds(load, folder / "tiny")
+    _forked(_save, folder, _ONE_GB)
+    rounds = [[_forked(_load_seconds, load, folder) for load in rivals.values()] for _ in range(7)]
+    times = dict(zip(rivals, map(min, zip(*rounds, strict=True)), strict=True))
+    for name in ways:
+        work = f"1 GB as one of 8 ranks, by {name}"
+        yield Result(work, times[name], "s", peer, times[peer], faster=1.1)
+    for cache, within in {"warm": 2, "cold": 1.5}.items():
+        rounds = [
+            [
+                _forked(_read_seconds, prepare, folder, cache)
+                for prepare in (_materializing, _preading)
+            ]
+            for _ in range(7)
+        ]
+        ours, theirs = (min(each) * 1e3 for each in zip(*rounds, strict=True))
+        work = f"Its `materialize` alone, after `load`, {cache}"
+        yield Result(work, ours, "ms", "`pread` into huge pages", theirs, within=within)
+
+
+def _forked(function: Callable[..., T], *arguments: object) -> T:
+    """As in a real job, the memory is new, and the files are not mapped yet."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def _save(folder: Path, sizes: Mapping[str, int]) -> None:
+    shardinit.materialize(model := shardinit.defer(lambda: llama(**sizes).bfloat16()), seed=0)
+    model.save_pretrained(folder, max_shard_size="300MB")
+    os.sync()
+
+
+def _by_checkpoint(folder: Path) -> nn.Module:
+    model = shardinit.shard(shardinit.defer(_from_config, folder))
+    shardinit.materialize(model, checkpoint=folder, progress=False)
+    return model
+
+
+def _by_from_pretrained(folder: Path) -> nn.Module:
+    model = shardinit.shard(shardinit.defer(AutoModelForCausalLM.from_pretrained, folder))
+    shardinit.materialize(model, progress=False)
+    return model
+
+
+def _by_transformers(folder: Path) -> nn.Module:
+    config = DistributedConfig(fsdp_size=8)
+    return AutoModelForCausalLM.from_pretrained(folder, distributed_config=config)
 
 
 def _from_config(folder: Path) -> nn.Module:
     return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
 
 
-def _touched(load: Callable[[], nn.Module]) -> nn.Module:
-    """A mapping alone reads nothing."""
-    model = load()
-    for parameter in model.parameters():
-        parameter.to_local().view(torch.int16).max()
-    return model
+def _load_seconds(load: Callable[[Path], nn.Module], folder: Path) -> float:
+    gc.collect()
+    with fake_rank(RANK, 8):
+        start = time.process_time()
+        for parameter in (_kept := load(folder)).parameters():
+            parameter.to_local().view(torch.int16).sum()  # a mapping alone reads nothing
+        return time.process_time() - start
 
 
-def _reading_alone(folder: Path, cache: str, clock: Callable[[], float], within: float) -> Result:
-    """Ours is all of `materialize`, after `load` has read the headers."""
-    ranges = {path: _ranges_of_an_eighth(path) for path in folder.glob("*.safetensors")}
-
-    def seconds(read: Callable[[], object]) -> float:
+def _read_seconds(
+    prepare: Callable[[Path], Callable[[], object]], folder: Path, cache: str
+) -> float:
+    clock = time.perf_counter if cache == "cold" else time.process_time
+    with fake_rank(RANK, 8):
+        read = prepare(folder)
         gc.collect()
-        for path in ranges if cache == "cold" else ():
+        for path in folder.glob("*.safetensors") if cache == "cold" else ():
             with path.open("rb") as file:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         start = clock()
         _kept = read()  # freeing it is not part of the work
         return clock() - start
 
-    ours, theirs = [], []
-    for _ in range(7):
-        model = shardinit.load(shardinit.shard(shardinit.defer(_from_config, folder)), folder)
-        ours.append(seconds(partial(shardinit.materialize, model, progress=False)))
-        del model
-        theirs.append(seconds(partial(_pread, ranges)))
-    work, peer = f"Its `materialize` alone, {cache}", "`pread` into huge pages"
-    return Result(work, min(ours) * 1e3, "ms", peer, min(theirs) * 1e3, within=within)
+
+def _materializing(folder: Path) -> Callable[[], object]:
+    model = shardinit.load(shardinit.shard(shardinit.defer(_from_config, folder)), folder)
+    return partial(shardinit.materialize, model, progress=False)
+
+
+def _preading(folder: Path) -> Callable[[], object]:
+    return partial(
+        _pread, {path: _ranges_of_an_eighth(path) for path in folder.glob("*.safetensors")}
+    )
 
 
 def _ranges_of_an_eighth(path: Path) -> list[tuple[int, int]]:
@@ -221,10 +254,22 @@ def _many_small_tensors(folder: Path) -> Iterator[Result]:
         return preadv(*arguments)
 
     def seconds(streams: int) -> float:
-        model = loaded(few)
-        with mock.patch("os.preadv", slow_preadv), mock.patch.object(reads, "STREAMS", streams):
-            return shardinit.materialize(model, progress=False).seconds
+        """Of the fill. Planning it waits for no storage."""
+        model, spent = loaded(few), []
+
+        def timed_fill(*arguments: object) -> None:
+            start = time.perf_counter()
+            fill_all(*arguments)
+            spent.append(time.perf_counter() - start)
+
+        with (
+            mock.patch("os.preadv", slow_preadv),
+            mock.patch.object(reads, "STREAMS", streams),
+            mock.patch("shardinit.weights.materializing.fill_all", timed_fill),
+        ):
+            shardinit.materialize(model, progress=False)
+        return spent[0]
 
     ours, theirs = (min(seconds(streams) for _ in range(3)) for streams in (reads.STREAMS, 1))
-    work = f"`materialize` of {few} tensors, with {LATENCY * 1e3:.0f} ms for each request"
+    work = f"Reading {few} tensors, with {LATENCY * 1e3:.0f} ms for each request"
     yield Result(work, ours, "s", "one request at a time", theirs, faster=8)

@@ -115,6 +115,9 @@ def test_unwanted_tensors_may_have_any_dtype_and_be_larger_than_memory(tmp_path)
     model = shardinit.defer(nn.RMSNorm, 4)
     with pytest.raises(CheckpointError, match=r"no dtype for 'odd' \(F6_E2M3\)"):
         shardinit.materialize(model, checkpoint=path, key_map={"odd": "weight", "weight": None})
+    options = {"key_map": {"odd": None, "weight": "old"}, "allow_missing": "new"}
+    grown = shardinit.defer(lambda: nn.ParameterDict({"new": torch.ones(4), "old": torch.ones(4)}))
+    assert shardinit.materialize(grown, checkpoint=path, **options).initialized == ("new",)
     assert shardinit.materialize(model, checkpoint=path).unused == ("odd", "huge")
     assert not model.weight.any()
     path.unlink()

@@ -79,6 +79,38 @@ def test_a_rank_asks_for_its_own_bytes_in_the_order_of_the_file(tmp_path, reques
     assert requests == sorted(requests)
 
 
+@pytest.mark.skipif(not hasattr(os, "posix_fadvise"), reason="needs posix_fadvise")
+def test_what_a_computed_tensor_reads_is_announced_first(tmp_path, requests, monkeypatch):
+    save_file(state := layers(1, 1024).state_dict(), tmp_path / "model.safetensors")
+
+    def scaled():
+        layer = shardinit.load(layers(1, 1024), tmp_path)[0]
+        return nn.ParameterList([layer.weight.detach() * layer.bias.detach()])
+
+    announced = []
+    with fake_rank(1, 2):
+        model = shardinit.shard(shardinit.defer(scaled))
+        requests.clear()
+        monkeypatch.setattr(
+            os, "posix_fadvise", lambda _, at, count, __: requests or announced.append((at, count))
+        )
+        shardinit.materialize(model)
+    assert torch.equal(model[0].to_local(), (state["0.weight"] * state["0.bias"])[512:])
+    assert len(requests) > len(announced)
+    wanted, told = (
+        {byte for at, count in ranges for byte in range(at, at + count, 4)}
+        for ranges in (requests, announced)
+    )
+    assert wanted == told
+
+
+def test_two_casts_round_twice(tmp_path):
+    save_file(state := layers(1).state_dict(), tmp_path / "model.safetensors")
+    model = shardinit.defer(lambda: shardinit.load(layers(1), tmp_path).bfloat16().float())
+    shardinit.materialize(model)
+    assert same_bits(model[0].weight.detach(), state["0.weight"].bfloat16().float())
+
+
 def test_columns_far_apart_are_read_without_the_rest(tmp_path, requests):
     save_file({"wide": (wide := torch.randn(100, 4096))}, tmp_path / "model.safetensors")
     saved = open_saved(tmp_path).tensors["wide"]

@@ -9,6 +9,6 @@ from shardinit.checkpoint.hub import is_hub_name
 from shardinit.checkpoint.keys import KeyMap, clash, renamed, suggest_key_map
 from shardinit.checkpoint.locate import open_pickle, open_safetensors, open_saved
 from shardinit.checkpoint.reads import Reads, queueing_into
-from shardinit.checkpoint.saved import Checkpoint, ExtraState, Saved, in_memory
+from shardinit.checkpoint.saved import Checkpoint, ExtraState, Saved, expect, in_memory
 from shardinit.checkpoint.stored import InFiles
 from shardinit.checkpoint.writer import MAX_FILE_BYTES, check_destination, write_folder

@@ -1,5 +1,7 @@
 """Make sure that all ranks read one checkpoint, or equal copies of it."""
 
+import itertools
+import math
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -16,7 +18,7 @@ from shardinit.messages import listed
 
 MAX_COMPARED_BYTES = 8 * 2**30  # on one rank. Past it, blocks are skipped evenly.
 _BLOCK_BYTES = 2**18
-_BATCH_BYTES = 16 * 2**20
+_BATCH = 64  # blocks
 
 _Name = tuple[str, int]  # a key, and how many tensors of other checkpoints had it before
 
@@ -46,11 +48,11 @@ def check_same_files(tensors: Iterable[Saved], ranks: Ranks) -> None:
         for each, held in copies.items()
     )
     with ranks.fail_together():
-        names = sorted(doubted & mine.keys())
-        blocks = list(
-            _blocks({name: mine[name] for name in names}, 1 + share // MAX_COMPARED_BYTES)
-        )
-        sums = _checksums(blocks[len(blocks) * place // team : len(blocks) * (place + 1) // team])
+        compared = {name: mine[name] for name in sorted(doubted & mine.keys())}
+        every = 1 + share // MAX_COMPARED_BYTES
+        count = sum(1 for _ in _blocks(compared, every))
+        first, last = (count * (place + step) // team for step in (0, 1))
+        sums = _checksums(itertools.islice(_blocks(compared, every), first, last))
     totals: dict[_Name, Counter[int]] = defaultdict(Counter)
     for rank, theirs_by_name in ranks.gather(sums):
         for name, checksum in theirs_by_name.items():
@@ -89,28 +91,21 @@ def _with_several_stamps(copies: Iterable[Mapping[_Name, tuple[bytes, int]]]) ->
 def _blocks(tensors: Mapping[_Name, Saved], every: int) -> Iterator[tuple[_Name, Saved, Chunk]]:
     for name, saved in tensors.items():
         if saved.nbytes:
-            for number, block in enumerate(
-                chunks(saved.shape, _BLOCK_BYTES // saved.dtype.itemsize)
-            ):
-                if number % every == 0:
-                    yield name, saved, block
+            blocks = chunks(saved.shape, _BLOCK_BYTES // saved.dtype.itemsize)
+            yield from ((name, saved, block) for block in itertools.islice(blocks, 0, None, every))
 
 
-def _checksums(blocks: list[tuple[_Name, Saved, Chunk]]) -> Counter[_Name]:
+def _checksums(blocks: Iterator[tuple[_Name, Saved, Chunk]]) -> Counter[_Name]:
     """Sums over blocks, so that it does not matter how the ranks divide them."""
     sums: Counter[_Name] = Counter()
-    count = _BATCH_BYTES // _BLOCK_BYTES
-    memory = torch.empty(count, _BLOCK_BYTES, dtype=torch.uint8, device="cpu")
+    memory = torch.empty(_BATCH, _BLOCK_BYTES, dtype=torch.uint8, device="cpu")
     with Reads() as reads, queueing_into([memory.data_ptr()]):
-        for first in range(0, len(blocks), count):
-            batch = []
-            for row, (name, saved, block) in zip(
-                memory, blocks[first : first + count], strict=False
-            ):
-                values = row.view(saved.dtype)[: torch.Size(block.shape).numel()].view(block.shape)
-                saved.read_(values, block.offsets)
-                batch.append((name, values, identify(block, saved.dtype)))
+        while batch := list(zip(memory, blocks, strict=False)):
+            for row, (_, saved, block) in batch:
+                values = row.view(saved.dtype)[: math.prod(block.shape)]
+                saved.read_(values.view(block.shape), block.offsets)
             reads.finish()
-            for name, values, salt in batch:
-                sums[name] += identify(salt, zlib.crc32(raw_bytes(values)))
+            for row, (name, saved, block) in batch:
+                data = raw_bytes(row[: math.prod(block.shape) * saved.dtype.itemsize])
+                sums[name] += identify(block, saved.dtype, zlib.crc32(data))
     return sums

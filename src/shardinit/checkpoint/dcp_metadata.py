@@ -1,6 +1,7 @@
 """Read the `.metadata` of `torch.distributed.checkpoint`, a pickle, without running its code."""
 
 import collections
+import io
 import pickle
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -63,7 +64,7 @@ class _Unpickler(pickle.Unpickler):
 
 def read_metadata(file: File) -> Metadata:
     try:
-        return _parsed(_Unpickler(file.stream()).load().state)
+        return _parsed(_Unpickler(io.BytesIO(file.read(0, file.size))).load().state)
     except CheckpointError:
         raise
     except Exception as error:  # unpickling can raise anything

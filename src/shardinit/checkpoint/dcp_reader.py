@@ -83,6 +83,10 @@ class _Part(InOneFile):
     def position(self) -> Position:
         return self.data.file.name, self.item.start
 
+    @property
+    def is_located(self) -> bool:
+        return self._stored is not None
+
     def located(self) -> Stored:
         if self._stored is None:
             saved = self.data.part(self.key, self.chunk, self.item)

@@ -1,6 +1,7 @@
 """An open file, which gives the bytes that it had when it was opened, or an error."""
 
 import abc
+import contextlib
 import hashlib
 import io
 import os
@@ -35,6 +36,9 @@ class File(abc.ABC):
     @abc.abstractmethod
     def check_unchanged(self) -> None:
         """Raise if the file was written to since it was opened."""
+
+    def expect(self, offset: int, count: int) -> None:  # noqa: B027 (only a hint)
+        """Start fetching bytes that will soon be read, if they can wait outside our memory."""
 
     def read(self, offset: int, count: int) -> bytearray:
         """`count` bytes, or as many as there are."""
@@ -102,6 +106,12 @@ class LocalFile(File):
                 buffer, offset = buffer[count:], offset + count
         except OSError as error:
             raise self._unreadable(error) from error
+
+    def expect(self, offset: int, count: int) -> None:
+        if hasattr(os, "posix_fadvise"):
+            with contextlib.suppress(OSError):  # the read will report it
+                descriptor = self.descriptor or self._reopen()
+                os.posix_fadvise(descriptor.number, offset, count, os.POSIX_FADV_WILLNEED)
 
     def check_unchanged(self) -> None:
         try:

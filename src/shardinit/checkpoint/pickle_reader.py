@@ -65,6 +65,10 @@ class _InRecord(InOneFile):
     def position(self) -> Position:
         return self.record.file.name, self.record.position
 
+    @property
+    def is_located(self) -> bool:
+        return self.record.start is not None
+
     def located(self) -> Stored:
         start = self.record.located() + self.offset * self.dtype.itemsize
         return Stored(self.record.file, start, self.strides, self.dtype)

@@ -14,7 +14,7 @@ from typing import TypeVar
 
 from shardinit.checkpoint.buffers import Buffer, Ring, memory_at
 from shardinit.checkpoint.files import File
-from shardinit.checkpoint.stored import Request, Stored, WindowRead
+from shardinit.checkpoint.stored import Request, WindowRead
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -33,6 +33,13 @@ def side_by_side(work: Callable[[T], R], items: Sequence[T]) -> list[R]:
         return [work(item) for item in items]
     with ThreadPoolExecutor(STREAMS, "shardinit-read") as pool:
         return list(pool.map(work, items))
+
+
+def requests_for(windows: Sequence[WindowRead]) -> Iterator[Request]:
+    unknown = {window.source: None for window in windows if not window.source.is_located}
+    side_by_side(methodcaller("located"), list(unknown))
+    for source, out, offsets in windows:
+        yield from source.located().requests(out, offsets)
 
 
 class Reads:
@@ -96,7 +103,8 @@ class Reads:
             on_read(request.out.nbytes)
 
         try:
-            for request in self._requests(windows):
+            for request in requests_for(windows):
+                self._files[request.file] = None
                 if request.address is not None:
                     direct.append(request)
                     if len(direct) >= _MAX_QUEUED:
@@ -112,15 +120,6 @@ class Reads:
         finally:
             wait([fetched for _, _, fetched in staged])
 
-    def _requests(self, windows: list[WindowRead]) -> Iterator[Request]:
-        unknown = {w.source: None for w in windows if not isinstance(w.source, Stored)}
-        if len(unknown) > 1:
-            list(self._pool.map(methodcaller("located"), unknown))
-        for source, out, offsets in windows:
-            stored = source.located()
-            self._files[stored.file] = None
-            yield from stored.requests(out, offsets)
-
     def _fetch_all(self, requests: deque[Request], on_read: Callable[[int], object]) -> None:
         """Threads help themselves: a future for each request costs more than a cached read."""
         reporting = threading.Lock()
@@ -135,11 +134,11 @@ class Reads:
             finally:
                 requests.clear()  # after an error or Ctrl-C, the others stop too
 
-        helpers = []
+        helpers: list[Future[None]] = []
+        wanted = len(requests) - 1  # this thread works too
         try:
-            for _ in range(min(STREAMS, len(requests)) - 1):
-                if requests:
-                    helpers.append(self._pool.submit(work))
+            while requests and len(helpers) < min(STREAMS - 1, wanted):
+                helpers.append(self._pool.submit(work))
             work()
         finally:
             requests.clear()

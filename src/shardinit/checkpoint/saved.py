@@ -1,14 +1,14 @@
 """What a reader of any format returns."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from shardinit.checkpoint.reads import queueing_into, read_windows
+from shardinit.checkpoint.reads import queueing_into, read_windows, requests_for
 from shardinit.checkpoint.stored import Index, InFiles
 from shardinit.dtypes import copy_
 from shardinit.errors import CheckpointError
@@ -61,6 +61,19 @@ class Checkpoint:
     is_state_dict: bool  # saved from a live model, rather than in a layout for publishing
     extra_state: Mapping[str, ExtraState] = field(default_factory=dict)
     metadata: Mapping[str, str] = field(default_factory=dict)  # of a single safetensors file
+
+
+def expect(windows: Iterable[tuple[Saved, Chunk]]) -> None:
+    """Have the system fetch into its page cache, all at once, what will be read bit by bit."""
+    reads = [
+        read
+        for saved, window in windows
+        if isinstance(saved.reader, InFiles) and 0 not in window.shape
+        for read in saved.reader.windows(torch.empty(window.shape, device="meta"), window.offsets)
+    ]
+    for request in requests_for(reads):
+        for start in request.starts:
+            request.file.expect(start, request.length)
 
 
 def in_memory(key: str, tensor: Tensor) -> Saved:

@@ -37,9 +37,13 @@ class InOneFile(InFiles):
     def windows(self, out: Tensor, offsets: Index) -> list["WindowRead"]:
         return [WindowRead(self, out, offsets)]
 
+    @property
+    def is_located(self) -> bool:
+        return True
+
     @abc.abstractmethod
     def located(self) -> "Stored":
-        """Exactly where it is. Finding that out may take a read, and runs on any thread."""
+        """Exactly where it is. Unless `is_located`, that takes a read, on any thread."""
 
 
 class WindowRead(NamedTuple):

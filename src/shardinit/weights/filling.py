@@ -3,74 +3,95 @@
 import contextlib
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
-from shardinit.checkpoint import InFiles, Reads, queueing_into
+from shardinit.checkpoint import InFiles, Reads, Saved, expect, queueing_into
 from shardinit.layout import Piece, Ranks, layout_of
 from shardinit.model import ModelTensor
 from shardinit.recipe import is_computed, saved_in
 from shardinit.weights.allocation import Allocation
 from shardinit.weights.plan import Plan
+from shardinit.weights.saved_windows import as_is, windows_behind
 from shardinit.weights.sources import Source
 
 _ORDER = {"constructor": 0, "init": 0, "checkpoint": 1, "rule": 2}  # where tensors share memory
+
+
+class _Fill(NamedTuple):
+    target: ModelTensor
+    source: Source
+    pieces: Sequence[Piece]
+    nbytes: int
+    saved: Saved | None  # if the tensor is just that
+
+    def run(self) -> None:
+        try:
+            if self.saved is None:
+                self.source.fill_(self.pieces)
+            else:
+                for piece in self.pieces:
+                    self.saved.read_(piece.tensor, tuple(piece.window.offsets))
+        except Exception as error:
+            error.add_note(f"While filling {self.target.name}.")
+            raise
+
+    @property
+    def position(self) -> tuple[str, int]:
+        for saved in [self.saved] if self.saved else saved_in(self.source.recipe.view):
+            if isinstance(saved.reader, InFiles):
+                return saved.reader.position
+        return "", 0
+
+    @property
+    def storages(self) -> set[int]:
+        return {piece.tensor.untyped_storage().data_ptr() for piece in self.pieces}
 
 
 def fill_all(
     planned: Plan, allocations: dict[ModelTensor, Allocation], progress: bool | None
 ) -> None:
     # All at once: after a fill, which empties the processor's caches, Python is twice as slow.
-    pieces = {target: layout_of(made.values).pieces for target, made in allocations.items()}
-    loads = _plain_loads(planned, pieces)
-    others = [(target, source) for target, source in planned.sources if target not in loads]
-    total = sum(allocation.local_bytes for allocation in allocations.values())
+    fills = [_fill(target, source, allocations[target]) for target, source in planned.sources]
+    loads, storages = _plain_loads(fills)
+    others = [fill for fill in fills if fill.target not in loads]
+    total = sum(fill.nbytes for fill in fills)
     with _progress(total, progress) as advance, Reads(advance) as reads:
-        for target, source in loads.items():
-            queued = reads.queued_bytes
-            with queueing_into(_storages(pieces[target])):
-                _fill_(target, source, pieces[target])
-            advance(allocations[target].local_bytes - (reads.queued_bytes - queued))
+        with queueing_into(storages):
+            for fill in sorted(loads.values(), key=lambda fill: fill.position):
+                queued = reads.queued_bytes
+                fill.run()
+                advance(fill.nbytes - (reads.queued_bytes - queued))
         reads.finish()
-        for target, source in sorted(others, key=lambda pair: _ORDER[pair[1].kind]):
-            _fill_(target, source, pieces[target])
-            advance(allocations[target].local_bytes)
+        for fill in sorted(others, key=lambda fill: _ORDER[fill.source.kind]):
+            if (view := fill.source.recipe.view).traits.is_saved:
+                expect(windows_behind(view, fill.pieces))  # it reads one small chunk at a time
+            fill.run()
+            advance(fill.nbytes)
 
 
-def _fill_(target: ModelTensor, source: Source, pieces: Sequence[Piece]) -> None:
-    try:
-        source.fill_(pieces)
-    except Exception as error:
-        error.add_note(f"While filling {target.name}.")
-        raise
+def _fill(target: ModelTensor, source: Source, allocation: Allocation) -> _Fill:
+    pieces = layout_of(allocation.values).pieces
+    return _Fill(target, source, pieces, allocation.local_bytes, as_is(source.recipe.view))
 
 
-def _plain_loads(
-    planned: Plan, pieces: Mapping[ModelTensor, Sequence[Piece]]
-) -> dict[ModelTensor, Source]:
-    """The tensors whose reads can wait for each other, in the order of the files.
+def _plain_loads(fills: list[_Fill]) -> tuple[dict[ModelTensor, _Fill], set[int]]:
+    """The fills whose reads can wait for each other, and the addresses of their storages.
 
     Their saved values are only moved or cast, and no other tensor shares their memory.
     """
-    saved = [pair for pair in planned.sources if pair[1].recipe.view.traits.is_saved]
-    if not saved:
-        return {}
-    users = Counter(storage for held in pieces.values() for storage in _storages(held))
     loads = [
-        (target, source)
-        for target, source in saved
-        if not is_computed(source.recipe.view)
-        and all(users[storage] == 1 for storage in _storages(pieces[target]))
+        fill
+        for fill in fills
+        if fill.saved
+        or ((view := fill.source.recipe.view).traits.is_saved and not is_computed(view))
     ]
-    return dict(sorted(loads, key=lambda pair: _position(pair[1])))
-
-
-def _storages(pieces: Sequence[Piece]) -> set[int]:
-    return {piece.tensor.untyped_storage().data_ptr() for piece in pieces}
-
-
-def _position(source: Source) -> tuple[str, int]:
-    readers = (saved.reader for saved in saved_in(source.recipe.view))
-    return next((reader.position for reader in readers if isinstance(reader, InFiles)), ("", 0))
+    if not loads:
+        return {}, set()
+    storages = {fill.target: fill.storages for fill in fills}
+    users = Counter(storage for each in storages.values() for storage in each)
+    alone = {storage for storage, count in users.items() if count == 1}
+    return {fill.target: fill for fill in loads if storages[fill.target] <= alone}, alone
 
 
 @contextlib.contextmanager
