@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from shardinit._torch.patching import patched
+from shardinit._torch.tensors import is_wrapper
 
 CHECKED_VERSIONS = ("2.11", "2.12", "2.13", "2.14", "2.15", "2.16")
 _PACKAGE = "torch.distributed.fsdp._fully_shard"
@@ -49,9 +50,9 @@ def wrapping_quickly() -> Iterator[None]:
     their_mesh: Callable[..., Any]
 
     def chunks(tensor: Tensor, num_chunks: int, dim: int) -> Any:
-        if type(tensor) in (Tensor, torch.nn.Parameter):
-            return LazyChunks(tensor, num_chunks, dim)
-        return their_chunks(tensor, num_chunks, dim)  # a subclass may know `chunk` alone
+        if is_wrapper(tensor):  # a quantised tensor may know `chunk` alone
+            return their_chunks(tensor, num_chunks, dim)
+        return LazyChunks(tensor, num_chunks, dim)
 
     def mesh_after_forward(reshard: bool | int, info: Any) -> object:
         if isinstance(reshard, bool) or reshard == info.shard_mesh_size:

@@ -69,11 +69,13 @@ def check_experts(experts: Modules, slots: Slots, config: ShardConfig) -> None:
 
 
 def shard_experts(
-    module: nn.Module, mesh: DeviceMesh, options: Mapping[str, Any], plan: ExpertPlan
+    module: nn.Module,
+    meshes: tuple[DeviceMesh, DeviceMesh],
+    options: Mapping[str, Any],
+    plan: ExpertPlan,
 ) -> None:
-    """Split the experts over the last axis of `mesh`, and apply FSDP2 over the others."""
-    assert mesh.mesh_dim_names is not None
-    split, rest = mesh[mesh.mesh_dim_names[-1]], mesh[mesh.mesh_dim_names[:-1]]
+    """Split the experts over the first of `meshes`, and apply FSDP2 over the second."""
+    split, rest = meshes
     inner, adapters = adapters_of(module, split.size())
     slots, count = expert_slots(module), _count(inner)
     where = {p: [Location(slot.module, slot.path) for slot in held] for p, held in slots.items()}

@@ -13,6 +13,7 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
 from shardinit._torch import child_dict, fsdp_shards, parameter_dict, uncompiled
+from shardinit._torch.edit_guard import own_class
 from shardinit.messages import listed
 from shardinit.model import Slot, named_modules, registered_slots
 from shardinit.parallel.selection import is_under
@@ -72,8 +73,9 @@ def _loose(model: nn.Module) -> list[Slot]:
 
 
 def _is_new(module: nn.Module, path: str, tensor: torch.Tensor | None) -> bool:
-    is_trained = type(tensor) is nn.Parameter and tensor.requires_grad
-    return is_trained and path not in _KNOWN.get(module, ())
+    if tensor is None or path in _KNOWN.get(module, ()):
+        return False
+    return own_class(tensor) is nn.Parameter and tensor.requires_grad
 
 
 @uncompiled

@@ -67,13 +67,16 @@ class DataRanks:
             return self._mesh({"shard": shards})
         return self._mesh({"replicate": len(self.ranks) // shards, "shard": shards})
 
-    def expert_mesh(self, config: ShardConfig) -> DeviceMesh:
-        """FSDP2 takes the leading axes, and the last one splits the experts."""
+    def expert_meshes(self, config: ShardConfig) -> tuple[DeviceMesh, DeviceMesh]:
+        """The axis that splits the experts, and the other axes, which FSDP2 takes."""
         ep = config.expert_parallel_size
         rest = len(self.ranks) // ep
         if config.reshard_local_experts or rest == 1:
-            return self._mesh({"expert_shard": rest, "ep": ep})
-        return self._mesh({"expert_replicate": rest, "expert_shard": 1, "ep": ep})
+            axes = {"expert_shard": rest}
+        else:
+            axes = {"expert_replicate": rest, "expert_shard": 1}
+        mesh = self._mesh(axes | {"ep": ep})
+        return mesh["ep"], mesh[tuple(axes)]
 
     def _shard_size(self, config: ShardConfig) -> int:
         if self.user_mesh is not None:

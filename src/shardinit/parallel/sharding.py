@@ -21,6 +21,7 @@ from torch.distributed.fsdp import (
 from shardinit._torch import make_contiguous
 from shardinit._torch.wrapping import wrapping_quickly
 from shardinit.adapters import ADAPTERS
+from shardinit.collector import paused_collector
 from shardinit.layout import Ranks
 from shardinit.messages import listed
 from shardinit.model import named_modules, parameter_slots
@@ -108,9 +109,10 @@ def shard(
     if own is None:
         _shard_by_library(model, config, everyone)
         return model
-    selection, options = prepare(model, own, process_group, mesh, strict=strict)
-    with everyone.fail_together():
-        wrap_units(model, selection, own, options)
+    with paused_collector():
+        selection, options = prepare(model, own, process_group, mesh, strict=strict)
+        with everyone.fail_together():
+            wrap_units(model, selection, own, options)
     return model
 
 
@@ -137,7 +139,7 @@ def prepare(
     check_agreement({**settings(config), "device": ranks.device_type}, parts.synced, everyone)
 
     options = _options(config, ranks.dense_mesh(config))
-    expert_mesh = ranks.expert_mesh(config) if parts.experts else None
+    expert_meshes = ranks.expert_meshes(config) if parts.experts else None
     with everyone.fail_together(), wrapping_quickly():
         for parameter, (slot, *_) in parts.slots.items():
             if not parameter.is_contiguous():  # FSDP2 refuses those
@@ -148,8 +150,8 @@ def prepare(
                 model, parts.whole, selection.ignored, dense_mesh, policy, parts.in_float32
             )
         for module in parts.experts.values():
-            assert expert_mesh is not None
-            shard_experts(module, expert_mesh, inner_options(options), expert_plan(config))
+            assert expert_meshes is not None
+            shard_experts(module, expert_meshes, inner_options(options), expert_plan(config))
         for module in reversed(parts.float32_units.values()):  # children first
             fully_shard(module, **uncast(inner_options(options)))
     return selection, options
