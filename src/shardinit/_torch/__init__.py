@@ -22,6 +22,8 @@ from shardinit._torch.distributed import (
     shard_order,
 )
 from shardinit._torch.edit_guard import (
+    APPLY_ATTRIBUTE,
+    SLOT_DICTS,
     Watched,
     in_forward,
     intercept_apply,
@@ -69,8 +71,13 @@ from shardinit._torch.patches import (
     replacing_initialisers,
     replacing_trunc_normal,
 )
-from shardinit._torch.patching import patched
+from shardinit._torch.patching import patched, replaced
 from shardinit._torch.pytree import flatten
+from shardinit._torch.recording_patches import (
+    SOBOL_FUNCTIONS,
+    traced_constants,
+    wrapping_value_readers,
+)
 from shardinit._torch.swapping import can_swap, unprofiled
 from shardinit._torch.tensors import (
     assert_async,

@@ -13,8 +13,11 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+APPLY_ATTRIBUTE = "_apply"
+SLOT_DICTS = ("_parameters", "_buffers")
 _NEW_PARAMETER = nn.Parameter.__new__.__code__
 _CALL_MODULE = nn.Module._call_impl.__code__
+_LOAD_STATE = nn.Module._load_from_state_dict.__code__
 _IS_META = vars(Tensor.__base__)["is_meta"]
 _DEVICE = vars(Tensor.__base__)["device"]
 
@@ -70,9 +73,6 @@ class Watched:
             self.__class__ = _watched_class(caller.f_locals["cls"], self.watcher)
         else:
             vars(self)["_is_param"] = value
-
-
-_LOAD_STATE = nn.Module._load_from_state_dict.__code__
 
 
 def watch(tensor: Tensor, watcher: type[Watched]) -> None:
@@ -165,7 +165,7 @@ def observe_slots(module: nn.Module, observer: Observer | None) -> None:
     FSDP2 and `Module.to` write straight into the module's dicts, where no hook sees them.
     """
     attributes = vars(module)
-    for name in ("_parameters", "_buffers"):
+    for name in SLOT_DICTS:
         holder = attributes.get(name)
         if observer is not None and type(holder) is dict:
             attributes[name] = _ObservedDict(observer, holder)
@@ -179,9 +179,9 @@ def intercept_apply(module: nn.Module, interceptor: Callable[..., Any] | None) -
     They all end in `Module._apply`, which has no hook. `None` removes the interceptor.
     """
     if interceptor is None:
-        del vars(module)["_apply"]
+        del vars(module)[APPLY_ATTRIBUTE]
     else:
-        vars(module)["_apply"] = functools.partial(_apply, module, interceptor)
+        vars(module)[APPLY_ATTRIBUTE] = functools.partial(_apply, module, interceptor)
 
 
 def _apply(module: nn.Module, interceptor: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -23,6 +23,8 @@ _PUBLIC_NAMES = {
 _KEYS = torch._C.DispatchKey
 # Ops that write arguments which their schemas call read-only.
 _UNDECLARED_WRITES = {"aten::native_batch_norm": ("running_mean", "running_var")}
+# Their results' shapes depend on values only with some options, which replay would notice.
+_USUALLY_STATIC = {"aten::linalg_lstsq"}
 _DRAWS_IN_PLACE = {"random_", "uniform_", "normal_", "log_normal_", "exponential_", "geometric_"}
 # Elementwise, though torch does not tag every overload so.
 _ALSO_ELEMENTWISE = {"masked_fill", "where", "floor_divide", "lerp", "complex", "polar", "softplus"}
@@ -103,7 +105,8 @@ def operator(op: OpOverload) -> Operator:
         is_random=is_random,
         is_composite=_is_composite(op),
         returns_value=torch.Tag.data_dependent_output in op.tags,
-        has_dynamic_shape=torch.Tag.dynamic_output_shape in op.tags,
+        has_dynamic_shape=torch.Tag.dynamic_output_shape in op.tags
+        and schema.name not in _USUALLY_STATIC,
         returns_nothing=not schema.returns and not written,
     )
 

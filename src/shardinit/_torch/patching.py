@@ -46,6 +46,14 @@ def rerouted(function: FunctionType, replacement: Function) -> AbstractContextMa
     return _switched(function, lambda: _install_code(function), replacement)
 
 
+def replaced(owner: object, name: str, replacement: Function) -> AbstractContextManager[Function]:
+    """`rerouted`, unless another library has wrapped `owner.name`, which leaves `patched`."""
+    function = getattr(owner, name)
+    if isinstance(function, FunctionType) and function.__closure__ is None:
+        return rerouted(function, replacement)
+    return patched(owner, name, replacement)
+
+
 @contextmanager
 def _switched(
     place: Hashable, install: Callable[[], _Switch], replacement: Function

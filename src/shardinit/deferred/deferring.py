@@ -17,6 +17,8 @@ from shardinit._torch import (
     parameter_dict,
     reset_versions,
 )
+from shardinit.collector import paused_collector
+from shardinit.deferred.initialisers import with_own_seeds
 from shardinit.deferred.placeholders import adopt, restore, with_placeholders
 from shardinit.deferred.renumbering import noting_names
 from shardinit.deferred.store import keep, recipes_on
@@ -75,7 +77,7 @@ def defer(build: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         )
     if is_recording():  # the outer recording names these draws too
         return build(*args, **kwargs)
-    with no_subclass_functions():  # `recording` turns them on again for `build`
+    with paused_collector(), no_subclass_functions():  # `recording` turns those on again
         return _record(
             lambda: build(*args, **kwargs), [args, kwargs, getattr(build, "__self__", None)]
         )
@@ -106,7 +108,7 @@ def _record(build: Callable[[], T], arguments: object) -> T:
                     )
                 recorded = [slot for root in roots for slot in slots(root) if _is_recorded(slot)]
                 _keep_recipes(histories, recorded, originals)
-                restore({slot.module for slot in recorded}, originals)
+                restore({slot.module for slot in recorded} if originals else (), originals)
         finally:
             fill_escaped_constants(histories, {slot.tensor.untyped_storage() for slot in recorded})
     if sharded:
@@ -190,6 +192,8 @@ def prefix(module: M, name: str) -> M:
 
 def _is_recorded(slot: Slot) -> bool:
     tensor = slot.tensor
+    if type(tensor) in (nn.Parameter, Tensor):
+        return tensor.is_meta
     if is_lazy(tensor):
         raise RecordingError(
             f"{slot.name} is lazy, and has no shape yet. Give its layer the input size, or call "
@@ -210,6 +214,8 @@ def _keep_recipes(
     tensors = [tied[0].tensor for tied in groups]
     views = [View(histories.final_state(tensor), StridedRegion.of(tensor)) for tensor in tensors]
     name_draws([(tied[0].name, view) for tied, view in zip(groups, views, strict=True)])
+    if histories.seeds.writes:
+        views = with_own_seeds(histories, groups, views)
     for tied, recorded in zip(groups, tensors, strict=True) if originals else ():
         tensor = originals.get(id(recorded), recorded)
         if (tensor.shape, tensor.dtype) != (recorded.shape, recorded.dtype):

@@ -12,7 +12,7 @@ from shardinit.deferred.values import EarlierRecordings
 from shardinit.errors import RecordingError
 from shardinit.model import Slot, slots, ties
 from shardinit.recipe import Recipe, View, check_written, name_draws, unwritten_parts
-from shardinit.recording import StorageHistories, fill_escaped_constants, recording
+from shardinit.recording import Held, StorageHistories, fill_escaped_constants, recording
 
 
 class Recorded(NamedTuple):
@@ -36,6 +36,7 @@ def record_initialiser(
     if (recipe.shape, recipe.dtype) != (tuple(shape), dtype):
         raise RecordingError(f"The initialiser of {name} must not change its shape or dtype.")
     name_draws([(name, recipe.view)])
+    recipe = Recipe(*histories.seeds.settled([Held(name, recipe.view, is_saved=True)]))
     check_written([(name, recipe)], "Its initialiser must fill all of its argument, in place.")
     return recipe
 
@@ -52,7 +53,8 @@ def record_init(
     groups = ties(slot for slot in before if slot.tensor.is_meta)
     untied = [tied for tied in groups if makes_ties and len(tied) > 1]
     while True:
-        after, views, attributes = _run_init(model, init, before, untied)
+        histories = StorageHistories(EarlierRecordings())
+        after, views, attributes = _run_init(histories, model, init, before, untied)
         # Keep a tie that `init` does not make again, or that it needs to reach the tensor at all.
         remade = [
             tied
@@ -70,18 +72,33 @@ def record_init(
         if first.kind == "parameter"
     ]
     name_draws([(first.name, views[first.name]) for first, *_ in groups])
-    recipes = {id(s.tensor): Recipe(views[s.name]).cast(s.tensor.dtype) for s, *_ in groups}
+    settled = with_own_seeds(histories, groups, [views[first.name] for first, *_ in groups])
+    recipes = {
+        id(first.tensor): Recipe(view).cast(first.tensor.dtype)
+        for (first, *_), view in zip(groups, settled, strict=True)
+    }
     return Recorded(recipes, attributes)
 
 
+def with_own_seeds(
+    histories: StorageHistories, groups: list[list[Slot]], views: list[View]
+) -> list[View]:
+    """`views`, with torch's exact values for the unsaved tensors that the code seeded itself."""
+    held = [
+        Held(tied[0].name, view, any(slot.is_persistent for slot in tied))
+        for tied, view in zip(groups, views, strict=True)
+    ]
+    return histories.seeds.settled(held)
+
+
 def _run_init(
+    histories: StorageHistories,
     model: nn.Module,
     init: Callable[[nn.Module], object],
     before: list[Slot],
     untied: list[list[Slot]],
 ) -> tuple[dict[str, Tensor], dict[str, View], Attributes]:
     """The placeholders that `init` leaves and their values, by name, and the attributes it set."""
-    histories = StorageHistories(EarlierRecordings())
     adopt(histories, before)
     attributes: Attributes = []
     with with_placeholders(histories, before), undone(model, attributes):

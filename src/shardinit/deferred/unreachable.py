@@ -8,13 +8,15 @@ from types import FrameType, FunctionType, ModuleType
 
 from torch import Tensor, nn
 
-from shardinit._torch import is_wrapper, no_function_modes
+from shardinit._torch import APPLY_ATTRIBUTE, SLOT_DICTS, is_wrapper, no_function_modes
 from shardinit.deferred.values import TWIN_ATTRIBUTE
 from shardinit.errors import RecordingError
 from shardinit.model import RECIPES_ATTRIBUTE, UNREACHABLE_ATTRIBUTE, Slot, join, named_modules
 
 # Each of these leads to the rest of the program.
 _GLOBAL = (type, ModuleType, FrameType, logging.Logger)
+_SKIPPED = {RECIPES_ATTRIBUTE, APPLY_ATTRIBUTE}
+_SCALARS = {bool, int, float, str, type(None)}
 _CONTAINERS = {dict, OrderedDict, set}
 
 
@@ -26,9 +28,10 @@ def note_unreachable(roots: Iterable[nn.Module], is_left_out: Callable[[Tensor],
         attributes = [
             attribute
             for attribute, value in vars(module).items()
-            if (type(value) not in _CONTAINERS or value)  # most are torch's empty dicts of hooks
-            and attribute != RECIPES_ATTRIBUTE
-            and gc.is_tracked(value)
+            if type(value) not in _SCALARS
+            and (type(value) not in _CONTAINERS or value)  # most are torch's empty dicts of hooks
+            and attribute not in _SKIPPED
+            and (attribute not in SLOT_DICTS or _has_attributes(value.values()))
             and _leads_to(value, is_left_out, seen)
         ]
         if attributes:
@@ -55,6 +58,11 @@ def check_all_reachable(model: nn.Module, found: Iterable[Slot]) -> None:
             "as in a closure. Make them parameters, buffers or attributes of a module, or build "
             "them outside defer."
         )
+
+
+def _has_attributes(tensors: Iterable[Tensor | None]) -> bool:
+    """Parameters and buffers are reached, so only what hangs on them could be left out."""
+    return any(tensor is not None and vars(tensor) for tensor in tensors)
 
 
 def _leads_to(start: object, is_wanted: Callable[[Tensor], bool], seen: set[int]) -> bool:

@@ -144,8 +144,7 @@ def set_twin(tensor: DTensor, twin: Tensor) -> None:
     reset_versions([tensor, local])
     if not has_own_data(local):
         return
-    contents = contents_of(local)
-    if contents is None or contents.moved_from is not None:
+    if (contents := contents_of(local)) is None:
         contents = set_state(local, Write.nothing(local.dtype, "reads one rank's shard"))
     if all(whole.untyped_storage() is not twin.untyped_storage() for whole in contents.wholes):
         contents.wholes += (twin,)

@@ -17,4 +17,5 @@ from shardinit.recording.context import (
 )
 from shardinit.recording.histories import StorageHistories
 from shardinit.recording.saved import converted, saved_tensor, view_of
+from shardinit.recording.seeds import Held
 from shardinit.recording.writes import written_by

@@ -13,15 +13,17 @@ from shardinit._torch import (
     has_own_data,
     ignoring_loads_in_fsdp,
     no_function_modes,
-    replacing_trunc_normal,
     swap_contents_,
     with_subclass_functions,
 )
 from shardinit.adapters import ADAPTERS
-from shardinit.init import deferred_keys, trunc_normal_
+from shardinit.init import deferred_keys
 from shardinit.recording.dispatch_mode import Recorder
 from shardinit.recording.function_mode import AppearOnCpu
-from shardinit.recording.histories import StorageHistories
+from shardinit.recording.histories import StorageHistories, count_collections
+from shardinit.recording.seeded_draws import following_seeds
+from shardinit.recording.threads import watching_workers
+from shardinit.recording.value_readers import giving_values
 
 _MAX_ESCAPED_BYTES = 64 * 2**20
 _MAX_SAVED_BYTES = 64 * 2**10  # a state dict that is left lying about must not be read
@@ -52,7 +54,9 @@ def recording(histories: StorageHistories) -> Iterator[None]:
             stack.enter_context(torch.device("cpu"))
         stack.enter_context(with_subclass_functions())
         stack.enter_context(deferred_keys())
-        stack.enter_context(replacing_trunc_normal(trunc_normal_))
+        stack.enter_context(following_seeds(histories))
+        stack.enter_context(giving_values(histories))
+        stack.enter_context(watching_workers(histories))
         stack.enter_context(ignoring_loads_in_fsdp())
         for adapter in ADAPTERS:
             stack.enter_context(adapter.while_recording())
@@ -70,8 +74,10 @@ def fill_escaped_constants(histories: StorageHistories, kept: set[UntypedStorage
     """
     escaped = {*histories.states, *histories.borrowed} - kept - histories.adopted
     escaped = {storage for storage in escaped if storage.nbytes() <= _MAX_ESCAPED_BYTES}
+    # With no collection since, all that the recording made is still among the youngest objects.
+    generation = 0 if count_collections() == histories.collections else None
     with no_function_modes():  # these are anyone's tensors, and some subclasses raise when asked
-        for found in gc.get_objects() if escaped else ():
+        for found in gc.get_objects(generation) if escaped else ():
             if (
                 issubclass(type(found), Tensor)
                 and found.is_meta

@@ -18,7 +18,7 @@ from shardinit.stream import Distribution, Normal, Uniform
 
 aten = torch.ops.aten
 Arguments = Mapping[str, Any]
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+DRAWN_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
 class Decomposition(NamedTuple):
@@ -33,7 +33,7 @@ def record_draw_(out: Tensor, distribution: Distribution) -> Tensor:
 
 
 def _is_float(out: Tensor, a: Arguments) -> bool:
-    return out.dtype in _FLOATS
+    return out.dtype in DRAWN_DTYPES
 
 
 def _unit(out: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """The dispatch mode that runs a constructor's ops on meta tensors, and notes each as a step."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -39,6 +40,8 @@ from shardinit.recipe import (
 from shardinit.recording.decompositions import DECOMPOSITIONS
 from shardinit.recording.histories import RANDOM_INTO_REAL, StorageHistories
 from shardinit.recording.index_writes import INDEX_WRITES
+from shardinit.recording.seeded_draws import may_be_seeded, note_unknown_draw, seeded_op
+from shardinit.recording.shortcuts import SHORTCUTS
 from shardinit.user_frame import in_constructor, user_line
 
 aten = torch.ops.aten
@@ -59,6 +62,9 @@ class Recorder(EagerDispatchMode):
         kwargs: Arguments | None = None,
     ) -> Any:
         with no_function_modes():
+            shortcut = None if types else SHORTCUTS.get(func)
+            if shortcut and (result := shortcut(self.histories, *args, **kwargs or {})) is not None:
+                return result
             op = operator(func)
             arguments = op.bind(args, kwargs or {})
             tensors = list(leaves(arguments, Tensor))
@@ -77,7 +83,10 @@ class Recorder(EagerDispatchMode):
             if op.is_view:
                 return op.run(arguments)[0]
             self.histories.has_drawn |= op.is_random
-            result = self._record(op, arguments, tensors)
+            record = functools.partial(self._record, op, arguments, tensors)
+            if op.is_random and may_be_seeded(self.histories, arguments.get("generator")):
+                return seeded_op(self.histories, op, arguments, record)
+            result = record()
             on_cpu = self.histories.on_cpu
             if on_cpu and not op.written and any(s in on_cpu for s in _storages(tensors)):
                 on_cpu.update(_storages(result))
@@ -220,7 +229,9 @@ class Recorder(EagerDispatchMode):
             self.histories.refuse(
                 "init_rows_ is for tables that have values. Call it after materialize."
             )
-        self.histories.has_drawn |= key is None
+        if key is None:
+            self.histories.has_drawn = True
+            note_unknown_draw(self.histories)
         op.run(_on_meta(a))  # for its checks
         stream = StridedRegion(start, tuple(out.shape), steps)
         self.histories.write(out, Draw(distribution, DrawName() if key is None else key, stream))
@@ -255,6 +266,19 @@ class Recorder(EagerDispatchMode):
             for chunk in chunks(first.shape, 2**20)
         )
 
+    def _batch_norm(self, op: Operator, a: Arguments) -> Any:
+        """In eval mode it writes no statistics, and on the CPU it returns none either."""
+        tensors = list(leaves(a, Tensor))
+        if a["training"] or a["running_mean"] is None:
+            return self._record(op, a, tensors)
+        op = dataclasses.replace(op, written=())
+        out = op.run(_on_meta(a))[0][0]
+        results = out, *(a["running_mean"].new_empty(0, device=_META) for _ in range(2))
+        for result in results:
+            self.histories.start(result)
+        self._note(self._call(op, a, results), results)
+        return results
+
     def _all_true(self, op: Operator, a: Arguments) -> Any:
         """Only argument checks use this op, such as those of `torch.distributions`."""
         if self.histories.is_known(a["self"]):
@@ -268,6 +292,7 @@ _SPECIAL: dict[object, Callable[[Recorder, Operator, Arguments], Any]] = {
     DRAW_OP.overloadpacket: Recorder._draw,
     aten.lift_fresh: Recorder._lift,
     aten.equal: Recorder._equal,
+    aten.native_batch_norm: Recorder._batch_norm,
     aten.set_: Recorder._set,
     IS_ALL_TRUE: Recorder._all_true,
 }

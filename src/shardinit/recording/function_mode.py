@@ -4,6 +4,7 @@ Many initialisers skip their work on the meta device, and some conversions never
 mode. Inside a handler this mode is off, so `is_meta` tells the truth there.
 """
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,11 +12,13 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from shardinit._torch import has_own_data, map_leaves, no_modes
+from shardinit._torch import SOBOL_FUNCTIONS, has_own_data, map_leaves, no_modes
 from shardinit.recording.histories import RANDOM_INTO_REAL, StorageHistories
+from shardinit.user_frame import frames_outwards, is_user_frame
 
 Function = Callable[..., Any]
 _CPU = torch.device("cpu")
+_READ_THROUGH_POINTERS = {"ctypes", "c_void_p", "from_address"}
 _FROM_DATA = {torch.tensor: 0, torch.as_tensor: 0, torch.asarray: 0, Tensor.new_tensor: 1}
 
 
@@ -31,6 +34,8 @@ class AppearOnCpu(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
+        if func not in _HANDLED and not (kwargs and kwargs.get("device") is not None):
+            return func(*args, **kwargs) if kwargs else func(*args)
         kwargs = dict(kwargs or {})
         asked = args[1] if func is Tensor.to and len(args) > 1 else kwargs.get("device")
         is_cpu = func is Tensor.cpu or (asked is not None and _names_the_cpu(asked))
@@ -42,6 +47,8 @@ class AppearOnCpu(TorchFunctionMode):
     def _run(self, func: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if func in _FROM_DATA:
             return self.from_data(func, list(args), kwargs)
+        if func in _ON_ANY:
+            return _ON_ANY[func](self, func, *args, **kwargs)
         if args and isinstance(args[0], Tensor) and not args[0].is_meta:
             return _ON_REAL.get(func, _plain)(self, func, *args, **kwargs)
         if kwargs.get("device") is not None:
@@ -162,8 +169,34 @@ def _set_data(mode: AppearOnCpu, func: Function, tensor: Tensor, data: Tensor) -
 
 
 def _data_ptr(mode: AppearOnCpu, func: Function, tensor: Tensor) -> int:
-    """Equal only where eager addresses would be, for code that looks for ties. No valid address."""
+    """Equal only where eager addresses would be, for code that looks for ties. No valid address.
+
+    Code that would read through it with ctypes, as safetensors does, gets real memory.
+    """
+    caller = next(filter(is_user_frame, frames_outwards(inspect.currentframe())), None)
+    if caller and not _READ_THROUGH_POINTERS.isdisjoint(caller.f_code.co_names):
+        with no_modes():
+            return mode.histories.share(tensor, "data_ptr()").data_ptr()
     return (id(tensor.untyped_storage()) << 48) + int(tensor.storage_offset()) * tensor.itemsize
+
+
+def _sobol(mode: AppearOnCpu, func: Function, /, *args: Any, **kwargs: Any) -> Any:
+    def share(tensor: Tensor) -> Tensor:
+        return mode.histories.share(tensor, "SobolEngine") if tensor.is_meta else tensor
+
+    with no_modes():
+        results = func(*map_leaves(args, Tensor, share), **kwargs)
+        is_in_place = func.__name__.endswith("_")
+        return args[0] if is_in_place else map_leaves(results, Tensor, mode.histories.borrow)
+
+
+def _sparse(mode: AppearOnCpu, func: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """A sparse tensor is never deferred, so its parts are needed now."""
+    with no_modes():
+        args, kwargs = map_leaves(
+            (args, kwargs), Tensor, lambda part: mode.histories.values(part, "A sparse tensor")
+        )
+        return func(*args, **kwargs | {"device": _CPU})
 
 
 def _itself(
@@ -198,3 +231,9 @@ _ON_REAL: dict[object, Function] = {
     Tensor.__repr__: _without_modes,
     Tensor.tolist: _without_modes,
 }
+_LAYOUTS = ("coo", "csr", "csc", "bsr", "bsc", "compressed")
+_ON_ANY: dict[object, Function] = {
+    **dict.fromkeys(SOBOL_FUNCTIONS, _sobol),
+    **{getattr(torch, f"sparse_{layout}_tensor"): _sparse for layout in _LAYOUTS},
+}
+_HANDLED = {*_FROM_DATA, *_ON_RECORDED, *_ON_REAL, *_ON_ANY}

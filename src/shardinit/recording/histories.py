@@ -1,5 +1,7 @@
 """The state of every meta storage during one recording."""
 
+import functools
+import gc
 from collections.abc import Callable
 from typing import NoReturn
 from weakref import WeakKeyDictionary, WeakSet
@@ -23,6 +25,7 @@ from shardinit.recipe import (
     evaluate,
     unwritten_parts,
 )
+from shardinit.recording.seeds import OwnSeeds
 from shardinit.user_frame import user_line
 
 aten = torch.ops.aten
@@ -50,6 +53,9 @@ class StorageHistories:
         self.edited: set[UntypedStorage] = set()  # those of them that it wrote to
         self.on_cpu: WeakSet[UntypedStorage] = WeakSet()  # the code asked for the CPU by name
         self.has_drawn = False
+        self.seeds = OwnSeeds()
+        self.in_seeded_draw = False  # its parts are no further uses of the generator
+        self.collections = count_collections()  # by the garbage collector, so far
         self.refusal: RecordingError | None = None
         self._earlier = earlier
 
@@ -85,7 +91,7 @@ class StorageHistories:
         storage = tensor.untyped_storage()
         if storage not in self.borrowed:
             flat = StridedRegion.contiguous((storage.nbytes() // tensor.itemsize,))
-            everything = View(self.state(tensor), flat)
+            everything = self.seeds.exact(View(self.state(tensor), flat))
             if everything.traits.needs_seed:
                 self.values(tensor, purpose)
                 self.refuse(f"{purpose} shares memory with random values. Clone the tensor first.")
@@ -96,7 +102,7 @@ class StorageHistories:
         """Compute `tensor` now. `purpose` names the caller in the error, if that cannot be done."""
         if not tensor.is_meta:
             return tensor
-        view = self.read(tensor)
+        view = self.seeds.exact(self.read(tensor))
         if view.traits.needs_seed:
             self.refuse(
                 f"{purpose} needs random values, but the seed is not known until materialize. "
@@ -141,6 +147,10 @@ class StorageHistories:
         region = StridedRegion.of(tensor)
         if region.numel == 0:
             return
+        storage = tensor.untyped_storage()
+        if self._is_whole_and_new(tensor, storage):
+            self.states[storage] = Write(tensor.dtype, region, step, _nothing(tensor.dtype))
+            return
         if isinstance(step, Constant):  # torch lets a constant into an expanded tensor
             shape = (n if s else 1 for n, s in zip(region.shape, region.strides, strict=True))
             region = region._replace(shape=tuple(shape))
@@ -156,10 +166,20 @@ class StorageHistories:
         previous = self.state(tensor)
         if _covers(region, tensor):
             previous = Write.nothing(tensor.dtype)
-        storage = tensor.untyped_storage()
         self.states[storage] = Write(tensor.dtype, region, step, previous)
         if storage in self.adopted:
             self.edited.add(storage)
+
+    def _is_whole_and_new(self, tensor: Tensor, storage: UntypedStorage) -> bool:
+        """The usual write, which needs none of the checks."""
+        return (
+            tensor.is_contiguous()
+            and tensor.nbytes == storage.nbytes()
+            and storage in self.states
+            and storage not in self.adopted
+            and not (self.borrowed and storage in self.borrowed)
+            and not (tensor.is_conj() or tensor.is_neg())
+        )
 
     def _real(self, tensor: Tensor) -> Tensor | None:
         if not tensor.is_meta:
@@ -199,6 +219,13 @@ class StorageHistories:
         if all(isinstance(w.step, Constant) and w.step.is_zero for w in before.live):
             return View.of(Constant(0), *after).state
         return _applied(aten.view.dtype, before, after, dtype=tensor.dtype).state
+
+
+_nothing = functools.cache(Write.nothing)
+
+
+def count_collections() -> int:
+    return sum(generation["collections"] for generation in gc.get_stats())
 
 
 def _applied(op: OpOverload, view: View, result: TensorSpec, **options: object) -> View:

@@ -1,0 +1,81 @@
+"""Refuse writes from a constructor's worker threads, which its recording cannot see.
+
+They are not recorded either, since the order of their draws would decide the values.
+"""
+
+import contextlib
+import inspect
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from shardinit._torch import has_own_data, is_initialiser, no_function_modes, patched
+from shardinit.recording.histories import StorageHistories
+from shardinit.recording.writes import written_by
+
+
+class _Worker(TorchFunctionMode):
+    def __init__(self, histories: StorageHistories, has_ended: threading.Event) -> None:
+        super().__init__()
+        self.histories, self.has_ended = histories, has_ended
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        written = written_by(getattr(func, "__name__", ""), args, kwargs)
+        caller = inspect.currentframe().f_back  # type: ignore[union-attr]
+        is_skipping = func == Tensor.is_meta.__get__ and caller and is_initialiser(caller)  # type: ignore[attr-defined]
+        if is_skipping or func == Tensor.data.__set__:  # type: ignore[attr-defined]
+            written = [args[0]]
+        if not self.has_ended.is_set() and any(map(self._is_recorded, written)):
+            self.histories.refuse(
+                "another thread writes to a tensor that defer is recording. Do this on the "
+                "constructor's own thread: under defer it takes no time."
+            )
+        return func(*args, **kwargs)
+
+    def _is_recorded(self, tensor: Tensor) -> bool:
+        with no_function_modes():
+            if not tensor.is_meta or not has_own_data(tensor):
+                return False
+            storage = tensor.untyped_storage()
+        return storage in self.histories.states or storage in self.histories.borrowed
+
+
+@contextlib.contextmanager
+def watching_workers(histories: StorageHistories) -> Iterator[None]:
+    """Watch the threads that this one starts, and the jobs that it gives to any thread pool."""
+    has_ended = threading.Event()
+
+    def watched(job: Callable[..., Any]) -> Callable[..., Any]:
+        def run(*args: Any, **kwargs: Any) -> Any:
+            with _Worker(histories, has_ended):
+                return job(*args, **kwargs)
+
+        return run
+
+    def start(thread: threading.Thread) -> None:
+        thread.run = watched(thread.run)  # type: ignore[method-assign]
+        own_start(thread)
+
+    def submit(pool: ThreadPoolExecutor, job: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with patched(threading.Thread, "start", own_start):  # a pool's threads outlive the job
+            return own_submit(pool, watched(job), *args, **kwargs)
+
+    with (
+        patched(threading.Thread, "start", start) as own_start,
+        patched(ThreadPoolExecutor, "submit", submit) as own_submit,
+    ):
+        try:
+            yield
+        finally:
+            has_ended.set()
