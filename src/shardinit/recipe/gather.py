@@ -8,7 +8,17 @@ from shardinit.kernels import allocate, draw_, one_thread
 from shardinit.layout import CopyRequest, StridedRegion, translate
 from shardinit.recipe.calls import key_of
 from shardinit.recipe.replay import Replay, chunk_numel, compute, evaluate, padded
-from shardinit.recipe.steps import BlockwiseOp, Constant, Copy, Draw, Load, Unwritten, View, Write
+from shardinit.recipe.steps import (
+    BlockwiseOp,
+    Constant,
+    Copy,
+    Draw,
+    Literal,
+    Load,
+    Unwritten,
+    View,
+    Write,
+)
 from shardinit.recipe.trampoline import Task, run_task
 
 
@@ -19,12 +29,15 @@ def gather_rows(view: View, rows: Tensor, row: StridedRegion, seed: int | None) 
         return out
     replay = Replay(seed)
     columns = _addresses(row, rows.device)
+    uploaded: dict[Write, Tensor] = {}
     for write in replay.in_order(reversed(view.live)):
         count = max(1, chunk_numel(write) // (4 * row.numel))
         for some_rows, values in zip(rows.split(count), out.split(count), strict=True):
             index = (some_rows[:, None] * view.region.strides[0] + columns).view(-1)
             with one_thread():
-                run_task(_Gather(replay).overlay(write, index, values.view(-1)))
+                run_task(_Gather(replay, uploaded).overlay(write, index, values.view(-1)))
+        # What was computed is freed on the replay's schedule.
+        uploaded = {w: t for w, t in uploaded.items() if isinstance(w.step, Literal | Load)}
     return out
 
 
@@ -43,10 +56,11 @@ def _draw_rows(out: Tensor, view: View, rows: Tensor, row: StridedRegion, seed: 
 
 
 class _Gather:
-    """Follows a flat tensor of storage indices back through the writes."""
+    """Follows a flat tensor of storage indices back through the writes, for one tile of rows."""
 
-    def __init__(self, replay: Replay) -> None:
+    def __init__(self, replay: Replay, uploaded: dict[Write, Tensor]) -> None:
         self.replay = replay
+        self.uploaded = uploaded  # whole values on the rows' device, which all tiles share
         self.known: dict[
             tuple[Write, StridedRegion, StridedRegion, Tensor, torch.dtype], Tensor
         ] = {}
@@ -70,16 +84,25 @@ class _Gather:
         if isinstance(step, Copy) and step.source.dtype == write.dtype:
             source: Tensor = yield self._read(step.source, dtype, region, index)
             return source[: len(index)]
-        table = yield self.replay.table(write)
-        if isinstance(step, Load | BlockwiseOp):  # which rows to fetch is not known on the host
-            table = evaluate(View(write, region), self.replay.seed).contiguous().view(-1)
+        if isinstance(step, Load | BlockwiseOp) and index.is_cpu and region.shape:
+            return _fetch_rows(write, _flat_index(index, region), self.replay.seed)
+        table: Tensor | None = yield self._whole(write, index.device)
         if table is not None:
-            flat = _readdress(index, region, StridedRegion.contiguous(region.shape))
-            return to_device(table, index.device)[flat]
+            return table[_flat_index(index, region)]
         values: Tensor = yield compute(
             write, len(index), lambda view, dtype: self._read(view, dtype, region, index)
         )
         return values
+
+    def _whole(self, write: Write, device: torch.device) -> Task[Tensor | None]:
+        """All the values of `write`, flat and on `device`, unless it is computed by elements."""
+        if write not in self.uploaded:
+            if isinstance(write.step, Load | BlockwiseOp):  # the host does not know which rows
+                table = evaluate(View(write, write.region), self.replay.seed).contiguous().view(-1)
+            elif (table := (yield self.replay.table(write))) is None:
+                return None
+            self.uploaded[write] = to_device(table, device)
+        return self.uploaded[write]
 
     def _read(
         self, view: View, dtype: torch.dtype, region: StridedRegion, index: Tensor
@@ -94,6 +117,21 @@ class _Gather:
                 yield self.overlay(write, index, values[: len(index)])
             self.known[key] = values
         return self.known[key]
+
+
+def _fetch_rows(write: Write, flat: Tensor, seed: int | None) -> Tensor:
+    """The elements `flat` of saved values, reading only the rows that they lie in."""
+    region = write.region
+    width = region.numel // region.shape[0]
+    rows, places = (flat // width).unique(return_inverse=True)
+    out = allocate((len(rows), 1, *region.shape[1:]), write.dtype, flat.device)
+    wanted = (region.narrow(0, row, row + 1) for row in rows.tolist())
+    Replay(seed).fill_(write, zip(out, wanted, strict=True))
+    return out.view(-1)[places * width + flat % width]
+
+
+def _flat_index(index: Tensor, region: StridedRegion) -> Tensor:
+    return _readdress(index, region, StridedRegion.contiguous(region.shape))
 
 
 def _readdress(index: Tensor, region: StridedRegion, target: StridedRegion) -> Tensor:

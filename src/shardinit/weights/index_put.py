@@ -10,10 +10,13 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from shardinit._torch import assert_async
 from shardinit.layout import Piece, is_distributed, layout_of
 from shardinit.stream import Window
+
+_BEFORE_WRITES = WeakIdKeyDictionary()  # by table
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,6 +69,8 @@ def index_put_(
     layout = layout_of(table, window)
     checked = check_rows(rows, layout.global_shape)
     flat = _flat_values(values, table.dtype, rows.shape, layout.global_shape[1:])
+    if len(flat):
+        announce_write(table)
     for piece in layout.pieces:
         device = piece.tensor.device
         local_values = _moved(flat[(slice(None), *piece.slices[1:])], device)
@@ -101,6 +106,19 @@ def put_rows_(piece: Piece, rows: Rows, values_at: Callable[[Tensor], Tensor]) -
     targets = local.index_select(0, places)
     values = torch.where(held.any(), values_at(places), piece.tensor.index_select(0, targets[:1]))
     piece.tensor.index_put_((targets,), values)
+
+
+def before_row_writes(table: Tensor, prepare: Callable[[], object]) -> None:
+    """Have `prepare` called before rows of `table` are written, as a cache in front of it needs.
+
+    `prepare` is kept as long as `table` lives, so it must not hold on to it.
+    """
+    _BEFORE_WRITES[table] = prepare
+
+
+def announce_write(table: Tensor) -> None:
+    if not torch.compiler.is_compiling() and (prepare := _BEFORE_WRITES.get(table)):
+        prepare()
 
 
 def mark_changed(table: Tensor) -> None:

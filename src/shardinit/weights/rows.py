@@ -5,10 +5,11 @@ from collections.abc import Callable
 from torch import Tensor
 
 from shardinit.deferred import record_initialiser
+from shardinit.errors import RecordingError
 from shardinit.layout import Piece, layout_of
-from shardinit.recipe import MAX_SCRATCH_BYTES, Recipe, check_scratch, replay_rows
+from shardinit.recipe import MAX_SCRATCH_BYTES, Recipe, check_scratch, replay_rows, saved_in
 from shardinit.stream import Key, Window, check_key
-from shardinit.weights.index_put import Rows, check_rows, mark_changed, put_rows_
+from shardinit.weights.index_put import Rows, announce_write, check_rows, mark_changed, put_rows_
 
 
 def init_rows_(
@@ -60,13 +61,25 @@ def init_rows_(
     checked = check_rows(rows, layout.global_shape)
     recipe = record_initialiser(init_fn, layout.global_shape, table.dtype, key.name)
     check_scratch("The table", recipe, max_scratch_bytes)  # also on a rank with no piece
+    if any(not piece.tensor.is_cpu for piece in layout.pieces):
+        _check_saved_fit(recipe, max_scratch_bytes)
     if rows.numel():
+        announce_write(table)
         for piece in layout.pieces:
             _replay_rows_(
                 piece, checked.to(piece.tensor.device), recipe, key.seed, max_scratch_bytes
             )
     mark_changed(table)
     return table
+
+
+def _check_saved_fit(recipe: Recipe, limit: int) -> None:
+    if (count := sum(saved.nbytes for saved in saved_in(recipe.view))) > limit:
+        raise RecordingError(
+            f"init_fn reads {count:,} bytes of a checkpoint, which all go to the table's device, "
+            f"since the host does not see the rows; max_scratch_bytes is {limit:,}. Raise it, or "
+            "read the rows yourself and write them with index_put_."
+        )
 
 
 def _replay_rows_(piece: Piece, rows: Rows, recipe: Recipe, seed: int, limit: int) -> None:

@@ -64,12 +64,6 @@ REFUSED = {
         RecordingError,
         "'a'.*max_scratch_bytes",
     ),
-    "one name twice": (
-        lambda: nn.ModuleList([bags("a"), models.sequences("a")]),
-        dict,
-        ConfigError,
-        "called 'a'",
-    ),
     "tie": (_tied, dict, ConfigError, "head.weight is tied"),
     "key-value kernel": (_with(), _key_value_plan, ConfigError, "key_value"),
     "wrong path": (

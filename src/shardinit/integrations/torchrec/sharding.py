@@ -1,7 +1,9 @@
 """`distribute`: materialise the dense parts, let TorchRec shard the tables, and fill the shards."""
 
+import contextlib
 import inspect
-from collections.abc import Iterator
+import os
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -10,19 +12,24 @@ from torch import nn
 from torchrec.distributed.model_parallel import DistributedModelParallel
 from torchrec.distributed.types import ShardedModule, ShardingPlan
 
+from shardinit.checkpoint import KeyMap, check_same_files
 from shardinit.deferred import forget
 from shardinit.errors import ConfigError, UninitializedError
+from shardinit.integrations.torchrec.caches import watch_cached_tables
 from shardinit.integrations.torchrec.dense import dense_part
+from shardinit.integrations.torchrec.id_maps import check_boundaries, fill_id_maps
+from shardinit.integrations.torchrec.saved import Sources, plan_sources
 from shardinit.integrations.torchrec.tables import COLLECTIONS, Table, record_tables
 from shardinit.integrations.torchrec.torchrec_internals import (
+    ShardedTable,
     all_modules,
     sharded_tables,
     skipping_fills,
 )
 from shardinit.kernels import allocate
-from shardinit.layout import Piece, Ranks, layout_of
+from shardinit.layout import Piece, Ranks, layout_of, rank_device
 from shardinit.model import join
-from shardinit.recipe import MAX_SCRATCH_BYTES, replay_
+from shardinit.recipe import MAX_SCRATCH_BYTES, check_scratch, replay_, saved_in
 from shardinit.stream import Key
 from shardinit.weights import Init, Rules, check_agreement, check_device, materialize
 
@@ -36,20 +43,29 @@ def distribute(
     seed: int,
     init: Init | None = None,
     rules: Rules | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    key_map: KeyMap | None = None,
+    allow_missing: str | Iterable[str] = (),
     max_scratch_bytes: int = MAX_SCRATCH_BYTES,
     **dmp_arguments: Any,
 ) -> DistributedModelParallel:
     """Shard a model with TorchRec, and fill each shard in place.
 
-    Each table gets the values of its `init_fn` under `Key(seed, table name)`, whatever the plan.
-    Dense meta tensors go through `materialize`, whose errors pass through. Every rank must call
-    this, and all raise if a table is refused on any.
+    Each table gets its rows from `checkpoint` or an earlier `load`, or else the values of its
+    `init_fn` under `Key(seed, table name)`, whatever the plan. Tables that share a name have their
+    collection's path before it. Dense meta tensors go through `materialize`, whose errors pass
+    through. Every rank must call this, and all raise if a table is refused on any.
 
     Args:
         module: A model whose tables are on the meta device, as after `defer`.
         seed: The same on every rank.
         init: For the dense parts, as in `materialize`.
         rules: For the dense parts, as in `materialize`.
+        checkpoint: Saved values for the tables and the dense parts, as in `materialize`. A rank
+            reads only its shards.
+        key_map: Renames the checkpoint's keys, as in `materialize`.
+        allow_missing: Patterns for tensors that the checkpoint may lack. Such a table may also
+            have grown: it keeps the saved rows, and `init_fn` gives the rest.
         max_scratch_bytes: The memory limit for steps that need whole tensors, such as QR.
         **dmp_arguments: Passed to `DistributedModelParallel`: `plan`, `sharders`, `env`, `device`
             and the rest. `init_parameters` has no effect.
@@ -58,14 +74,15 @@ def distribute(
         `DistributedModelParallel(module, **dmp_arguments)`, with every tensor filled.
 
     Raises:
-        ConfigError: If `module` is already sharded; a table has values, is quantised, is tied,
-            shares its name or uses `legacy_trunc_normal_`; or the plan has an unknown path or
-            table, or a kernel whose rows cannot be filled in advance.
+        ConfigError: If `module` is already sharded; a table has values, is quantised, is tied or
+            uses `legacy_trunc_normal_`; or the plan has an unknown path or table, or a kernel
+            whose rows cannot be filled in advance.
+        CheckpointError: If the checkpoint cannot be read, or does not fit the model or the plan.
         RecordingError: If the ranks disagree on the seed or a table, or an `init_fn` cannot be
             replayed or needs over `max_scratch_bytes`.
         UninitializedError: If an `init_fn` or the plan leaves elements with no values.
         TypeError: If an argument is unknown, or has the wrong type.
-        ValueError: If `device` is meta.
+        ValueError: If `device` is meta, or `key_map` or `allow_missing` has no `checkpoint`.
         RuntimeError: If there is no process group yet.
 
     Example:
@@ -80,14 +97,20 @@ def distribute(
     """
     group = _process_group(dmp_arguments.get("env"))
     ranks = Ranks(() if group is None else (group,))
+    with contextlib.suppress(RuntimeError, TypeError):  # a bad device raises on all ranks, below
+        ranks = ranks.on(dmp_arguments.get("device"))
     with ranks.fail_together():
-        device = _check_arguments(module, dmp_arguments)
+        device = rank_device(_check_arguments(module, dmp_arguments), group)
         seed = Key(seed, "").seed
         tables = record_tables(module, max_scratch_bytes)
+        sources = plan_sources(module, tables, rules, checkpoint, key_map, allow_missing)
+        for table, recipe in sources.tables.items():
+            check_scratch(f"Table {table.draw_name!r}", recipe, max_scratch_bytes)
         if dmp_arguments.get("plan") is not None:
             _check_paths(dmp_arguments["plan"], module)
             _check_plan(dmp_arguments["plan"], tables)
-    check_agreement({f"table {t.name!r}": t.recipe.digest() for t in tables}, seed, ranks)
+            check_boundaries(dmp_arguments["plan"], sources.id_maps)
+    _check_agreement(sources, seed, ranks)
 
     with dense_part(module, tables) as dense:
         materialize(
@@ -98,16 +121,22 @@ def distribute(
             rules=rules,
             max_scratch_bytes=max_scratch_bytes,
             process_group=group,
+            **sources.dense_options,
         )
+    for owner, name, value in sources.attributes:
+        object.__setattr__(owner, name, value)
 
     postponed = {"device": device, "init_parameters": False, "init_data_parallel": False}
     with skipping_fills({table.collection for table in tables}):
         model = DistributedModelParallel(module, **dmp_arguments | postponed)
     with ranks.fail_together():
         _check_plan(model.plan, tables)  # TorchRec's planner may have made it just now
+        check_boundaries(model.plan, sources.id_maps)
         for table, pieces in _pieces_of(tables, model.module, device):
-            replay_(table.recipe, pieces, seed=seed, max_scratch_bytes=max_scratch_bytes)
+            replay_(sources.tables[table], pieces, seed=seed, max_scratch_bytes=max_scratch_bytes)
         _check_nothing_left(model.module)
+        fill_id_maps(model.module, sources.id_maps, max_scratch_bytes)
+    watch_cached_tables(model.module)
     if dmp_arguments.get("init_data_parallel", True):
         model.init_data_parallel()
     return model
@@ -124,10 +153,18 @@ def _check_arguments(module: nn.Module, dmp_arguments: dict[str, Any]) -> torch.
     """Return the device that the model will be on."""
     if not isinstance(module, nn.Module):
         raise TypeError(f"module must be a torch.nn.Module, not {type(module).__name__}.")
-    if any(isinstance(child, ShardedModule) for child in all_modules(module)):
+    if any(isinstance(child, ShardedModule) for _, child in all_modules(module)):
         raise ConfigError("module is already sharded. Pass the model as it was built.")
     inspect.signature(DistributedModelParallel).bind(module, **dmp_arguments)
     return check_device(dmp_arguments.get("device")) or torch.device("cpu")
+
+
+def _check_agreement(sources: Sources, seed: int, ranks: Ranks) -> None:
+    recipes = {f"table {table.draw_name!r}": recipe for table, recipe in sources.tables.items()}
+    recipes |= {name: recipe for saved in sources.id_maps for name, recipe in saved.buffers.items()}
+    check_agreement({name: recipe.digest() for name, recipe in recipes.items()}, seed, ranks)
+    if saved := [saved for recipe in recipes.values() for saved in saved_in(recipe.view)]:
+        check_same_files(saved, ranks)
 
 
 def _check_paths(plan: Any, module: nn.Module) -> None:
@@ -165,10 +202,19 @@ def _pieces_of(
     tables: list[Table], sharded_module: nn.Module, device: torch.device
 ) -> Iterator[tuple[Table, tuple[Piece, ...]]]:
     """Each table with this rank's pieces. One that the plan left unsharded is allocated whole."""
-    sharded, present = sharded_tables(sharded_module), set(all_modules(sharded_module))
+    present = {module for _, module in all_modules(sharded_module)}
+    by_name: dict[str, list[ShardedTable]] = {}
+    for sharded in sharded_tables(sharded_module):
+        by_name.setdefault(sharded.name, []).append(sharded)
     for table in tables:
-        if table.name in sharded:
-            yield table, sharded[table.name]
+        is_unique = table.draw_name == table.name  # then a sharder may have moved it, too
+        weights = {
+            sharded.collection: sharded.weight
+            for sharded in by_name.get(table.name, ())
+            if is_unique or sharded.path in table.paths
+        }
+        if weights:
+            yield table, tuple(p for weight in weights.values() for p in layout_of(weight).pieces)
         elif table.holder in present and isinstance(table.holder, nn.Embedding | nn.EmbeddingBag):
             values = allocate(table.recipe.shape, table.recipe.dtype, device)
             table.holder.weight = nn.Parameter(values, table.holder.weight.requires_grad)
@@ -176,9 +222,9 @@ def _pieces_of(
             yield table, layout_of(values).pieces
         else:
             raise UninitializedError(
-                f"Table {table.name!r} is not in the state_dict of a sharded collection, so it "
-                "cannot be filled. Use TorchRec's sharders of collections, not that of towers, on "
-                "real ranks."
+                f"Table {table.draw_name!r} is not in the state_dict of a sharded collection, so "
+                "it cannot be filled. Use TorchRec's sharders of collections, not that of towers, "
+                "on real ranks."
             )
 
 

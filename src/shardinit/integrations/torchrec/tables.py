@@ -15,6 +15,7 @@ from torchrec.modules.embedding_modules import (
 from shardinit.deferred import record_initialiser
 from shardinit.errors import ConfigError
 from shardinit.init import LAYOUT_DEPENDENT, USE_TRUNC_NORMAL, is_legacy
+from shardinit.model import join, named_modules
 from shardinit.recipe import Recipe, check_scratch
 
 COLLECTIONS = (EmbeddingBagCollectionInterface, EmbeddingCollectionInterface)
@@ -25,6 +26,8 @@ _DATA_TYPES = (DataType.FP32, DataType.FP16, DataType.BF16)
 @dataclass(frozen=True, eq=False)
 class Table:
     name: str
+    draw_name: str
+    paths: tuple[str, ...]  # of the collection
     collection: nn.Module
     holder: nn.Module  # the collection's child that has the table as its `weight`
     recipe: Recipe
@@ -32,17 +35,19 @@ class Table:
 
 def record_tables(model: nn.Module, max_scratch_bytes: int) -> list[Table]:
     """Every table of `model`, with the recipe that its `init_fn` gives the global shape."""
-    tables = [
-        Table(config.name, collection, holder, _record(config, holder.weight, max_scratch_bytes))
-        for collection in model.modules()
-        if isinstance(collection, COLLECTIONS)
-        for config, holder in _tables_in(collection)
-    ]
-    counts = Counter(table.name for table in tables)
-    if repeated := [name for name, count in counts.items() if count > 1]:
-        raise ConfigError(
-            f"Several collections have a table called {', '.join(map(repr, repeated))}. A table's "
-            "name decides its values, so they would be copies. Give each table its own name."
+    paths: dict[nn.Module, list[str]] = {}
+    for path, module in named_modules(model):
+        if isinstance(module, COLLECTIONS):
+            paths.setdefault(module, []).append(path)
+    found = [(collection, *pair) for collection in paths for pair in _tables_in(collection)]
+    counts = Counter(config.name for _, config, _ in found)
+    tables = []
+    for collection, config, holder in found:
+        # Tables of one name would be copies. All others keep the values that their name gives.
+        name = join(paths[collection][0], config.name) if counts[config.name] > 1 else config.name
+        recipe = _record(config, name, holder.weight, max_scratch_bytes)
+        tables.append(
+            Table(config.name, name, tuple(paths[collection]), collection, holder, recipe)
         )
     return tables
 
@@ -55,8 +60,8 @@ def _tables_in(collection: Any) -> Iterator[tuple[Any, Any]]:
     return ((config, holders[config.name]) for config in configs)
 
 
-def _record(config: Any, weight: Tensor, max_scratch_bytes: int) -> Recipe:
-    table = f"Table {config.name!r}"
+def _record(config: Any, draw_name: str, weight: Tensor, max_scratch_bytes: int) -> Recipe:
+    table = f"Table {draw_name!r}"
     if not weight.is_meta:
         raise ConfigError(
             f"{table} already has values, which sharding would lose. Build its collection with "
@@ -74,9 +79,9 @@ def _record(config: Any, weight: Tensor, max_scratch_bytes: int) -> Recipe:
     shape = (config.num_embeddings, config.embedding_dim)
     dtype = data_type_to_dtype(config.data_type)
     try:
-        recipe = record_initialiser(config.init_fn or _default(config), shape, dtype, config.name)
+        recipe = record_initialiser(config.init_fn or _default(config), shape, dtype, draw_name)
     except Exception as error:
-        error.add_note(f"In the init_fn of table {config.name!r}.")
+        error.add_note(f"In the init_fn of table {draw_name!r}.")
         raise
     check_scratch(table, recipe, max_scratch_bytes)
     return recipe

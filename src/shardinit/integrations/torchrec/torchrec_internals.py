@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torchrec.distributed.batched_embedding_kernel import (
     BaseBatchedEmbedding,
     BaseBatchedEmbeddingBag,
@@ -14,7 +15,7 @@ from torchrec.distributed.embedding import ShardedEmbeddingCollection
 from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
 
 from shardinit._torch import child_dict, patched
-from shardinit.layout import Piece, layout_of
+from shardinit.model import canonical, join
 
 _STATE_PREFIXES = {
     ShardedEmbeddingBagCollection: "embedding_bags",
@@ -40,25 +41,40 @@ def skipping_fills(collections: Iterable[nn.Module]) -> Iterator[None]:
         yield
 
 
-def sharded_tables(module: nn.Module) -> dict[str, tuple[Piece, ...]]:
-    """This rank's pieces of each sharded table under `module`. They alias the live weights."""
-    found: dict[str, tuple[Piece, ...]] = {}
-    for collection in all_modules(module):
+class ShardedTable(NamedTuple):
+    path: str  # of the collection
+    name: str
+    collection: nn.Module
+    kernel: str
+    weight: Tensor  # its entry in the state dict, which aliases the live weights
+
+
+def sharded_tables(module: nn.Module) -> Iterator[ShardedTable]:
+    collection: Any
+    for path, collection, prefix in sharded_collections(module):
+        state = collection.state_dict()
+        for name, sharding in collection.module_sharding_plan.items():
+            if (weight := state.get(f"{prefix}.{name}.weight")) is not None:
+                yield ShardedTable(path, name, collection, sharding.compute_kernel, weight)
+
+
+def sharded_collections(module: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
+    """Each with its path, and the prefix of its tables in its state dict."""
+    for path, child in all_modules(module):
         for kind, prefix in _STATE_PREFIXES.items():
-            if isinstance(collection, kind):
-                found |= _pieces_by_table(collection, prefix)
-    return found
+            if isinstance(child, kind):
+                yield path, child, prefix
 
 
-def all_modules(module: nn.Module) -> Iterator[nn.Module]:
-    """Like `module.modules()`, which sharded modules override to hide their children."""
-    yield module
-    for child in child_dict(module).values():
+def all_modules(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """Like `named_modules()`, which sharded modules override to hide their children."""
+    yield canonical(path), module
+    for name, child in child_dict(module).items():
         if child is not None:
-            yield from all_modules(child)
+            yield from all_modules(child, join(path, name))
 
 
-def _pieces_by_table(collection: Any, prefix: str) -> dict[str, tuple[Piece, ...]]:
-    state = collection.state_dict()
-    keys = {name: f"{prefix}.{name}.weight" for name in collection.module_sharding_plan}
-    return {name: layout_of(state[key]).pieces for name, key in keys.items() if key in state}
+def lookups_of(collection: Any) -> Iterator[Any]:
+    """The modules that hold a sharded collection's kernels. Each has `flush` and `purge`."""
+    for lookup in collection._lookups:  # noqa: SLF001
+        yield lookup.module if isinstance(lookup, DistributedDataParallel) else lookup

@@ -1,0 +1,98 @@
+"""Load the id maps of ZCH tables. Without its map, a table's saved rows belong to no id."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torchrec.modules.mc_modules import ManagedCollisionModule
+
+from shardinit.errors import CheckpointError
+from shardinit.integrations.torchrec.adapter import BOUNDARIES
+from shardinit.integrations.torchrec.torchrec_internals import all_modules
+from shardinit.layout import layout_of
+from shardinit.model import Slot, parents, registered_slots, state_dict_tensors
+from shardinit.recipe import Recipe, evaluate, replay_
+
+
+@dataclass(frozen=True)
+class SavedIdMap:
+    path: str  # of its module, which has the table's name
+    buffers: dict[str, Recipe]  # by their names in the model
+    boundaries: tuple[int, ...]  # of the shards that it was saved from; none if it was whole
+
+
+def id_map_slots(model: nn.Module) -> list[Slot]:
+    return [
+        slot
+        for slot in registered_slots(model)
+        if isinstance(slot.module, ManagedCollisionModule) and slot.is_persistent
+    ]
+
+
+@contextmanager
+def loadable(slots: Sequence[Slot]) -> Iterator[None]:
+    """Inside, the id maps are on meta, and loading does not sort them.
+
+    Sharding builds them anew, so values that they have count for nothing. And each shard must be
+    sorted apart: a sort of the whole would move ids to ranks that never see them.
+    """
+    with ExitStack() as undo:
+        for slot in slots:
+            if not slot.tensor.is_meta:
+                undo.callback(slot.put, slot.tensor)
+                slot.put(torch.empty_like(slot.tensor, device="meta"))
+        for module in {slot.module for slot in slots}:
+            undo.callback(vars(module).pop, "validate_state")
+            vars(module)["validate_state"] = lambda: None
+        yield
+
+
+def saved_id_maps(slots: Sequence[Slot], recipes: dict[str, Recipe]) -> list[SavedIdMap]:
+    """Group the buffers that have saved values, which `recipes` has by name, by their modules."""
+    by_module: dict[str, dict[str, Recipe]] = {}
+    for slot in slots:
+        if slot.name in recipes:
+            by_module.setdefault(slot.module_name, {})[slot.name] = recipes[slot.name]
+    maps = []
+    for path, buffers in by_module.items():
+        recipe = buffers.pop(f"{path}.{BOUNDARIES}", None)
+        boundaries = evaluate(recipe.view).tolist() if recipe else []
+        maps.append(SavedIdMap(path, buffers, tuple(row for row in boundaries if row >= 0)))
+    return maps
+
+
+def check_boundaries(plan: Any, id_maps: Sequence[SavedIdMap]) -> None:
+    """An id is looked up only on the rank that it hashes to. Shards may merge, but not split."""
+    for saved in id_maps:
+        name = saved.path.rpartition(".")[2]
+        shardings = next((plan.plan[p] for p in parents(saved.path) if p in plan.plan), {})
+        spec = shardings[name].sharding_spec if name in shardings else None
+        starts = [shard.shard_offsets[0] for shard in spec.shards] if spec else []
+        if not set(starts) <= {0, *saved.boundaries}:
+            raise CheckpointError(
+                f"The ZCH table {name!r} is planned in {len(starts)} shards, which cannot be made "
+                f"by merging the {max(1, len(saved.boundaries) - 1)} of its saved id map. Pass "
+                "checkpoint= to distribute, not to load, on a number of ranks that divides the "
+                f"saved one. To start with no ids, pass key_map={{{saved.path!r}: None}} and "
+                f"allow_missing={saved.path!r}."
+            )
+
+
+def fill_id_maps(sharded: nn.Module, id_maps: Sequence[SavedIdMap], max_scratch_bytes: int) -> None:
+    if not id_maps:
+        return
+    state = state_dict_tensors(sharded)
+    modules: dict[str, Any] = dict(all_modules(sharded))
+    for saved in id_maps:
+        for name, recipe in saved.buffers.items():
+            layout = layout_of(state[name]) if name in state else None
+            if layout is None or layout.global_shape != recipe.shape:
+                raise CheckpointError(
+                    f"After sharding, the model has no {name} of shape {list(recipe.shape)}. Leave "
+                    "checkpoint= out, and call the sharded model's load_state_dict."
+                )
+            replay_(recipe, layout.pieces, seed=None, max_scratch_bytes=max_scratch_bytes)
+        modules[saved.path].validate_state()  # sorts the shards that were merged
