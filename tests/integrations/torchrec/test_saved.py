@@ -165,8 +165,8 @@ def test_an_earlier_load_and_the_edits_after_it_are_honoured(on_ranks, saved):
 
 def _vectors_in_init_fn():
     def init_fn(table):
-        table[:OLD_ROWS] = given
-        shardinit.create_init_fn(models.STRING)(table[OLD_ROWS:])
+        table.data[:OLD_ROWS] = given
+        shardinit.create_init_fn(models.STRING)(table.data[OLD_ROWS:])
 
     def table_of(module):
         return look_up(distribute(module, seed=SEED), "a")["a"]
