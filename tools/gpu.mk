@@ -1,0 +1,17 @@
+# What concerns GPUs. The Makefile includes this.
+.PHONY: gpu tritons
+
+# Those of the oldest and the newest supported torch.
+TRITONS ?= 3.6.0 3.9.0
+
+gpu: ## Test and measure on this machine's GPUs, with the Python and torch that are already there
+	PYTHON=$(PYTHON) tools/check_gpu.sh
+
+versions: tritons
+
+tritons: $(VENV)/.tests ## Compile the GPU kernel with the oldest and the newest Triton (no GPU)
+	set -e; for version in $(TRITONS); do \
+		folder=build/triton-$$version; \
+		test -d $$folder || $(PIP) --no-deps --target $$folder triton==$$version; \
+		PYTHONPATH=$$folder $(BIN)/pytest tests/kernels/test_triton_compiled.py; \
+	done
