@@ -55,7 +55,7 @@ OPENINGS = {
         diffusers.DiffusionPipeline.from_pretrained(root / "pipeline").unet
     ),
     "a subfolder": lambda root: diffusers.AutoModel.from_pretrained(
-        root / "pipeline", subfolder="unet", disable_mmap=True
+        str(root / "pipeline"), subfolder="unet", disable_mmap=True
     ),
     "pickled": lambda root: diffusers.UNet2DModel.from_pretrained(
         root / "pickled", use_safetensors=False, low_cpu_mem_usage=False

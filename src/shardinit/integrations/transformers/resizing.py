@@ -35,6 +35,9 @@ class _SumsOverRows(TorchFunctionMode):
         is_product = func in (Tensor.matmul, Tensor.__matmul__)
         if is_product and _is_large_and_saved(args[1]) and _is_transpose(*args):
             return _summed(args[1], is_product=True)
+        if func is torch.matmul and _is_saved_matrix_on_vectors(*args):
+            # The sampler's spelling would be replayed with a copy of the matrix for each new row.
+            return (args[1].squeeze(-1) @ args[0].T).unsqueeze(-1)
         return func(*args, **kwargs or {})
 
 
@@ -44,6 +47,11 @@ def _is_large_and_saved(table: Tensor) -> bool:
         return False
     traits = view_of(table).traits
     return traits.is_saved and not (traits.is_random or traits.has_unwritten)
+
+
+def _is_saved_matrix_on_vectors(matrix: Tensor, vectors: Tensor) -> bool:
+    has_shapes = matrix.ndim == 2 and vectors.ndim == 3 and vectors.shape[-1] == 1
+    return has_shapes and view_of(matrix).traits.is_saved
 
 
 def _is_transpose(left: Tensor, right: Tensor) -> bool:
