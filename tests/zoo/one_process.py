@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 import shardinit
-from tests.support.bits import same_bits, whole
+from tests.support.bits import same_bits, tensors_of, whole
 from tests.support.eager import everything_in, seeded
 
 _ROUNDS = (1, 2, 3, 8, 32)  # builds so far, at each look
@@ -42,7 +42,12 @@ def assert_as_in_one_process(set_up, tolerance=0.0, reference=None, **options):
     eager = seeded(reference)
     mine, theirs = _outline(model), _outline(eager)
     assert mine == theirs, f"ours, then torch's: {sorted(mine - theirs)}, {sorted(theirs - mine)}"
-    builds = {name: [tensor.detach()] for name, tensor in everything_in(eager).items()}
+    registered = tensors_of(eager)
+    builds = {
+        name: [tensor.detach()]
+        for name, tensor in everything_in(eager).items()
+        if name in registered or not tensor.is_meta  # loaders leave plain attributes on meta
+    }
     done = 1
     for count in _ROUNDS:
         for seed in range(done, count):

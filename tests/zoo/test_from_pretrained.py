@@ -9,6 +9,9 @@ import shutil
 import pytest
 import torch
 import transformers
+from huggingface_hub.errors import StrictDataclassError
+from safetensors.torch import save_file
+from transformers.core_model_loading import revert_weight_conversion
 
 from tests.support.ranks import run_ranks
 from tests.zoo.models import TYPES, class_of, constructor, small_config, table
@@ -34,7 +37,12 @@ def save(model_type, folder):
     for number, tensor in enumerate(model.state_dict().values()):
         for part in tensor.view(-1).split(2**19 - 1):
             part.copy_(noise()[number * 97 % 2**19 :][: len(part)])
-    model.save_pretrained(folder)
+    try:
+        model.save_pretrained(folder)
+    except StrictDataclassError:  # the shrunk sizes do not fit each other: write the weights alone
+        state = revert_weight_conversion(model, model.state_dict())
+        copies = {key: tensor.contiguous().clone() for key, tensor in state.items()}
+        save_file(copies, folder / "model.safetensors", {"format": "pt"})
 
 
 def check(model_type, root):

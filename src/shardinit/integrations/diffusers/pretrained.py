@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
+from shardinit._torch.weight_norm import refresh_normed_weights_
 from shardinit.integrations.loaders import (
     NO_DEVICE_MAP,
     NO_QUANTISER,
@@ -36,7 +37,10 @@ def _from_pretrained(original: Callable[..., Any], /, *args: Any, **options: Any
         gate(quantizers.merge_quantization_configs, _refuse_quantised),
         without_threads(sys.modules["diffusers.models.model_loading_utils"]),
     ):
-        return original(*args, **options)
+        loaded = original(*args, **options)
+    # The constructor computed these from parameters that diffusers had left without values.
+    refresh_normed_weights_(loaded[0] if isinstance(loaded, tuple) else loaded)
+    return loaded
 
 
 def _refuse_quantised(original: object, cls: type, saved: dict[str, Any], asked: object) -> None:
