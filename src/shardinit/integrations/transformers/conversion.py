@@ -111,6 +111,8 @@ def _run(
     for pattern, saved in inputs:
         converter.add_tensor(name, _key(saved), pattern, saved.to(tensor.dtype))
     results = converter.convert(name, model=model, config=model.config)
+    if isinstance(results, tuple):  # transformers 5.0 returns its errors too
+        results = results[0]
     return {
         key: result[0] if isinstance(result, list) else result for key, result in results.items()
     }
