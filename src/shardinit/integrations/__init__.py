@@ -8,9 +8,12 @@ from shardinit.integrations.diffusers import DiffusersAdapter
 from shardinit.integrations.loaders import FilesAdapter
 from shardinit.integrations.mixins import FSDP2Mixin, WeightInitMixin
 from shardinit.integrations.peft import PeftAdapter
+from shardinit.integrations.torchrec import TorchRecAdapter
 from shardinit.integrations.transformers import TransformersAdapter
 
-ADAPTERS.extend([FilesAdapter(), TransformersAdapter(), DiffusersAdapter(), PeftAdapter()])
+ADAPTERS.extend(
+    [FilesAdapter(), TransformersAdapter(), DiffusersAdapter(), PeftAdapter(), TorchRecAdapter()]
+)
 
 
 def __getattr__(name: str) -> ModuleType:
