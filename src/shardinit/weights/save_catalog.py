@@ -13,8 +13,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from shardinit._torch import has_own_data, inner_tensors
+from shardinit.checks.state import has_no_values
 from shardinit.errors import CheckpointError, UninitializedError
-from shardinit.layout import Layout, Piece, Ranks, identify, layout_of, local_tensors
+from shardinit.layout import Layout, Piece, Ranks, identify, layout_of
 from shardinit.messages import listed
 from shardinit.model import state_dict_tensors
 
@@ -82,11 +83,7 @@ def has_plain_values(tensor: Tensor) -> bool:
 
 
 def _check_values(tensors: Mapping[str, Tensor]) -> None:
-    if empty := [
-        name
-        for name, tensor in tensors.items()
-        if nn.parameter.is_lazy(tensor) or any(local.is_meta for local in local_tensors(tensor))
-    ]:
+    if empty := [name for name, tensor in tensors.items() if has_no_values(tensor)]:
         raise UninitializedError(
             f"The model has no values to save in {listed(empty)}. Call shardinit.materialize first."
         )

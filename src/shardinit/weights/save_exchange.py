@@ -100,7 +100,8 @@ class Exchange:
         self._fetched.clear()
 
     def _attempt(self, read: Read) -> list[_Wanted]:
-        self._missed = missed = []
+        missed: list[_Wanted] = []
+        self._missed = missed
         try:
             read.tensor.read_(read.out, read.offsets)
         finally:
