@@ -15,7 +15,7 @@ from transformers import AutoModelForSeq2SeqLM as Seq2Seq
 
 import shardinit
 from shardinit import CheckpointError, RecordingError
-from shardinit.integrations.transformers import TransformersAdapter
+from shardinit.integrations.transformers import TransformersAdapter, versions
 from tests.checkpoint.hub import need_from_hub
 from tests.docs.blocks import run_page
 from tests.integrations.test_transformers import SMALL, llama, mixtral
@@ -215,6 +215,16 @@ def test_quantised_weights_are_refused_by_their_method(tmp_path):
     rewrite(tmp_path, dict, quantization_config={"quant_method": "gptq", "bits": 4})
     with pytest.raises(RecordingError, match="quantised with gptq"):
         shardinit.defer(Causal.from_pretrained, tmp_path)
+
+
+def test_an_old_transformers_is_named_and_still_builds_from_scratch(root, monkeypatch):
+    monkeypatch.setattr(versions, "OLDEST", (99, 0))
+    message = rf"99\.0 or newer, and this is {transformers.__version__}"
+    with pytest.raises(RecordingError, match=message):
+        shardinit.defer(Causal.from_pretrained, root / "llama")
+    with pytest.raises(CheckpointError, match=message):
+        shardinit.load(model := shardinit.defer(llama), root / "llama")
+    assert not shardinit.materialize(model, seed=0).loaded
 
 
 def test_mixed_precision_keeps_in_float32_what_from_pretrained_does(root):

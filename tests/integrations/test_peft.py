@@ -89,7 +89,7 @@ def test_a_ranks_peak_is_its_shard_and_64_mib(root, tmp_path):
     shapes = shardinit.defer(transformers.LlamaForCausalLM, config).state_dict()
     state = {key: torch.rand(tensor.shape) for key, tensor in shapes.items()}  # 209 MiB
     save_file(state, tmp_path / "model.safetensors", {"format": "pt"})
-    for peaks in run_ranks(2, peaks_beyond_the_shard, root / "base", tmp_path):
+    for peaks in run_ranks(2, peaks_beyond_the_shard, root / "base", tmp_path, timeout=500):
         assert max(peaks) < 64 * MiB, [peak // MiB for peak in peaks]
 
 

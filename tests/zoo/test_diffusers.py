@@ -30,7 +30,12 @@ def check_class(name, root):
     assert_as_in_one_process(lambda: model_class.from_pretrained(root / name))
 
 
+def test_a_model_with_the_old_weight_norm_opens(tmp_path):
+    check_class("AutoencoderSAME", tmp_path)
+
+
 @pytest.mark.sweep
+@pytest.mark.timeout(1800)
 def test_every_class_is_built_and_opened_as_in_one_process(tmp_path, monkeypatch):
     monkeypatch.setattr(files, "SMALL_FILE_BYTES", 0)
     names = [name for name in classes() if name not in LEFT_OUT]

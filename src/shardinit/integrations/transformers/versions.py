@@ -1,11 +1,8 @@
 """Which releases of transformers can load weights while recording."""
 
-import functools
-
 OLDEST = (5, 0)
 
 
-@functools.cache
 def why_too_old() -> str | None:
     """The message for a release that is older than `OLDEST`."""
     from transformers import __version__
