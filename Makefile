@@ -93,3 +93,4 @@ $(VENV)/.integrations: $(INTEGRATIONS) $(VENV)/.tests
 	touch $@
 
 include native/checks.mk
+include tools/gpu.mk

@@ -20,6 +20,7 @@ NAMES = (
     "models",
     "table",
     "commands",
+    "gpu_code",
     "gpu",
 )
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import doctest
-import importlib
+import importlib.util
 import inspect
 import pydoc
 import re
@@ -17,6 +17,8 @@ from torch import nn
 
 import shardinit
 from tests.docs.blocks import ROOT
+from tests.integrations.stacks import machine
+from tests.support.needs import missing
 from tests.support.ranks import run_ranks
 
 HOOKS = ("_fully_shard", "_init_weights")  # for subclasses to override, so public
@@ -36,6 +38,7 @@ def public(*modules):
             found[value.__qualname__] = value
             for name in vars(value) if inspect.isclass(value) else ():
                 is_public = not name.startswith("_") or name in HOOKS
+                is_public = is_public and value.__name__ != "TrainerMixin"  # the Trainer's methods
                 member = getattr(value, name) if is_public else None
                 if inspect.isroutine(member) and member.__module__.startswith("shardinit."):
                     found[member.__qualname__] = member
@@ -73,8 +76,8 @@ def gives_a_result(function):
 def check_description(value):
     name = value.__qualname__
     if inspect.isclass(value):
-        missing = attributes(value) - described(value, "Attributes")
-        assert not missing, f"{name} does not describe {missing}"
+        absent = attributes(value) - described(value, "Attributes")
+        assert not absent, f"{name} does not describe {absent}"
     else:
         differing = (set(inspect.signature(value).parameters) - {"self"}) ^ described(value, "Args")
         assert not differing, f"The Args of {name} and its signature differ in {differing}"
@@ -123,6 +126,9 @@ def test_the_examples_that_need_a_process_group_run():
 
 
 def check_integration(name):
+    machine.as_under_torchrun()
+    if name == "deepspeed":
+        machine.without_compiled_collectives()
     values = public(importlib.import_module(f"shardinit.integrations.{name}")).values()
     assert values
     for value in values:
@@ -133,6 +139,8 @@ def check_integration(name):
 @pytest.mark.integration
 @pytest.mark.parametrize("name", INTEGRATIONS)
 def test_an_integration_is_described_and_its_examples_run(name):
+    if importlib.util.find_spec(name) is None:
+        missing(f"needs {name}, which is not installed")
     run_ranks(1, check_integration, name)
 
 

@@ -78,6 +78,7 @@ from shardinit._torch.recording_patches import (
     traced_constants,
     wrapping_value_readers,
 )
+from shardinit._torch.subclasses import WrapperSpec, sole_inner, take_apart, wrappers_on_meta
 from shardinit._torch.swapping import can_swap, unprofiled
 from shardinit._torch.tensors import (
     assert_async,

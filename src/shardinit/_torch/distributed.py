@@ -11,7 +11,7 @@ from torch.distributed._shard.sharded_tensor.api import ShardedTensor  # TorchRe
 from torch.distributed.tensor import DTensor, Placement, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
-from shardinit._torch.tensors import swap_contents_
+from shardinit._torch.tensors import is_wrapper, swap_contents_
 
 
 def group_of(tensor: ShardedTensor) -> dist.ProcessGroup:
@@ -37,6 +37,8 @@ def install_(tensor: Tensor, values: Tensor) -> None:
     swap_contents_(tensor, values)
     if isinstance(tensor, DTensor) and isinstance(values, DTensor):
         tensor._local_tensor = values._local_tensor  # a Python attribute, which the swap leaves
+    elif is_wrapper(values):
+        vars(tensor).update(vars(values))
 
 
 def dim_and_stripes(placement: Placement) -> tuple[int, int] | None:

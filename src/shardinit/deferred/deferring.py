@@ -1,6 +1,6 @@
 """`defer`, `is_deferred` and `prefix`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import ParamSpec, TypeVar
 
 import torch
@@ -25,6 +25,7 @@ from shardinit.deferred.store import keep, recipes_on
 from shardinit.deferred.unreachable import note_unreachable
 from shardinit.deferred.values import EarlierRecordings, contents_of, hold, outdate, set_states
 from shardinit.deferred.watching import watch_all
+from shardinit.deferred.wrappers import is_recorded_wrapper, twin_slots
 from shardinit.errors import RecordingError
 from shardinit.layout import StridedRegion, is_distributed
 from shardinit.model import Slot, slots, ties
@@ -106,8 +107,12 @@ def _record(build: Callable[[], T], arguments: object) -> T:
                         f"build must return a torch.nn.Module, not {type(result).__name__}, or "
                         "be given the model that it edits, as in defer(edit, model)."
                     )
-                recorded = [slot for root in roots for slot in slots(root) if _is_recorded(slot)]
+                everything = [slot for root in roots for slot in slots(root)]
+                recorded = [each for slot in everything for each in _plain_slots(histories, slot)]
                 _keep_recipes(histories, recorded, originals)
+                for slot in everything:
+                    if is_recorded_wrapper(slot.tensor):
+                        keep(slot.module, slot.path, slot.tensor)
                 restore({slot.module for slot in recorded} if originals else (), originals)
         finally:
             fill_escaped_constants(histories, {slot.tensor.untyped_storage() for slot in recorded})
@@ -176,7 +181,7 @@ def prefix(module: M, name: str) -> M:
     renamer = Renamer(name)
     if (histories := current_recording()) is not None:
         with no_modes():
-            plain = [slot.tensor for slot in slots(module) if _is_recorded(slot)]
+            plain = [s.tensor for slot in slots(module) for s in _plain_slots(histories, slot)]
             for tensor in {tensor.untyped_storage(): tensor for tensor in plain}.values():
                 histories.states[tensor.untyped_storage()] = renamer.state(histories.state(tensor))
         return module
@@ -190,6 +195,12 @@ def prefix(module: M, name: str) -> M:
     return module
 
 
+def _plain_slots(histories: StorageHistories, slot: Slot) -> Iterable[Slot]:
+    if not _is_recorded(slot):
+        return ()
+    return twin_slots(histories, slot) if is_wrapper(slot.tensor) else (slot,)
+
+
 def _is_recorded(slot: Slot) -> bool:
     tensor = slot.tensor
     if type(tensor) in (nn.Parameter, Tensor):
@@ -198,11 +209,6 @@ def _is_recorded(slot: Slot) -> bool:
         raise RecordingError(
             f"{slot.name} is lazy, and has no shape yet. Give its layer the input size, or call "
             "the model once inside defer."
-        )
-    if tensor.is_meta and is_wrapper(tensor) and not is_distributed(tensor):
-        raise RecordingError(
-            f"{slot.name} is a {type(tensor).__name__}, whose values defer cannot follow. "
-            "Convert the model after materialize."
         )
     return tensor.is_meta and not is_distributed(tensor)
 

@@ -12,6 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from shardinit._torch import (
     Watched,
     install_,
+    is_wrapper,
     leaves,
     local_tensor,
     no_function_modes,
@@ -89,6 +90,8 @@ class Deferred(Watched):
 def watch_all(tensors: Iterable[Tensor]) -> None:
     """Watch deferred tensors, and the local shards of those that are DTensors."""
     for tensor in tensors:
+        if is_wrapper(tensor) and not isinstance(tensor, DTensor):
+            continue  # its own ops insist on its class; its version still shows a write
         watch(tensor, Deferred)
         if isinstance(tensor, DTensor) and contents_of(local := local_tensor(tensor)):
             watch(local, Deferred)

@@ -41,6 +41,7 @@ from shardinit.recipe.steps import (
     Step,
     TensorSpec,
     View,
+    Wrapped,
     Write,
     is_computed,
     reachable,

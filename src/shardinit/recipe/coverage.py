@@ -14,6 +14,7 @@ from shardinit.recipe.steps import (
     OpStep,
     Unwritten,
     View,
+    Wrapped,
     Write,
     reachable,
     trace,
@@ -102,7 +103,7 @@ def describe_unwritten(found: list[UnwrittenPart], shape: tuple[int, ...]) -> st
 def _inputs(
     write: Write, request: CopyRequest, spoiled: StridedRegion | None
 ) -> list[tuple[Write, CopyRequest, StridedRegion | None]]:
-    if isinstance(write.step, BlockwiseOp | FullTensorOp):
+    if isinstance(write.step, BlockwiseOp | FullTensorOp | Wrapped):
         return [
             (view.state, CopyRequest.of(view.region), spoiled or request.out)
             for view in write.inputs

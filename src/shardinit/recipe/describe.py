@@ -15,6 +15,7 @@ from shardinit.recipe.steps import (
     Literal,
     Load,
     View,
+    Wrapped,
     Write,
     is_computed,
     saved_in,
@@ -45,6 +46,8 @@ def _step(write: Write, depth: int) -> str:
             return f"constant {step.value:.6g}"
         case Literal():
             return "literal values"
+        case Wrapped():
+            return f"{_input(write, depth)}, in {step.spec.kind.__name__}"
         case Load():
             return f"loaded from {step.saved.key}"
         case Draw():

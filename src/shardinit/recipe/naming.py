@@ -17,6 +17,7 @@ from shardinit.recipe.steps import (
     Elementwise,
     FullTensorOp,
     View,
+    Wrapped,
     Write,
     reachable,
     skip_misses,
@@ -77,6 +78,8 @@ class Renamer:
             match step := write.step:
                 case Draw(key=DrawName() as draw_name):
                     step = dataclasses.replace(step, key=self._draw_name(draw_name))
+                case Wrapped():
+                    step = Wrapped(step.spec, {n: views[v] for n, v in step.inner.items()})
                 case Copy():
                     step = dataclasses.replace(step, source=views[step.source])
                 case Elementwise() | BlockwiseOp() | FullTensorOp():

@@ -1,5 +1,6 @@
 """A recipe: the steps that give one tensor its values."""
 
+import functools
 import hashlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -191,11 +192,13 @@ def replay_(
 
 def as_saved(key: str, recipe: Recipe, seed: int | None = None) -> Saved:
     """A tensor whose windows are replayed as they are asked for."""
+    return Saved(key, recipe.shape, recipe.dtype, functools.partial(_replay_window_, recipe, seed))
 
-    def read_(saved: Saved, out: Tensor, offsets: Sequence[int]) -> None:
-        replay_(recipe, [Piece(out, Window(saved.shape, offsets))], seed=seed)
 
-    return Saved(key, recipe.shape, recipe.dtype, read_)
+def _replay_window_(
+    recipe: Recipe, seed: int | None, saved: Saved, out: Tensor, offsets: Sequence[int]
+) -> None:
+    replay_(recipe, [Piece(out, Window(saved.shape, offsets))], seed=seed)
 
 
 def replay_rows(

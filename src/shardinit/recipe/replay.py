@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from shardinit.dtypes import as_bits, copy_, to_device
+from shardinit.errors import RecordingError
 from shardinit.kernels import allocate, draw_, one_thread
 from shardinit.layout import (
     Chunk,
@@ -32,6 +33,7 @@ from shardinit.recipe.steps import (
     Load,
     Unwritten,
     View,
+    Wrapped,
     Write,
     reachable,
     trace,
@@ -134,6 +136,11 @@ class Replay:
         elif isinstance(step, Copy) and _rounds_alike(step.source, write.dtype, out.dtype):
             for part in translate(request, region, step.source.region.expand(region.shape)):
                 yield self._fill_request(step.source.state, part, out)
+        elif isinstance(step, Wrapped):
+            raise RecordingError(
+                f"A {step.spec.kind.__name__} has no plain values to export, or to read after "
+                "sharding. Do that before you convert the model."
+            )
         elif isinstance(step, Load | BlockwiseOp):
             yield self._by_windows(write, step, request, out)
         elif (table := (yield self.table(write))) is not None:

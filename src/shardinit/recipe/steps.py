@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shardinit._torch import Operator, leaves
+from shardinit._torch import Operator, WrapperSpec, leaves
 from shardinit.checkpoint import Saved
 from shardinit.layout import CopyRequest, StridedRegion, split
 from shardinit.recipe.skipping import Bounds
@@ -142,8 +142,16 @@ class FullTensorOp:
     index: int
 
 
+@dataclass(frozen=True, eq=False, slots=True)
+class Wrapped:
+    """A tensor subclass, such as a quantised weight. Only its inner tensors can be replayed."""
+
+    spec: WrapperSpec
+    inner: dict[str, "View"]
+
+
 OpStep = Elementwise | BlockwiseOp | FullTensorOp
-Step = Unwritten | Constant | Literal | Load | Draw | Copy | OpStep
+Step = Unwritten | Constant | Literal | Load | Draw | Copy | OpStep | Wrapped
 
 
 @dataclass(frozen=True, eq=False, slots=True, repr=False)
@@ -170,6 +178,8 @@ class Write:
     def inputs(self) -> tuple["View", ...]:
         if isinstance(self.step, OpStep):
             return self.step.call.inputs
+        if isinstance(self.step, Wrapped):
+            return tuple(self.step.inner.values())
         return (self.step.source,) if isinstance(self.step, Copy) else ()
 
     @property
@@ -288,6 +298,8 @@ def _traits(step: Step) -> Traits:
     match step:
         case Unwritten():
             return Traits(has_unwritten=True)
+        case Wrapped():
+            return Traits.join((view.traits for view in step.inner.values()), max)
         case Load():
             return Traits(is_saved=True)
         case BlockwiseOp():

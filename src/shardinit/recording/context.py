@@ -15,11 +15,12 @@ from shardinit._torch import (
     no_function_modes,
     swap_contents_,
     with_subclass_functions,
+    wrappers_on_meta,
 )
 from shardinit.adapters import ADAPTERS
 from shardinit.init import deferred_keys
 from shardinit.recording.dispatch_mode import Recorder
-from shardinit.recording.function_mode import AppearOnCpu
+from shardinit.recording.function_mode import SHOWN_DEVICE, AppearOnCpu
 from shardinit.recording.histories import StorageHistories, count_collections
 from shardinit.recording.seeded_draws import following_seeds
 from shardinit.recording.threads import watching_workers
@@ -60,6 +61,7 @@ def recording(histories: StorageHistories) -> Iterator[None]:
         stack.enter_context(ignoring_loads_in_fsdp())
         for adapter in ADAPTERS:
             stack.enter_context(adapter.while_recording())
+        stack.enter_context(wrappers_on_meta(SHOWN_DEVICE))
         stack.enter_context(AppearOnCpu(histories))
         stack.enter_context(Recorder(histories))
         yield

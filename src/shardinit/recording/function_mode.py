@@ -19,6 +19,7 @@ from shardinit.user_frame import frames_outwards, is_user_frame
 Function = Callable[..., Any]
 _CPU = torch.device("cpu")
 _READ_THROUGH_POINTERS = {"ctypes", "c_void_p", "from_address"}
+SHOWN_DEVICE = _CPU  # the very object that a recorded tensor gives as its device
 _FROM_DATA = {torch.tensor: 0, torch.as_tensor: 0, torch.asarray: 0, Tensor.new_tensor: 1}
 
 

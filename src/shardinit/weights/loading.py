@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from shardinit._torch import EXTRA_STATE_KEY, no_modes
+from shardinit._torch import EXTRA_STATE_KEY, is_wrapper, no_modes, sole_inner
 from shardinit.adapters import ADAPTERS, Conversion
 from shardinit.checkpoint import Checkpoint, ExtraState, KeyMap, Saved, open_saved, renamed
 from shardinit.deferred import Attributes, defer, undone, unwritten_like
@@ -18,6 +18,7 @@ from shardinit.messages import listed
 from shardinit.model import (
     ModelTensor,
     match_tensors,
+    named_modules,
     persistent_tensors,
     registered_slots,
     remove_wrappers_,
@@ -84,14 +85,23 @@ def load(
     if not targets:
         raise ValueError("model has no deferred tensor. Build it with shardinit.defer.")
     loading = record_load(
-        model, targets, checkpoint, key_map, allow_missing, lambda t: histories.read(t.tensor)
+        model, targets, checkpoint, key_map, allow_missing, lambda t: histories.read(_plain(t))
     )
     with no_modes():
         for target, view in loading.views.items():
-            histories.write(target.tensor, Copy(view))
+            histories.write(_plain(target), Copy(view))
     for owner, name, value in loading.attributes:
         object.__setattr__(owner, name, value)
     return model
+
+
+def _plain(target: ModelTensor) -> Tensor:
+    if not is_wrapper(target.tensor):
+        return target.tensor
+    if (inner := sole_inner(target.tensor)) is None:
+        kind = type(target.tensor).__name__
+        raise CheckpointError(f"{target.name} is a {kind}. Load before you convert the model.")
+    return inner
 
 
 def record_load(
@@ -161,12 +171,18 @@ def _state_dict(
 ) -> tuple[dict[str, Any], Collection[str]]:
     """The checkpoint under the model's names, and the names that its library never saves."""
     contents: dict[str, Saved | ExtraState] = {**opened.tensors, **opened.extra_state}
+    takers = {
+        name
+        for name, module in (named_modules(model) if opened.extra_state else ())
+        if type(module).set_extra_state is not nn.Module.set_extra_state
+    }
     own: dict[str, Any] = {}
     foreign = {}
     for name, saved in renamed(contents, key_map, state).items():
         if isinstance(saved, ExtraState):
-            with no_modes():
-                own[name] = saved.read()
+            if name.rpartition(".")[0] in takers:  # another's may not even be readable
+                with no_modes():
+                    own[name] = saved.read()
         # Some conversions keep the name and the shape, and would scramble a model's own state dict.
         elif _is_extra(name) or (
             opened.is_state_dict and name in state and state[name].shape == saved.shape

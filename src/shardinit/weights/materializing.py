@@ -22,9 +22,12 @@ from shardinit.weights.committing import commit, unswappable
 from shardinit.weights.filling import fill_all
 from shardinit.weights.plan import Init, Rules, plan_sources
 from shardinit.weights.report import Report, ReportEntry
+from shardinit.weights.unguarded import no_guard
+from shardinit.weights.wrappers import wrap
 
 
 @paused_collector()
+@no_guard()
 def materialize(
     model: nn.Module,
     *,
@@ -117,9 +120,11 @@ def materialize(
                 [t for _, source in sources for t in saved_in(source.recipe.view)], ranks
             )
         with ranks.fail_together():
-            allocations = allocate_all(model, planned.sources, chosen)
+            plain = planned.plain()
+            allocations = allocate_all(model, plain.sources, chosen)
+            fill_all(plain, allocations, progress)
+            wrap(model, planned.unwrapped, allocations)
             replaced = unswappable(allocations.values())
-            fill_all(planned, allocations, progress)
         commit(model, allocations.values(), replaced, planned.attributes)
     entries = tuple(
         ReportEntry(

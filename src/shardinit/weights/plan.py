@@ -5,7 +5,7 @@ import inspect
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import nn
@@ -13,7 +13,7 @@ from torch import nn
 from shardinit._torch import reset_method
 from shardinit.adapters import ADAPTERS
 from shardinit.checkpoint import KeyMap
-from shardinit.deferred import Attributes, recipe_of, recipes_on, record_init
+from shardinit.deferred import Attributes, check_ties, recipe_of, recipes_on, record_init
 from shardinit.errors import RecordingError
 from shardinit.messages import listed
 from shardinit.model import ModelTensor
@@ -24,6 +24,8 @@ from shardinit.weights.loading import Loading
 from shardinit.weights.rules import Rules, apply_rules
 from shardinit.weights.sources import Source
 from shardinit.weights.targets import meta_tensors
+from shardinit.weights.unguarded import no_guard
+from shardinit.weights.wrappers import Unwrapped, unwrap
 
 Init = Callable[[Any], object]
 
@@ -42,8 +44,16 @@ class Plan:
     seed: int | None  # None if nothing is drawn
     unused: tuple[str, ...]  # keys of the checkpoint
     attributes: Attributes  # plain values that `init` sets
+    unwrapped: dict[ModelTensor, Unwrapped]
+
+    def plain(self) -> "Plan":
+        """With the inner tensors of each wrapper in its place."""
+        sources = [pair for pair in self.sources if pair[0] not in self.unwrapped]
+        sources += (pair for parts in self.unwrapped.values() for pair in parts.sources())
+        return replace(self, sources=sources)
 
 
+@no_guard()
 def plan_sources(
     model: nn.Module,
     *,
@@ -65,6 +75,7 @@ def plan_sources(
     if checkpoint is None and (key_map is not None or allow_missing):
         raise ValueError("key_map and allow_missing are for loading. Pass checkpoint= too.")
 
+    check_ties(model)
     targets = meta_tensors(model)
     if not targets and (init is not None or rules) and [*model.parameters(), *model.buffers()]:
         raise ValueError(
@@ -101,7 +112,8 @@ def plan_sources(
         origin = "rule" if target in ruled else "checkpoint" if is_loaded else kind
         sources.append((target, Source(origin, recipe, seed, max_scratch_bytes)))
     attributes += loading.attributes
-    return Plan(sources, None if drawn is None else seed, loading.unused, attributes)
+    unwrapped = {t: parts for t, source in sources if (parts := unwrap(t, source))}
+    return Plan(sources, None if drawn is None else seed, loading.unused, attributes, unwrapped)
 
 
 def _find_recipes(

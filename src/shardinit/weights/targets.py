@@ -1,10 +1,9 @@
 """The tensors that `materialize` has to fill."""
 
-from torch import nn
-from torch.distributed.tensor import DTensor
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from shardinit._torch import is_wrapper, local_tensor
+from shardinit._torch import Watched, is_wrapper
 from shardinit.deferred import check_all_reachable, recipes_on, was_emptied
 from shardinit.errors import RecordingError, UninitializedError
 from shardinit.model import ModelTensor, Slot, slots, ties
@@ -22,11 +21,20 @@ def meta_tensors(model: nn.Module) -> list[ModelTensor]:
     targets = [ModelTensor(tuple(tied)) for tied in ties(filter(_needs_values, found))]
     for target in targets:
         tensor = target.tensor
-        local = local_tensor(tensor) if isinstance(tensor, DTensor) else tensor
-        if is_lazy(local) or is_wrapper(local):
+        kind = next(cls for cls in type(tensor).__mro__ if not issubclass(cls, Watched))
+        if is_lazy(tensor):
             raise RecordingError(
-                f"{target.name} is a {type(local).__name__}, which materialize cannot fill. "
-                "Materialize plain tensors or DTensors, and convert them afterwards."
+                f"{target.name} is lazy, and has no shape. Call the model in defer."
+            )
+        if (
+            kind.to is not Tensor.to
+            and any("quantize" in name for name in vars(kind))
+            and not is_wrapper(tensor)
+        ):
+            raise RecordingError(
+                f"{target.name} is a {kind.__name__} of {kind.__module__.partition('.')[0]}, which "
+                "quantises as it moves to a device, and materialize moves nothing. Quantise inside "
+                "defer with torchao, as in torchao.quantization.to_nf4."
             )
     return targets
 

@@ -1,5 +1,6 @@
 """A checkpoint may hold a tied tensor once for each name. Each rank compares its own windows."""
 
+import dataclasses
 import functools
 import zlib
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ from shardinit.messages import listed
 from shardinit.recipe import Recipe, replay_, saved_in
 from shardinit.recording import saved_tensor, view_of
 from shardinit.stream import Window
+from shardinit.weights.saved_windows import as_is
 
 _CHECKSUM_BYTES = 8 * 2**20
 
@@ -25,6 +27,11 @@ def one_of_equals(copies: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
     sources = tuple(saved for recipe in recipes for saved in saved_in(recipe.view))
     if len(set(sources)) < 2:
         return copies[0]
+    files = [as_is(recipe.view) for recipe in recipes]
+    if (first := files[0]) and all(
+        f and (f.reader, f.shape) == (first.reader, first.shape) for f in files
+    ):
+        return saved_tensor(dataclasses.replace(first, made_from=sources))  # stored only once
     reader = functools.partial(_read_, recipes)
     return saved_tensor(Saved(sources[0].key, recipes[0].shape, dtype, reader, made_from=sources))
 
