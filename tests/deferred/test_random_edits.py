@@ -73,6 +73,12 @@ def _set_data(model, pick):
     return model
 
 
+def _negate_data(model, pick):
+    tensor = _tensor(model, pick(NAMES))
+    tensor.data = -tensor.data
+    return model
+
+
 def _convert(model, pick):
     pick([model, model[2]])._apply(pick([torch.neg, torch.clone]))
     return model
@@ -94,7 +100,7 @@ def _copy(model, pick):
     return pick([copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])(model)
 
 
-ANY_TIME = [_write, _write, _write, _convert, lambda model, pick: model.double()]
+ANY_TIME = [_write, _write, _write, _negate_data, _convert, lambda model, pick: model.double()]
 BEFORE_SHARDING = [*ANY_TIME, _set_data, _tie, _replace, _copy]
 
 

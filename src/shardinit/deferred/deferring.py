@@ -230,14 +230,14 @@ def _keep_recipes(
                 "Edit it first."
             )
     states: dict[UntypedStorage, dict[torch.dtype, Write]] = {}
-    kept = []
+    kept, shards = [], []
     for tied, recorded, view in zip(groups, tensors, views, strict=True):
         tensor = originals.get(id(recorded), recorded)
         if tensor is recorded:
             states.setdefault(tensor.untyped_storage(), {})[view.dtype] = view.state
         elif isinstance(tensor, DTensor):
             tensor.requires_grad_(recorded.requires_grad)
-            hold(tensor, Recipe(view))
+            shards.append((tensor, view))
         else:
             continue
         kept.append(tensor)
@@ -247,6 +247,8 @@ def _keep_recipes(
                 keep(slot.module, slot.path, tensor)
     for storage, by_dtype in states.items():
         set_states(storage, by_dtype).on_cpu |= storage in histories.on_cpu
+    for shard, view in shards:  # last, since its local part may lie in one of those storages
+        hold(shard, Recipe(view))
     reset_versions(kept)
     watch_all(kept)
 
