@@ -270,6 +270,14 @@ def test_a_parameter_keeps_its_own_class():
     assert (type(model[0]), model[0].tolist()) == (Tagged, [2, 2])
 
 
+def test_a_write_to_a_state_dict_from_before_materialize_raises():
+    model = shardinit.defer(Net)
+    state = model.state_dict()
+    shardinit.materialize(model, seed=0)
+    with pytest.raises(RecordingError, match="before materialize"):
+        state["head.weight"].zero_()
+
+
 def test_to_empty_raises():
     with pytest.raises(shardinit.UninitializedError, match=r"to_empty.*embed\.weight"):
         shardinit.materialize(shardinit.defer(Net).to_empty(device="cpu"), seed=0)

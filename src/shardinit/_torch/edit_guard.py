@@ -23,7 +23,7 @@ _DEVICE = vars(Tensor.__base__)["device"]
 
 
 class Watched:
-    """Goes before a tensor's own class. A subclass adds `__torch_function__` and the two events."""
+    """Goes before a tensor's own class. A subclass adds `__torch_function__` and the events."""
 
     __slots__ = ()
     own_class: ClassVar[type[Tensor]]
@@ -34,6 +34,9 @@ class Watched:
 
     def on_skipped_write(self) -> None:
         """An initialiser of torch's is about to return at once, because this is a meta tensor."""
+
+    def on_filled(self) -> None:
+        """This object is about to get other contents, which its views will not share."""
 
     def on_forward_in_fsdp(self) -> None:
         """FSDP2 is about to raise that this is a meta tensor, and to advise `to_empty`."""

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from shardinit._torch.edit_guard import own_class, unwatch
+from shardinit._torch.edit_guard import Watched, own_class, unwatch
 
 assert_async = torch._assert_async  # the only check on a device that does not make the host wait
 foreach_mul_ = torch._foreach_mul_  # one launch for many tensors, as in torch's own clipping
@@ -48,7 +48,9 @@ def plain_like(original: Tensor, data: Tensor) -> Tensor:
 
 def swap_contents_(tensor: Tensor, values: Tensor) -> None:
     """Make the object `tensor` hold `values`. Unlike `swap_tensors`, keep attributes and hooks."""
-    unwatch(tensor)
+    if isinstance(tensor, Watched):
+        tensor.on_filled()
+        unwatch(tensor)
     hooks = ("_backward_hooks", "_post_accumulate_grad_hooks")
     kept = {name: getattr(tensor, name) for name in hooks}
     # A new object, since the swap refuses one that a profiler has seen as an op's input.

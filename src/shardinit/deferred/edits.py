@@ -96,6 +96,11 @@ def follow(call: Call) -> Any:
 def _write(call: Call, written: list[Tensor]) -> Any:
     if not all(tensor.is_meta for tensor in written):
         raise too_early(f"{call.name}() into a tensor that has memory")
+    if any(contents.is_filled for tensor in written if (contents := contents_of(tensor))):
+        raise RecordingError(
+            f"{call.name}() writes to a tensor that was taken from the model before materialize, "
+            "and is no longer part of it. Take it from the model again, as with state_dict()."
+        )
     twins = call.on_twins()
     # Ops such as batch norm write to arguments unannounced, so a forward is never followed.
     if _can_record(twins) and not in_forward():

@@ -36,7 +36,7 @@ def record_initialiser(
     if (recipe.shape, recipe.dtype) != (tuple(shape), dtype):
         raise RecordingError(f"The initialiser of {name} must not change its shape or dtype.")
     name_draws([(name, recipe.view)])
-    recipe = Recipe(*histories.seeds.settled([Held(name, recipe.view, is_saved=True)]))
+    recipe = Recipe(histories.seeds.settled([Held(name, recipe.view, is_saved=True)])[0])
     check_written([(name, recipe)], "Its initialiser must fill all of its argument, in place.")
     return recipe
 

@@ -34,11 +34,12 @@ class _Hooks:
 
     def __init__(self) -> None:
         _Hooks.alive = weakref.ref(self)
+        hook: Callable[..., Any] = _on_registration  # torch does use what it returns
         for register in (
             register_module_parameter_registration_hook,
             register_module_buffer_registration_hook,
         ):
-            weakref.finalize(self, register(_on_registration).remove)
+            weakref.finalize(self, register(hook).remove)
 
 
 class _Whole:

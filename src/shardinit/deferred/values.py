@@ -31,6 +31,7 @@ class Contents:
     states: dict[torch.dtype, Write]  # equal bytes, for each dtype in which they are held
     on_cpu: bool = False  # the code asked for the CPU
     moved_from: Write | None = None  # the state that this was cut, cast or copied from
+    is_filled: bool = False  # `materialize` has moved the model's tensor to real memory
     wholes: tuple[Tensor, ...] = ()  # the twins of the DTensors that keep their shard here
 
     @property

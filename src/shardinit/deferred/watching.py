@@ -38,7 +38,7 @@ _TOUCH_NO_VALUES = {
 _CONSTANTS_LIKE = {torch.zeros_like, torch.ones_like, torch.full_like}
 
 # Constants in the shape of a deferred tensor, such as Adagrad's sums, each with that tensor.
-_COMPANIONS: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_COMPANIONS: Any = WeakIdKeyDictionary()
 
 
 class Deferred(Watched):
@@ -71,6 +71,11 @@ class Deferred(Watched):
     def on_skipped_write(self: Any) -> None:
         with no_function_modes():
             lose(self, WRITTEN)
+
+    def on_filled(self: Any) -> None:
+        with no_function_modes():
+            if contents := contents_of(self):
+                contents.is_filled = True
 
     def on_forward_in_fsdp(self) -> None:
         raise too_early("forward")

@@ -38,7 +38,7 @@ def _empty(
 
 
 def _draw(
-    kind: type[Uniform | Normal],
+    kind: Callable[[float, float], Distribution],
     histories: StorageHistories,
     out: Tensor,
     first: float = 0.0,
@@ -67,7 +67,7 @@ def _is_usual(out: Tensor) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def _checked(
-    kind: type[Uniform | Normal], first: float, second: float, dtype: torch.dtype
+    kind: Callable[[float, float], Distribution], first: float, second: float, dtype: torch.dtype
 ) -> Distribution:
     distribution = kind(first, second)
     check_draw(torch.empty(0, dtype=dtype, device=_META), distribution)
