@@ -67,7 +67,7 @@ class StorageHistories:
 
     def start(self, tensor: Tensor) -> None:
         """Note that `tensor` has a new storage."""
-        self.states[tensor.untyped_storage()] = Write.nothing(tensor.dtype)
+        self.states[tensor.untyped_storage()] = _nothing(tensor.dtype)
 
     def adopt(self, tensor: Tensor, view: View) -> None:
         """Note that `tensor` already holds the values of `view`."""
