@@ -160,7 +160,7 @@ MISTAKES = [
     ("fsdp_plan:\n  param_dtype: bf16", "Did you mean parallel.fsdp_plan?"),
     ("parallel: auto", ":1: parallel: expected indented lines of 'key: value', not 'auto'"),
     ("parallel:\n  fsdp_plan:\n  - head", ":2: parallel.fsdp_plan: expected indented lines"),
-    (JOB + "  path: &path again", ":23: not valid YAML"),
+    (JOB + "  path: &path again", ":23: not valid YAML: this anchor is already set on line 13"),
     ("parallel: &all\n  fsdp_plan: *all", ":2: *all stands inside its own anchor"),
 ]
 

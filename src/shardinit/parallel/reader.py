@@ -136,6 +136,11 @@ def _compose(data: bytes, name: str) -> list[yaml.Node]:
 def _syntax_message(error: yaml.MarkedYAMLError, name: str) -> str:
     mark = error.problem_mark or error.context_mark
     assert mark is not None
+    if error.problem == "second occurrence" and error.context_mark:  # PyYAML's words
+        return (
+            f"{name}:{mark.line + 1}: not valid YAML: this anchor is already set on line "
+            f"{error.context_mark.line + 1}. Rename one of them."
+        )
     text = (mark.buffer or "").splitlines()
     shown = text[mark.line].strip("\0") if mark.line < len(text) else ""
     hint = "Replace tabs with spaces." if "\t" in shown else _QUOTE_HINT if "{" in shown else ""

@@ -68,7 +68,7 @@ def check_boundaries(plan: Any, id_maps: Sequence[SavedIdMap]) -> None:
     """An id is looked up only on the rank that it hashes to. Shards may merge, but not split."""
     for saved in id_maps:
         name = saved.path.rpartition(".")[2]
-        shardings = next((plan.plan[p] for p in parents(saved.path) if p in plan.plan), {})
+        shardings: Any = next((plan.plan[p] for p in parents(saved.path) if p in plan.plan), {})
         spec = shardings[name].sharding_spec if name in shardings else None
         starts = [shard.shard_offsets[0] for shard in spec.shards] if spec else []
         if not set(starts) <= {0, *saved.boundaries}:
