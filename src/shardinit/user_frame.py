@@ -11,7 +11,9 @@ _LIBRARIES = {"torch", "numpy", "shardinit", *sys.stdlib_module_names}
 
 
 def is_user_frame(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).partition(".")[0] not in _LIBRARIES
+    package = str(frame.f_globals.get("__name__")).partition(".")[0]
+    # A function that `rerouted` has patched runs our code, with its own module's globals.
+    return package not in _LIBRARIES and frame.f_code.co_name != "_call_switch"
 
 
 def frames_outwards(frame: FrameType | None) -> Iterator[FrameType]:
