@@ -6,9 +6,9 @@ A watched tensor is the same object with another class: a subclass of its own, o
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from types import FrameType
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -73,14 +73,14 @@ class Watched:
     def _is_param(self, value: bool) -> None:
         caller = sys._getframe(1)
         if caller.f_code is _NEW_PARAMETER and self.own_class in (Tensor, nn.Parameter):
-            self.__class__ = _watched_class(caller.f_locals["cls"], self.watcher)
+            self.__class__ = _watched_class(caller.f_locals["cls"], cast(Hashable, self.watcher))
         else:
             vars(self)["_is_param"] = value
 
 
 def watch(tensor: Tensor, watcher: type[Watched]) -> None:
     if not issubclass(kind := type(tensor), Watched):
-        tensor.__class__ = _watched_class(kind, watcher)
+        tensor.__class__ = _watched_class(kind, cast(Hashable, watcher))
 
 
 def unwatch(tensor: Tensor) -> None:
@@ -107,7 +107,7 @@ def unwatched(tensors: Iterable[Tensor]) -> Iterator[None]:
 
 
 @functools.cache
-def _watched_class(kind: type[Tensor], watcher: type[Watched]) -> Any:
+def _watched_class(kind: Any, watcher: Any) -> Any:
     names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__, "__slots__": ()}
     metaclass: Any = type(kind)
     return metaclass(
