@@ -15,7 +15,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from shardinit import ConfigError, ShardConfig, shard
+from shardinit import ConfigError, ShardConfig, defer, shard
 from shardinit.parallel.blocks import repeated_blocks
 from tests.parallel import models
 from tests.parallel.models import Block, Toy
@@ -273,3 +273,10 @@ def test_only_a_large_stack_with_too_few_rows_leaves_dim_0(shape, config, dim):
     shard(model, config)
     assert model.stack.placements[-1] == Shard(dim)
     assert model[0].weight.placements[-1] == Shard(0)
+
+
+def test_a_deferred_model_is_not_cut_into_a_chunk_for_every_rank(monkeypatch):
+    model = defer(moe)
+    monkeypatch.setattr(torch, "chunk", lambda *args, **kwargs: pytest.fail("cut into all chunks"))
+    shard(model, {"moe_modules": "Stacked", "expert_parallel_size": 2})
+    assert model.head.weight.to_local().shape == (4, models.WIDTH)
