@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardinit._torch.edit_guard import no_subclass_functions
 from shardinit._torch.patching import patched
 from shardinit._torch.tensors import is_wrapper
 
@@ -29,12 +30,13 @@ class LazyChunks:
     dim: int
 
     def __getitem__(self, index: int) -> Tensor:
-        size = self.tensor.shape[self.dim]
-        step = -(-size // self.count)
-        start = step * range(self.count)[index]
-        if start >= size > 0:
-            return self.tensor.new_empty(0)
-        return self.tensor.narrow(self.dim, start, min(step, size - start))
+        with no_subclass_functions():  # FSDP2 only reads the chunk, so nothing need watch it
+            size = self.tensor.shape[self.dim]
+            step = -(-size // self.count)
+            start = step * range(self.count)[index]
+            if start >= size > 0:
+                return self.tensor.new_empty(0)
+            return self.tensor.narrow(self.dim, start, min(step, size - start))
 
 
 @contextmanager
