@@ -94,3 +94,20 @@ def test_split_experts_that_should_be_kept_give_a_warning():
             shardinit.shard(models.Toy(models.Stacked), config)
     finally:
         ADAPTERS.remove(adapter)
+
+
+def test_transformers_routers_stay_in_float32():
+    def build():
+        sizes = {"q_lora_rank": 8, "kv_lora_rank": 8, "moe_intermediate_size": 8, "v_head_dim": 8}
+        routing = {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "num_experts_per_tok": 2}
+        return models.Causal("deepseek_v3", first_k_dense_replace=1, **sizes, **routing)
+
+    with fake_rank(0, 1):
+        model = shardinit.shard(shardinit.defer(build), {"param_dtype": "bf16"})
+        shardinit.materialize(model, seed=0)
+        seen, mlp = [], model.lm.model.layers[1].mlp
+        for module in (mlp.gate, mlp.shared_experts.gate_proj):
+            module.register_forward_hook(lambda module, *_: seen.append(module.weight.dtype))
+        model(batch(0)).backward()
+    assert seen == [torch.float32, torch.bfloat16]
+    assert mlp.gate.weight.grad.any()
