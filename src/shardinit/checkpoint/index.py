@@ -30,14 +30,14 @@ def read_file(file: File) -> Checkpoint:
 
 def open_files(paths: Sequence[Location]) -> Checkpoint:
     """Files that have no key in common, or that each hold one rank's parts."""
-    files, contents = zip(*side_by_side(lambda p: _with_content(open_file(p)), paths), strict=True)
+    opened = side_by_side(lambda path: _with_content(open_file(path)), paths)
+    files, contents = [file for file, _ in opened], [content for _, content in opened]
     is_split = any(any(at) for content in contents for at in part_offsets(content).values())
     if is_split or (paths[0].name.startswith("shard-") and part_offsets(contents[0])):
         return joined(contents, str(paths[0].parent), stamp_of(files))
     if len(contents) == 1:
         return contents[0]
-    by_name = {file.name: content for file, content in zip(files, contents, strict=True)}
-    return _united(by_name, {})
+    return _united({file.name: content for file, content in opened}, {})
 
 
 def open_index(index: Location) -> Checkpoint:
