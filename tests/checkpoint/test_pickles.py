@@ -108,6 +108,15 @@ def test_odd_tensors_matter_only_if_they_are_wanted(tmp_path):
     assert torch.load(tmp_path / "a.pt")["sparse"].is_sparse
 
 
+@pytest.mark.filterwarnings("ignore:Detected pickle protocol")
+def test_a_later_pickle_protocol_is_refused_with_advice_that_works(tmp_path):
+    torch.save({"x": torch.ones(2)}, path := tmp_path / "a.pt", pickle_protocol=4)
+    with pytest.raises(CheckpointError, match=r"torch\.save's defaults"):
+        open_saved(path)
+    torch.save(torch.load(path, weights_only=False), path)
+    assert open_saved(path).tensors["x"].read().tolist() == [1, 1]
+
+
 def rezipped(path, compression):
     with (
         zipfile.ZipFile(path) as old,

@@ -248,10 +248,11 @@ def _refusal(file: File, error: Exception) -> CheckpointError:
             f"torch.serialization.add_safe_globals([{name[1]}]), or save only its tensors."
         )
     cause = f"{type(error).__name__}: {str(error).partition('. ')[0]}"
-    if isinstance(error, NotImplementedError):
+    if isinstance(error, pickle.UnpicklingError | NotImplementedError):
         return CheckpointError(
-            f"{file.name} holds a kind of tensor that cannot be opened without its values "
-            f"({cause}). Read it with torch.load, and save only its plain tensors."
+            f"{file.name} cannot be opened with weights_only=True and without its values "
+            f"({cause}). If you trust it, read it with torch.load(path, weights_only=False), and "
+            "save only its plain tensors, with torch.save's defaults."
         )
     return CheckpointError(
         f"{file.name} is truncated, or is not a file that torch.load reads with weights_only=True "
