@@ -13,6 +13,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor, init_device_mesh
 from torch.nn.utils import parametrizations
+from torch.testing._internal.two_tensor import TwoTensor
 
 import shardinit
 from shardinit import Key, RecordingError, init
@@ -276,6 +277,21 @@ def test_a_write_to_a_state_dict_from_before_materialize_raises():
     shardinit.materialize(model, seed=0)
     with pytest.raises(RecordingError, match="before materialize"):
         state["head.weight"].zero_()
+
+
+@pytest.mark.parametrize(
+    "write",
+    [lambda w: w.data.zero_(), lambda w: w[0].data.zero_(), lambda w: _set_data(w, torch.neg)],
+)
+def test_a_write_to_a_wrapper_subclass_raises(write):
+    def build():
+        return nn.ParameterList([nn.Parameter(TwoTensor(torch.ones(2, 2), torch.ones(2, 2)))])
+
+    assert type(materialized(build)[0]) is TwoTensor
+    model = shardinit.defer(build)
+    write(model[0])
+    with pytest.raises(RecordingError, match="written to after defer"):
+        shardinit.materialize(model)
 
 
 def test_to_empty_raises():

@@ -86,6 +86,7 @@ from shardinit._torch.tensors import (
     has_own_data,
     inner_tensors,
     is_strided,
+    is_view,
     is_wrapper,
     plain_like,
     swap_contents_,

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from shardinit._torch.edit_guard import own_class
 from shardinit._torch.patching import patched
 from shardinit._torch.tensors import is_wrapper
 
@@ -48,7 +49,7 @@ def take_apart(wrapper: Any) -> tuple[WrapperSpec, dict[str, Tensor]] | None:
     if not hasattr(wrapper, "__tensor_flatten__") or not hasattr(wrapper, "__tensor_unflatten__"):
         return None
     names, context = wrapper.__tensor_flatten__()
-    spec = WrapperSpec(type(wrapper), context, tuple(wrapper.shape), wrapper.stride())
+    spec = WrapperSpec(own_class(wrapper), context, tuple(wrapper.shape), wrapper.stride())
     return spec, {name: getattr(wrapper, name) for name in names}
 
 

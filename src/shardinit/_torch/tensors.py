@@ -14,6 +14,10 @@ def is_wrapper(tensor: Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
+
+
 def is_strided(tensor: Tensor) -> bool:
     """False for sparse, quantised and nested tensors."""
     return tensor.layout == torch.strided and not tensor.is_quantized and not tensor.is_nested

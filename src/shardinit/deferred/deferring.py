@@ -113,6 +113,7 @@ def _record(build: Callable[[], T], arguments: object) -> T:
                 for slot in everything:
                     if is_recorded_wrapper(slot.tensor):
                         keep(slot.module, slot.path, slot.tensor)
+                        watch_all([slot.tensor])
                 restore({slot.module for slot in recorded} if originals else (), originals)
         finally:
             fill_escaped_constants(histories, {slot.tensor.untyped_storage() for slot in recorded})

@@ -12,6 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from shardinit._torch import (
     Watched,
     install_,
+    is_view,
     is_wrapper,
     leaves,
     local_tensor,
@@ -92,12 +93,69 @@ class Deferred(Watched):
             return reduced if is_recording() else (_unpickled, (*reduced, recipe_for(self)))
 
 
+class DeferredWrapper(Deferred):
+    """A wrapper's ops are its own, so none is followed. Each write shows in its version."""
+
+    __slots__ = ()
+
+    @classmethod
+    def __torch_function__(
+        cls,
+        function: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        if function == Tensor.data.__get__:  # type: ignore[attr-defined]
+            function = Tensor.detach
+        call = Call(function, args, kwargs or {})
+        with unwatched(call.tensors()):
+            result = call.run()
+            if function == Tensor.data.__set__ and not is_recording():  # type: ignore[attr-defined]
+                torch.autograd.graph.increment_version(args[0])
+        with no_function_modes():
+            for tensor in leaves(result, Tensor):
+                is_alias = function is Tensor.detach or is_view(tensor)
+                if is_alias and type(tensor) is cls.own_class and tensor.is_meta:
+                    watch(tensor, DeferredWrapper)
+        return result
+
+    @classmethod
+    def __torch_dispatch__(
+        cls, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        """Reached with `__torch_function__` off. A wrapper's ops may insist on its own class."""
+        call = Call(function, args, kwargs or {})
+        with unwatched(call.tensors()):
+            return call.run()
+
+    def on_skipped_write(self: Any) -> None:
+        torch.autograd.graph.increment_version(self)
+
+    def __deepcopy__(self: Any, memo: dict[int, Any]) -> Tensor:
+        with unwatched([self]):
+            return _watched_wrapper(copy.deepcopy(self, memo))
+
+    def __reduce_ex__(self: Any, protocol: SupportsIndex) -> Any:
+        with unwatched([self]):
+            return _rebuilt_wrapper, self.__reduce_ex__(protocol)
+
+
+def _rebuilt_wrapper(build: Callable[..., Tensor], args: tuple[Any, ...]) -> Tensor:
+    return _watched_wrapper(build(*args))
+
+
+def _watched_wrapper(wrapper: Tensor) -> Tensor:
+    if not is_recording():
+        watch(wrapper, DeferredWrapper)
+    return wrapper
+
+
 def watch_all(tensors: Iterable[Tensor]) -> None:
     """Watch deferred tensors, and the local shards of those that are DTensors."""
     for tensor in tensors:
-        if is_wrapper(tensor) and not isinstance(tensor, DTensor):
-            continue  # its own ops insist on its class; its version still shows a write
-        watch(tensor, Deferred)
+        is_other_wrapper = is_wrapper(tensor) and not isinstance(tensor, DTensor)
+        watch(tensor, DeferredWrapper if is_other_wrapper else Deferred)
         if isinstance(tensor, DTensor) and contents_of(local := local_tensor(tensor)):
             watch(local, Deferred)
 
