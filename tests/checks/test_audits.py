@@ -2,6 +2,7 @@
 
 import math
 from collections import OrderedDict
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -253,6 +254,7 @@ def test_meta_tensors_are_found_in_lists_and_dicts():
     model.tables = {"cos": (nn.Parameter(torch.ones(2, device="meta")),)}
     model.teacher = [nn.Linear(2, 2, bias=False, device="meta")]
     model.decayed = [model.weight]
+    model.as_built = SimpleNamespace(weight=nn.Parameter(torch.ones(2, 2, device="meta")))
     names = ["cache.1", "tables.cos.0", "teacher.0.weight"]
     assert kinds(audit(model)) == [(name, "meta") for name in names]
 

@@ -67,7 +67,8 @@ def audit(model: nn.Module, *, process_group: ProcessGroup | None = None) -> lis
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
     saved = state_dict_tensors(model)  # first, since it makes FSDP2 reshard
-    unsaved = [slot for slot in state.current_slots(model) if not slot.is_persistent]
+    found = state.current_slots(model, saved.values())
+    unsaved = [slot for slot in found if not slot.is_persistent]
     buffers = [(slot.name, slot.tensor) for slot in unsaved if slot.kind == "buffer"]
     attributes = [(slot.name, slot.tensor) for slot in unsaved if slot.kind == "attribute"]
     tensors = state.first_names([*saved.items(), *buffers])

@@ -9,16 +9,20 @@ from shardinit.layout import is_distributed, local_tensors
 from shardinit.model import Slot, slots
 
 
-def current_slots(model: nn.Module) -> list[Slot]:
+def current_slots(model: nn.Module, saved: Iterable[Tensor]) -> list[Slot]:
     """The model's slots, without the references that sharding may have outdated.
 
     Sharding replaces each parameter, and a list such as an RNN's goes on holding the old one.
+    So do TorchRec's records of a sharding, whose tables are among the `saved` tensors.
     """
     sharded = {parameter.shape for parameter in model.parameters() if is_distributed(parameter)}
+    filled = {tensor.shape for tensor in saved if not has_no_values(tensor)}
 
     def is_outdated(slot: Slot) -> bool:
-        is_listed = slot.is_second_reference and not nn.parameter.is_lazy(slot.tensor)
-        return is_listed and slot.tensor.shape in sharded and not _in_module(slot)
+        if not slot.is_second_reference or nn.parameter.is_lazy(slot.tensor):
+            return False
+        shape = slot.tensor.shape
+        return (shape in sharded and not _in_module(slot)) or (shape in filled and slot.in_object)
 
     return [slot for slot in slots(model) if not is_outdated(slot)]
 
