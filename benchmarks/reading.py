@@ -231,17 +231,20 @@ def _cached_bytes(path: Path) -> int:
     return int((pages & 1).sum()) * mmap.PAGESIZE
 
 
+def _blocks(tensors: int) -> nn.Module:
+    """In blocks, as torch's `load_state_dict` goes through a module's keys once for each child."""
+    blocks = ([nn.Linear(32, 32) for _ in range(25)] for _ in range(tensors // 50))
+    return nn.Sequential(*(nn.Sequential(*layers) for layers in blocks))
+
+
 def _many_small_tensors(folder: Path) -> Iterator[Result]:
     def loaded(count: int) -> nn.Module:
-        build = lambda: nn.Sequential(*(nn.Linear(32, 32) for _ in range(count // 2)))  # noqa: E731
-        return shardinit.load(shardinit.defer(build), folder / str(count))
+        return shardinit.load(shardinit.defer(_blocks, count), folder / str(count))
 
     few, many = 500, 4000
     for count in (few, many):  # dealt round four files
         (folder / str(count)).mkdir()
-        state = list(
-            nn.Sequential(*(nn.Linear(32, 32) for _ in range(count // 2))).state_dict().items()
-        )
+        state = list(_blocks(count).state_dict().items())
         for number in range(4):
             save_file(dict(state[number::4]), folder / str(count) / f"{number}.safetensors")
     rivals = {n: lambda n=n: shardinit.materialize(loaded(n), progress=False) for n in (few, many)}
