@@ -30,6 +30,7 @@ _OPTIONS = {
     "MISS": _TARGETS | {"r": 8},
     "MULTITASK_PROMPT_TUNING": _PROMPT | {"num_tasks": 2},
     "OFT": _TARGETS | {"oft_block_size": 8},
+    "POLY": _TARGETS | {"task_type": "CAUSAL_LM"},
     "PREFIX_TUNING": _PROMPT,
     "PROMPT_TUNING": _PROMPT,
     "P_TUNING": _PROMPT | {"encoder_hidden_size": 16},
