@@ -110,7 +110,7 @@ SET_UPS = {
     "untied by its file": lambda root: Seq2Seq.from_pretrained(root / "own_head"),
     "pickled and tied": lambda root: Causal.from_pretrained(root / "pickled", dtype=torch.half),
     "subfolder and variant": lambda root: Causal.from_pretrained(
-        root / "llama", subfolder="inner", variant="fp16", disable_mmap=True
+        root / "llama", subfolder="inner", variant="fp16"
     ),
     "a new head": lambda root: transformers.LlamaForTokenClassification.from_pretrained(
         root / "llama", num_labels=50

@@ -39,7 +39,8 @@ def save(model_type, folder):
             part.copy_(noise()[number * 97 % 2**19 :][: len(part)])
     try:
         model.save_pretrained(folder)
-    except StrictDataclassError:  # the shrunk sizes do not fit each other: write the weights alone
+    except StrictDataclassError:  # the shrunk sizes do not fit each other: write them unchecked
+        model.config.to_json_file(folder / "config.json")
         state = revert_weight_conversion(model, model.state_dict())
         copies = {key: tensor.contiguous().clone() for key, tensor in state.items()}
         save_file(copies, folder / "model.safetensors", {"format": "pt"})
