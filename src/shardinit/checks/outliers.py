@@ -105,7 +105,8 @@ def _odd_chunks(tensor: Tensor, dtype: torch.dtype, bulk: Bulk | None) -> NDArra
         torch.aminmax(tensor[chunk.slices].detach().to(dtype), out=ends[number].unbind())
     centre, reach = (bulk.centre, _NEAR_WIDTHS * bulk.width) if bulk else (0.0, math.inf)
     is_within = (ends.cpu().double() - centre).abs() <= reach  # never true of a NaN
-    return np.logical_not(is_within.all(dim=1).numpy())
+    odd: NDArray[np.bool_] = ~is_within.all(dim=1).numpy()
+    return odd
 
 
 def stand_apart(near: int, far: int) -> bool:
