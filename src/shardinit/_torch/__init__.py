@@ -30,6 +30,7 @@ from shardinit._torch.edit_guard import (
     is_initialiser,
     no_subclass_functions,
     observe_slots,
+    own_class,
     reset_versions,
     unwatch,
     unwatched,

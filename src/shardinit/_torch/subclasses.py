@@ -24,7 +24,8 @@ def wrappers_on_meta(shown: torch.device) -> AbstractContextManager[object]:
     def make(*args: Any, **kwargs: Any) -> Tensor:
         if kwargs.get("device") is shown:
             kwargs["device"] = torch.device("meta")
-        return _MAKE_WRAPPER(*args, **kwargs)
+        wrapper: Tensor = _MAKE_WRAPPER(*args, **kwargs)
+        return wrapper
 
     return patched(Tensor, "_make_wrapper_subclass", make)
 

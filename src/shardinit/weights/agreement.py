@@ -44,7 +44,7 @@ def check_agreement(
     for differing in orders:
         (first, rank), (second, other), *_ = differing.items()
         a, b = next(
-            ((a, b) for a, b in zip(first or (), second or (), strict=False) if a != b), "??"
+            ((a, b) for a, b in zip(first or (), second or (), strict=False) if a != b), ("?", "?")
         )
         raise RecordingError(
             f"The ranks register their parameters in different orders: rank {rank} has {a} where "

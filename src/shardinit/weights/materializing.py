@@ -116,9 +116,9 @@ def materialize(
             check_agreement(
                 digests, planned.seed, ranks, same_tensors=process_group is None, order=order
             )
-            check_same_files(
-                [t for _, source in sources for t in saved_in(source.recipe.view)], ranks
-            )
+            saved = [t for _, source in sources for t in saved_in(source.recipe.view)]
+            if saved or process_group is not None:  # another stage may have some
+                check_same_files(saved, ranks)
         with ranks.fail_together():
             plain = planned.plain()
             allocations = allocate_all(model, plain.sources, chosen)

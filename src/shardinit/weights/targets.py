@@ -1,9 +1,11 @@
 """The tensors that `materialize` has to fill."""
 
+from typing import Any
+
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from shardinit._torch import Watched, is_wrapper
+from shardinit._torch import is_wrapper, own_class
 from shardinit.deferred import check_all_reachable, recipes_on, was_emptied
 from shardinit.errors import RecordingError, UninitializedError
 from shardinit.model import ModelTensor, Slot, slots, ties
@@ -21,7 +23,7 @@ def meta_tensors(model: nn.Module) -> list[ModelTensor]:
     targets = [ModelTensor(tuple(tied)) for tied in ties(filter(_needs_values, found))]
     for target in targets:
         tensor = target.tensor
-        kind = next(cls for cls in type(tensor).__mro__ if not issubclass(cls, Watched))
+        kind: Any = own_class(tensor)
         if is_lazy(tensor):
             raise RecordingError(
                 f"{target.name} is lazy, and has no shape. Call the model in defer."
