@@ -31,10 +31,11 @@ def part_materializer(
     if loading.get("checkpoint") is not None:
         load(model, **loading)  # its keys are names in the whole model
     rest = {name: value for name, value in options.items() if name not in _LOADING}
+    rest["progress"] = False  # or each part would have a bar
 
     def materialize_part(part: nn.Module) -> nn.Module:
         if part is model or is_deferred(part):  # the last call also drops the recipes of ties
-            materialize(part, **rest | {"progress": False})
+            materialize(part, **rest)
         return part
 
     return materialize_part

@@ -29,7 +29,7 @@ from shardinit.integrations.accelerate import (
 from shardinit.weights import save
 
 if TYPE_CHECKING:
-    _Base = Trainer
+    from transformers import Trainer as _Base
 else:
     _Base = object
 
@@ -101,7 +101,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         if is_deferred(self.model):
-            self.model = self.model_wrapped = self.accelerator.prepare(self.model)
+            self.model: Any = self.accelerator.prepare(self.model)
+            self.model_wrapped = self.model
         if not _internal_call and _has_sharded_state_dict(self.accelerator):
             self._save_from_shards(self.args.output_dir if output_dir is None else output_dir)
         super().save_model(output_dir, _internal_call)
@@ -163,4 +164,5 @@ def _with_adapter(model: nn.Module, peft_config: Any) -> nn.Module:
             "model without sharding it, or call shardinit.defer(peft.get_peft_model, model, "
             "peft_config) before you shard it."
         )
-    return defer(peft.get_peft_model, model, peft_config)
+    adapted: nn.Module = defer(peft.get_peft_model, model, peft_config)
+    return adapted
