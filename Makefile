@@ -59,11 +59,18 @@ bench: $(VENV)/.tests ## Measure shardinit and its peers, and update docs/perfor
 
 versions: oldest newest ## Run the suite on the oldest and the newest torch (several GB each)
 
-# The lowest versions that pyproject.toml allows. The integrations ask for newer ones.
+# The lowest versions that pyproject.toml allows. Most tests name things of a newer transformers.
+LOWEST = $(OLDEST_PYTHON) tools/lowest_versions.py
 oldest:
 	$(MAKE) .venv-oldest/.tests VENV=.venv-oldest TORCH=2.11.0 PYTHON=$(OLDEST_PYTHON)
-	.venv-oldest/bin/python -m pip install --quiet $$($(OLDEST_PYTHON) tools/lowest_versions.py)
+	.venv-oldest/bin/pip install --quiet -r requirements/test.txt
+	.venv-oldest/bin/pip install --quiet $$($(LOWEST) | grep -v transformers)
 	.venv-oldest/bin/pytest -n $(WORKERS) --dist loadfile
+	.venv-oldest/bin/pip uninstall --quiet --yes kernels
+	.venv-oldest/bin/pip install --quiet $$($(LOWEST))
+	.venv-oldest/bin/pytest tests/integrations/test_from_pretrained.py \
+		tests/integrations/test_transformers.py \
+		-k "gives_what_it_gives_in_one_process or prefix_may_be_present"
 
 newest:
 	$(MAKE) test integrations VENV=.venv-newest TORCH=2.16.0 PYTHON=$(NEWEST_PYTHON)

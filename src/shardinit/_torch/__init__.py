@@ -10,6 +10,9 @@ from shardinit._torch.compiler import (
     keeping_inductor_setting,
     uncompiled,
 )
+from shardinit._torch.default_device import given_default_device
+from shardinit._torch.devices import may_have_context
+from shardinit._torch.dispatcher import is_unobserved
 from shardinit._torch.distributed import (
     ShardedTensor,
     counted_shards,
@@ -38,6 +41,7 @@ from shardinit._torch.edit_guard import (
     with_subclass_functions,
 )
 from shardinit._torch.fsdp import FsdpShard, fsdp_shards
+from shardinit._torch.groups import inheriting_timeout, without_splitting
 from shardinit._torch.modes import (
     EagerDispatchMode,
     TorchDispatchMode,
@@ -72,7 +76,8 @@ from shardinit._torch.patches import (
     replacing_initialisers,
     replacing_trunc_normal,
 )
-from shardinit._torch.patching import patched, replaced
+from shardinit._torch.patching import patched, replaced, rerouted
+from shardinit._torch.pickles import unpickle_weights_only
 from shardinit._torch.pytree import flatten
 from shardinit._torch.recording_patches import (
     SOBOL_FUNCTIONS,
@@ -93,3 +98,5 @@ from shardinit._torch.tensors import (
     swap_contents_,
     version,
 )
+from shardinit._torch.weight_norm import refresh_normed_weights_
+from shardinit._torch.wrapping import wrapping_quickly

@@ -10,5 +10,14 @@ from shardinit.checkpoint.keys import KeyMap, clash, renamed, suggest_key_map
 from shardinit.checkpoint.locate import open_pickle, open_safetensors, open_saved
 from shardinit.checkpoint.reads import Reads, queueing_into
 from shardinit.checkpoint.saved import Checkpoint, ExtraState, Saved, expect, in_memory
+from shardinit.checkpoint.staging import check_destination, staging_in
 from shardinit.checkpoint.stored import InFiles
-from shardinit.checkpoint.writer import MAX_FILE_BYTES, check_destination, write_folder
+from shardinit.checkpoint.writer import (
+    MAX_FILE_BYTES,
+    Contents,
+    Read,
+    contents_of,
+    finish_folder,
+    write_folder,
+    write_weights,
+)

@@ -12,8 +12,7 @@ from shardinit.checkpoint.reads import Reads, queueing_into
 from shardinit.checkpoint.saved import Saved
 from shardinit.dtypes import raw_bytes
 from shardinit.errors import CheckpointError
-from shardinit.layout import Chunk, Ranks, chunks
-from shardinit.layout.ranks import identify
+from shardinit.layout import Chunk, Ranks, chunks, identify
 from shardinit.messages import listed
 
 MAX_COMPARED_BYTES = 8 * 2**30  # on one rank. Past it, blocks are skipped evenly.

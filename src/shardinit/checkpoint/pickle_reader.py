@@ -14,8 +14,13 @@ from typing import IO, Any
 import torch
 from torch import Tensor
 
-from shardinit._torch import EXTRA_STATE_KEY, is_strided, is_wrapper, no_modes
-from shardinit._torch.pickles import unpickle_weights_only
+from shardinit._torch import (
+    EXTRA_STATE_KEY,
+    is_strided,
+    is_wrapper,
+    no_modes,
+    unpickle_weights_only,
+)
 from shardinit.checkpoint.files import File
 from shardinit.checkpoint.saved import Checkpoint, ExtraState, Saved, unreadable
 from shardinit.checkpoint.stored import Index, InOneFile, Position, Stored, span

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from shardinit.checkpoint.files import File
-from shardinit.layout.chunking import chunks_of_shape
+from shardinit.layout import chunks_of_shape
 
 Index = tuple[int, ...]
 Position = tuple[str, int]  # a file's name, and a byte in it

@@ -22,7 +22,6 @@ from torch import Tensor
 from shardinit.adapters import Folder
 from shardinit.checkpoint.safetensors_reader import DTYPES, FORMAT_KEY, FORMAT_VERSION
 from shardinit.checkpoint.saved import Saved
-from shardinit.checkpoint.staging import check_destination as check_destination
 from shardinit.checkpoint.staging import publish, staged, staging_in, writing
 from shardinit.dtypes import raw_bytes
 from shardinit.errors import CheckpointError

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardinit._torch import is_compiler_imported
-from shardinit._torch.dispatcher import is_unobserved
+from shardinit._torch import is_compiler_imported, is_unobserved
 from shardinit.kernels.arguments import check_draw, check_indices, check_storage, checked_formula
 from shardinit.kernels.backends import kernel_for
 from shardinit.kernels.interface import KernelArgs

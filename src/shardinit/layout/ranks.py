@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from shardinit._torch.devices import may_have_context
+from shardinit._torch import may_have_context
 
 T = TypeVar("T")
 

@@ -26,4 +26,4 @@ from shardinit.model.paths import (
     remove_wrappers_,
     without_indices,
 )
-from shardinit.model.patterns import Pattern
+from shardinit.model.patterns import MAX_INDEX, Pattern

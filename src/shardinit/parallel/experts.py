@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard
 
-from shardinit.layout.ranks import rank_device
+from shardinit.layout import rank_device
 from shardinit.model import join, parameter_slots, parents
 from shardinit.parallel.adapted import adapters_of
 from shardinit.parallel.blocks import is_norm

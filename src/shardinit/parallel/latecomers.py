@@ -12,8 +12,7 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
-from shardinit._torch import child_dict, fsdp_shards, parameter_dict, uncompiled
-from shardinit._torch.edit_guard import own_class
+from shardinit._torch import child_dict, fsdp_shards, own_class, parameter_dict, uncompiled
 from shardinit.messages import listed
 from shardinit.model import Slot, named_modules, registered_slots
 from shardinit.parallel.selection import is_under

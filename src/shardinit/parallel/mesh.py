@@ -9,10 +9,8 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from shardinit._torch import naming_groups
-from shardinit._torch.groups import inheriting_timeout, without_splitting
-from shardinit.layout import Ranks, backends_of
-from shardinit.layout.ranks import rank_device
+from shardinit._torch import inheriting_timeout, naming_groups, without_splitting
+from shardinit.layout import Ranks, backends_of, rank_device
 from shardinit.parallel.config import ShardConfig, located, rank_problems, refuse
 
 _SERIALS = [0]  # of the meshes whose groups this process has made

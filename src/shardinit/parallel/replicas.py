@@ -20,7 +20,7 @@ from torch.utils.module_tracker import ModuleTracker
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from shardinit._torch import flatten, uncompiled
-from shardinit.layout.ranks import rank_device
+from shardinit.layout import rank_device
 from shardinit.model import named_modules, parents
 from shardinit.parallel.blocks import has_forward
 from shardinit.parallel.forwards import Forward, Location, depending_on, reading, wrap_forward

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
-from shardinit.model import join, match_modules, named_modules, parents
-from shardinit.model.patterns import MAX_INDEX
+from shardinit.model import MAX_INDEX, join, match_modules, named_modules, parents
 from shardinit.parallel.blocks import has_forward, is_norm_or_router, repeated_blocks
 from shardinit.parallel.config import ShardConfig, job_of, located, refuse
 from shardinit.parallel.nested_keys import Job

@@ -18,8 +18,7 @@ from torch.distributed.fsdp import (
     fully_shard,
 )
 
-from shardinit._torch import make_contiguous
-from shardinit._torch.wrapping import wrapping_quickly
+from shardinit._torch import make_contiguous, wrapping_quickly
 from shardinit.adapters import ADAPTERS
 from shardinit.collector import paused_collector
 from shardinit.layout import Ranks

@@ -9,9 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
-from shardinit._torch import child_dict, parameter_dict
-from shardinit._torch.groups import inheriting_timeout
-from shardinit._torch.wrapping import wrapping_quickly
+from shardinit._torch import child_dict, inheriting_timeout, parameter_dict, wrapping_quickly
 from shardinit.model import named_modules, parameter_slots, parents
 from shardinit.parallel.config import ShardConfig
 from shardinit.parallel.experts import expert_slots

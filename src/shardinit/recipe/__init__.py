@@ -14,7 +14,7 @@ would overflow Python's stack. So its functions are generators that `yield` wher
 and `trampoline.py` runs them on a stack of its own.
 """
 
-from shardinit.recipe.blockwise import blockwise
+from shardinit.recipe.blocks import blockwise
 from shardinit.recipe.calls import run_on_full_tensors
 from shardinit.recipe.coverage import unwritten_parts
 from shardinit.recipe.naming import Renamer, name_draws
@@ -46,4 +46,6 @@ from shardinit.recipe.steps import (
     is_computed,
     reachable,
     saved_in,
+    trace,
 )
+from shardinit.recipe.trampoline import Task

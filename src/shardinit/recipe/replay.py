@@ -18,7 +18,7 @@ from shardinit.layout import (
     direct_out,
     translate,
 )
-from shardinit.recipe.blockwise import block_calls
+from shardinit.recipe.blocks import block_calls
 from shardinit.recipe.calls import CPU, LANES, key_of, run_elementwise, run_on_full_tensors, wide
 from shardinit.recipe.schedule import schedule
 from shardinit.recipe.steps import (

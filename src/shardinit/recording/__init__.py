@@ -15,6 +15,7 @@ from shardinit.recording.context import (
     is_recording,
     recording,
 )
+from shardinit.recording.dispatch_mode import Recorder
 from shardinit.recording.histories import StorageHistories
 from shardinit.recording.saved import converted, saved_tensor, view_of
 from shardinit.recording.seeds import Held

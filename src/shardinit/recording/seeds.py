@@ -18,8 +18,17 @@ from torch import Generator, Tensor
 
 from shardinit._torch import no_modes
 from shardinit.messages import listed
-from shardinit.recipe import Copy, DrawName, Literal, Renamer, View, Write, evaluate, reachable
-from shardinit.recipe.trampoline import Task
+from shardinit.recipe import (
+    Copy,
+    DrawName,
+    Literal,
+    Renamer,
+    Task,
+    View,
+    Write,
+    evaluate,
+    reachable,
+)
 
 MAX_EARLIER_NUMEL = 2**27  # to draw, and drop, on the way to one that is wanted
 _STAMP = slice(2048, 2052)  # a word in the middle of the Mersenne Twister's state

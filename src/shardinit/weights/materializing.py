@@ -47,7 +47,7 @@ def materialize(
     A tensor takes its values from the first of `rules` that matches it, else from `checkpoint`,
     else from what `defer` or `init` recorded. Tensors that have values are left alone.
 
-    Every rank of the model's meshes, and of `process_group`, must call this. It makes four small
+    Every rank of the model's meshes, and of `process_group`, must call this. It makes a few small
     all-reduces on each of their groups. If any rank fails, all raise, and no model is changed.
 
     Args:

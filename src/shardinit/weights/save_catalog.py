@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from shardinit._torch import has_own_data, inner_tensors
-from shardinit.checks.state import has_no_values
+from shardinit.checks import has_no_values
 from shardinit.errors import CheckpointError, UninitializedError
 from shardinit.layout import Layout, Piece, Ranks, identify, layout_of
 from shardinit.messages import listed

@@ -12,8 +12,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from shardinit.checkpoint import Saved
-from shardinit.checkpoint.writer import Read
+from shardinit.checkpoint import Read, Saved
 from shardinit.dtypes import as_bits, copy_
 from shardinit.errors import CheckpointError
 from shardinit.layout import Chunk, Ranks, chunks

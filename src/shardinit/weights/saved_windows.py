@@ -4,8 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from shardinit.checkpoint import Saved
 from shardinit.layout import Chunk, CopyRequest, Piece, StridedRegion, as_windows, translate
-from shardinit.recipe import Copy, Elementwise, Load, View
-from shardinit.recipe.steps import trace
+from shardinit.recipe import Copy, Elementwise, Load, View, trace
 
 
 def as_is(view: View) -> Saved | None:

@@ -13,9 +13,14 @@ from torch import nn
 from torch.distributed import ProcessGroup
 
 from shardinit.adapters import ADAPTERS, Folder
-from shardinit.checkpoint import Saved
-from shardinit.checkpoint.staging import staging_in
-from shardinit.checkpoint.writer import Contents, contents_of, finish_folder, write_weights
+from shardinit.checkpoint import (
+    Contents,
+    Saved,
+    contents_of,
+    finish_folder,
+    staging_in,
+    write_weights,
+)
 from shardinit.errors import CheckpointError, RecordingError
 from shardinit.layout import Ranks, identify, ranks_of
 from shardinit.messages import listed

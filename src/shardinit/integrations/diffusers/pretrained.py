@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
-from shardinit._torch.weight_norm import refresh_normed_weights_
+from shardinit._torch import refresh_normed_weights_
 from shardinit.integrations.loaders import (
     NO_DEVICE_MAP,
     NO_QUANTISER,

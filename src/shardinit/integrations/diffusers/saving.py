@@ -12,7 +12,7 @@ from shardinit.adapters import Folder
 from shardinit.checkpoint import Saved
 from shardinit.errors import CheckpointError
 from shardinit.integrations.peft import adapter_tensors
-from shardinit.integrations.transformers.outline import outline_of
+from shardinit.integrations.transformers import outline_of
 from shardinit.model import named_modules
 
 

@@ -10,10 +10,8 @@ from importlib.machinery import SourceFileLoader
 from types import FunctionType, ModuleType
 from typing import Any, NoReturn
 
-from shardinit._torch import is_mode_active, patched
-from shardinit._torch.patching import rerouted
-from shardinit.recording import current_recording
-from shardinit.recording.dispatch_mode import Recorder
+from shardinit._torch import is_mode_active, patched, rerouted
+from shardinit.recording import Recorder, current_recording
 
 Patch = Callable[[ModuleType], AbstractContextManager[object]]
 

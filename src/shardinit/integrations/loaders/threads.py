@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import Any, TypeVar
 
-from shardinit._torch.patching import patched
+from shardinit._torch import patched
 
 T = TypeVar("T")
 

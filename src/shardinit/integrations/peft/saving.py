@@ -9,8 +9,12 @@ from torch import Tensor, nn
 
 from shardinit.adapters import Folder
 from shardinit.checkpoint import Saved
-from shardinit.integrations.transformers.outline import outline_of, pretrained_models
-from shardinit.integrations.transformers.saving import generation_texts, texts_of
+from shardinit.integrations.transformers import (
+    generation_texts,
+    outline_of,
+    pretrained_models,
+    texts_of,
+)
 from shardinit.model import named_modules, registered_slots
 from shardinit.recording import converted
 

@@ -37,9 +37,7 @@ from shardinit.recipe import (
     unwritten_parts,
 )
 from shardinit.recording import view_of
-from shardinit.weights import Rules
-from shardinit.weights.late_loading import plan_loading
-from shardinit.weights.targets import meta_tensors
+from shardinit.weights import Rules, meta_tensors, plan_loading
 
 _Path = str | os.PathLike[str]
 

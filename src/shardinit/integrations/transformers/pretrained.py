@@ -8,8 +8,7 @@ from typing import Any
 
 import torch
 
-from shardinit._torch.default_device import given_default_device
-from shardinit._torch.patching import patched, rerouted
+from shardinit._torch import given_default_device, patched, rerouted
 from shardinit.integrations.loaders import (
     NO_DEVICE_MAP,
     NO_QUANTISER,
