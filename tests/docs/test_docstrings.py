@@ -23,7 +23,7 @@ from tests.support.ranks import run_ranks
 
 HOOKS = ("_fully_shard", "_init_weights")  # for subclasses to override, so public
 API_PAGE = (ROOT / "docs/api.md").read_text()
-INTEGRATIONS = sorted(set(re.findall(r"\bintegrations\.(\w+)", API_PAGE)))
+INTEGRATIONS = sorted(set(re.findall(r"\bintegrations\.([a-z]+)", API_PAGE)))
 
 
 def public(*modules):
@@ -127,7 +127,7 @@ def test_the_examples_that_need_a_process_group_run():
 
 def check_integration(name):
     machine.as_under_torchrun()
-    if name == "deepspeed":
+    if importlib.util.find_spec("deepspeed"):  # accelerate imports it, and it prints as it starts
         machine.without_compiled_collectives()
     values = public(importlib.import_module(f"shardinit.integrations.{name}")).values()
     assert values

@@ -4,11 +4,15 @@ import os
 import subprocess
 import sys
 
+import pytest
+
+from tests.checkpoint.hub import need_from_hub
 from tests.docs.blocks import run_script, scripts_and_files
+from tests.support.needs import needs
 
 
 def test_the_readme_gives_the_same_bits_under_torchrun_as_on_one_rank(tmp_path):
-    (script,), _ = scripts_and_files("README.md")
+    (script, _), _ = scripts_and_files("README.md")
     (tmp_path / "train.py").write_text(script)
     launch = "--nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
     printed = subprocess.check_output(
@@ -25,5 +29,14 @@ def test_the_readme_gives_the_same_bits_under_torchrun_as_on_one_rank(tmp_path):
         text=True,
     )
     alone = run_script(script, tmp_path, 1).strip()
-    assert alone
+    assert f"# {alone} " in script
     assert printed.count(alone) == 2
+
+
+@pytest.mark.integration
+def test_the_readme_shows_what_its_pretrained_model_prints(tmp_path):
+    needs("peft")
+    need_from_hub("HuggingFaceTB/SmolLM2-135M-Instruct")
+    (_, script), _ = scripts_and_files("README.md")
+    counts, _ = run_script(script, tmp_path).split(", in ", 1)
+    assert f"# {counts}, in " in script
