@@ -132,3 +132,16 @@ def _with_a_group():
 
 def test_ranks_compare_their_order_and_literals_of_any_strides():
     assert run_ranks(2, _with_a_group) == [True, True]
+
+
+def test_a_parameter_that_quantises_as_it_moves_is_refused():
+    class Packed(nn.Parameter):
+        def _quantize(self):
+            return self.char()
+
+        def to(self, *args, **kwargs):
+            return self._quantize()
+
+    model = shardinit.defer(lambda: nn.ParameterList([Packed(torch.ones(4))]))
+    with pytest.raises(shardinit.RecordingError, match=r"is a Packed.*torchao"):
+        shardinit.materialize(model)
