@@ -42,15 +42,6 @@ struct Float64 {
   }
 };
 
-inline Batch<Words> load_batch(const uint32_t* words) {
-  Batch<Words> batch;
-#pragma GCC unroll 8
-  for (int w = 0; w < kWays; ++w) {
-    __builtin_memcpy(&batch.way[w], words + w * kLanes, sizeof(Words));
-  }
-  return batch;
-}
-
 // Writes exactly `count` elements. `values_at(i)` gives a batch of values from the i-th on.
 template <class Type, class ValuesAt>
 inline void store_all(const Formula& formula, const ValuesAt& values_at, int count,
@@ -94,9 +85,7 @@ __attribute__((flatten, noinline)) void convert_gaussian(const Formula& __restri
 #pragma GCC unroll 8
     for (int w = 0; w < kWays; ++w) logs[b].way[w] = t.way[w];
   }
-  const auto values_at = [&](unsigned i) {
-    return gaussian(formula, load_batch(words + i), logs[i / kBatch]);
-  };
+  const auto values_at = [&](unsigned i) { return gaussian(formula, words + i, logs[i / kBatch]); };
   store_all<Type>(formula, values_at, count, out);
 }
 

@@ -20,6 +20,15 @@ inline auto each(const F& f, const Batch<Vectors>&... batches) {
   return result;
 }
 
+inline Batch<Words> load_batch(const uint32_t* words) {
+  Batch<Words> batch;
+#pragma GCC unroll 8
+  for (int w = 0; w < kWays; ++w) {
+    __builtin_memcpy(&batch.way[w], words + w * kLanes, sizeof(Words));
+  }
+  return batch;
+}
+
 inline Floats all(float value) { return value - Floats{}; }  // adding would lose the sign of -0
 
 template <int kTerms>
@@ -49,8 +58,10 @@ inline Batch<Floats> log(const Formula& formula, const Batch<Floats>& y) {
   return each(fma, horner<kLogTerms>(formula.log, m), m, each(exponent, y));
 }
 
-// Takes the log of the product, which the caller can then compute ahead.
-inline Batch<Floats> quantile(const Formula& formula, const Batch<Floats>& centred,
+// Takes the log of the product, which the caller can then compute ahead. `centred()` is called
+// last, or its result would be spilled from the registers.
+template <class Centred>
+inline Batch<Floats> quantile(const Formula& formula, const Centred& centred,
                               const Batch<Floats>& t) {
   Batch<Floats> ratio = horner<kBodyTerms>(formula.body, t);
   Floats least = t.way[0];
@@ -63,7 +74,7 @@ inline Batch<Floats> quantile(const Formula& formula, const Batch<Floats>& centr
     };
     ratio = each(choose, t, horner<kTailTerms>(formula.tail, shifted), ratio);
   }
-  return each([](Floats x, Floats r) { return x * r; }, centred, ratio);
+  return each([](Floats x, Floats r) { return x * r; }, centred(), ratio);
 }
 
 inline Batch<Words> mirror_if(bool mirror, const Batch<Words>& words) {
@@ -84,10 +95,11 @@ inline Batch<Floats> gaussian_log(const Formula& formula, const Batch<Words>& wo
   return log(formula, each(product, words));
 }
 
-inline Batch<Floats> gaussian(const Formula& formula, const Batch<Words>& words,
+inline Batch<Floats> gaussian(const Formula& formula, const uint32_t* words,
                               const Batch<Floats>& t) {
   const float mean = formula.scalars[0], std = formula.scalars[1];
-  return affine(quantile(formula, each(centred, words), t), std, mean);
+  const auto x = [&] { return each(centred, load_batch(words)); };
+  return affine(quantile(formula, x, t), std, mean);
 }
 
 inline Batch<Floats> slice(const Formula& formula, const Batch<Words>& words) {
@@ -97,7 +109,7 @@ inline Batch<Floats> slice(const Formula& formula, const Batch<Words>& words) {
     return fma(complement(~word), all(mass), all(below)) *
            fma(complement(word), all(mass), all(above));
   };
-  const Batch<Floats> x = affine(each(centred, words), mass, centre);
+  const auto x = [&] { return affine(each(centred, words), mass, centre); };
   return affine(quantile(formula, x, log(formula, each(product, words))), std, mean);
 }
 
