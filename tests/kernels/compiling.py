@@ -30,5 +30,6 @@ def compile_for(name, cache, cases):
     for case in cases:
         (_, out), job = case.blank(), case.job()
         arguments = launch.arguments_for(out, job, launch.geometry_for(out, job))
-        kernels.append(launch.draw.warmup(*arguments, grid=(1,), **launch.OPTIONS))
+        with launch.compiling_quickly():
+            kernels.append(launch.draw.warmup(*arguments, grid=(1,), **launch.OPTIONS))
     return kernels

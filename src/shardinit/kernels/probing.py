@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from shardinit.collector import paused_collector
 from shardinit.kernels.interface import Kernel, KernelArgs
 from shardinit.stream import DIGESTS, KEY, PROBES, Probe, digest, formula_of
 
@@ -36,7 +37,8 @@ def differences(kernel: Kernel, device: torch.device) -> list[str]:
 def fault_of(kernel: Kernel, device: torch.device) -> str | None:
     """Why `kernel` must not be used on `device`, or None if it gives the pinned values."""
     try:
-        wrong = differences(kernel, device)
+        with paused_collector():  # importing Triton would start a full collection
+            wrong = differences(kernel, device)
     except torch.OutOfMemoryError:
         raise  # says nothing about the kernel
     except Exception as error:  # a compiler or driver can fail in any way

@@ -5,6 +5,7 @@ rounded, and no platform's libm has a say.
 """
 
 import decimal
+import functools
 from collections.abc import Sequence
 from decimal import Decimal
 
@@ -26,6 +27,7 @@ _DEEPEST = 24  # exp(-24) is less than the least probability of a word, 2**-33
 _NEGLIGIBLE = 2.0**-40  # smaller scalars become 0: subnormal operands are slow
 
 
+@functools.lru_cache(maxsize=1024)  # it may take milliseconds, and serves every dtype
 def truncated_form(distribution: TruncNormal) -> Form:
     """The form for `std > 0` and `a < b`."""
     with decimal.localcontext(_CONTEXT):

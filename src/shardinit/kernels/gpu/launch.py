@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import triton
 from torch import Tensor
 
 from shardinit.kernels.gpu import is_interpreted
@@ -16,10 +17,11 @@ from shardinit.kernels.gpu.kernel import draw
 from shardinit.kernels.interface import KernelArgs
 from shardinit.stream import Formula, forms, scalars_of
 
-OPTIONS = {"enable_fp_fusion": False, "sanitize_overflow": False, "num_warps": 1}
+OPTIONS = {"enable_fp_fusion": False, "sanitize_overflow": False, "num_warps": 1, "num_stages": 1}
 # The threads of a warp. The interpreter takes as long for a wide turn as for a narrow one.
 LANES = 512 if is_interpreted() else 64 if torch.version.hip else 32
 _MOST_PROGRAMS = 2**23  # HIP counts a grid's threads in 32 bits
+_launched_on: set[torch.device] = set()
 
 
 def fill_(out: Tensor, args: KernelArgs) -> None:
@@ -32,8 +34,20 @@ def fill_(out: Tensor, args: KernelArgs) -> None:
         return
     if args.row_starts is not None:
         args = args._replace(row_starts=args.row_starts.contiguous())
-    with torch.cuda.device(out.device) if out.is_cuda else contextlib.nullcontext():
+    with (
+        torch.cuda.device(out.device) if out.is_cuda else contextlib.nullcontext(),
+        contextlib.nullcontext() if out.device in _launched_on else compiling_quickly(),
+    ):
         draw[(geometry.programs,)](*arguments_for(out, args, geometry), **OPTIONS)
+    _launched_on.add(out.device)
+
+
+@contextlib.contextmanager
+def compiling_quickly() -> Iterator[None]:
+    """Leave out the line numbers for profilers, which take a seventh of the compiler's time."""
+    with triton.knobs.compilation.scope():
+        triton.knobs.compilation.disable_line_info = True
+        yield
 
 
 def _halves(out: Tensor, args: KernelArgs) -> Iterator[tuple[Tensor, KernelArgs]]:
