@@ -1,7 +1,9 @@
 """Any window of any layout, and how its reads are made."""
 
+import itertools
 import os
 import threading
+import time
 
 import pytest
 import torch
@@ -125,13 +127,16 @@ def test_columns_far_apart_are_read_without_the_rest(tmp_path, requests):
 def test_reads_of_different_tensors_wait_together(tmp_path, monkeypatch, dtype):
     save_file(state := layers().state_dict(), tmp_path / "model.safetensors")
     model = shardinit.load(shardinit.defer(lambda: layers().to(dtype)), tmp_path)
-    waiting, enough, preadv = [], threading.Event(), os.preadv
+    number, waiting, enough, preadv = itertools.count(), [], threading.Event(), os.preadv
 
     def held_until_16_wait(*arguments):
-        waiting.append(None)
-        if len(waiting) >= 16:
-            enough.set()
-        assert enough.wait(60)
+        if next(number) == 0:
+            time.sleep(0.01)  # this shows that the storage is slow
+        else:
+            waiting.append(None)
+            if len(waiting) >= 16:
+                enough.set()
+            assert enough.wait(60)
         return preadv(*arguments)
 
     monkeypatch.setattr(os, "preadv", held_until_16_wait)

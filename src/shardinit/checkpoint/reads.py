@@ -5,12 +5,15 @@ Threads only fetch bytes. Every op on a tensor runs on the caller's thread, and 
 
 import contextlib
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextvars import ContextVar
 from operator import methodcaller
 from typing import TypeVar
+
+import torch
 
 from shardinit.checkpoint.buffers import Buffer, Ring, memory_at
 from shardinit.checkpoint.files import File
@@ -22,6 +25,7 @@ R = TypeVar("R")
 STREAMS = 32  # requests in flight
 _SPARE_BUFFERS = 8  # on their way to a GPU
 _MAX_QUEUED = 4096
+_LEAST_WAIT = 30e-6  # seconds. A fast SSD takes longer to answer.
 
 _current: ContextVar["Reads | None"] = ContextVar("reads", default=None)
 _may_wait: ContextVar[Collection[int]] = ContextVar("may_wait", default=())
@@ -51,6 +55,7 @@ class Reads:
     def __init__(self, on_read: Callable[[int], object] = lambda count: None) -> None:
         self.queued_bytes = 0  # so far. `on_read` is told of these as they arrive, on any thread.
         self._on_read = on_read
+        self._has_waited = False
         self._queue: list[WindowRead] = []
         self._files: dict[File, None] = {}
         self._pool = ThreadPoolExecutor(STREAMS, "shardinit-read")
@@ -121,30 +126,46 @@ class Reads:
             wait([fetched for _, _, fetched in staged])
 
     def _fetch_all(self, requests: deque[Request], on_read: Callable[[int], object]) -> None:
-        """Threads help themselves: a future for each request costs more than a cached read."""
+        """Threads help themselves: a future for each request costs more than a cached read.
+
+        A cached read is a copy, so it gets torch's number of threads. All the streams start once a
+        request has waited for storage.
+        """
         reporting = threading.Lock()
+        helpers: list[Future[None]] = []
+
+        def fetch(request: Request) -> None:
+            assert request.address is not None
+            request.fetch_into(memory_at(request.address, request.nbytes))
+            with reporting:
+                on_read(request.nbytes)
 
         def work() -> None:
             try:
                 while request := _next(requests):
-                    assert request.address is not None
-                    request.fetch_into(memory_at(request.address, request.nbytes))
-                    with reporting:
-                        on_read(request.nbytes)
+                    fetch(request)
             finally:
                 requests.clear()  # after an error or Ctrl-C, the others stop too
 
-        helpers: list[Future[None]] = []
-        wanted = len(requests) - 1  # this thread works too
         try:
-            while requests and len(helpers) < min(STREAMS - 1, wanted):
-                helpers.append(self._pool.submit(work))
-            work()
+            while request := _next(requests):
+                streams = STREAMS if self._has_waited else min(STREAMS, torch.get_num_threads())
+                while len(helpers) < min(streams - 1, len(requests)):  # this thread works too
+                    helpers.append(self._pool.submit(work))
+                start, idle = time.perf_counter(), _idle_clock()
+                fetch(request)
+                if _idle_clock() - idle > max(_LEAST_WAIT, (time.perf_counter() - start) / 4):
+                    self._has_waited = True
         finally:
             requests.clear()
             wait(helpers)
         for helper in helpers:
             helper.result()
+
+
+def _idle_clock() -> float:
+    """It runs while this thread does not."""
+    return time.perf_counter() - time.thread_time()
 
 
 def _next(requests: deque[Request]) -> Request | None:
