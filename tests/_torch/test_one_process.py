@@ -164,7 +164,7 @@ def test_a_swap_keeps_the_object_and_its_hooks():
     weight, calls = nn.Parameter(torch.empty(2, device="meta")), []
     weight.register_hook(lambda grad: calls.append("grad"))
     weight.register_post_accumulate_grad_hook(lambda _: calls.append("after"))
-    _torch.swap_contents_(weight, torch.ones(2))
+    assert _torch.install_(weight, torch.ones(2)).is_meta
     weight.sum().backward()
     assert weight.tolist() == [1, 1]
     assert calls == ["grad", "after"]

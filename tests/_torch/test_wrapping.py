@@ -1,5 +1,6 @@
 """Our patches to `fully_shard` and to new groups give torch's results, and are gone afterwards."""
 
+import contextlib
 import itertools
 from datetime import timedelta
 
@@ -11,7 +12,10 @@ from torch.distributed import distributed_c10d
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.fsdp._fully_shard import _fsdp_param
+from torch.distributed.tensor import DTensor
 
+import shardinit
+from shardinit._torch import fsdp_shards
 from shardinit._torch.groups import inheriting_timeout, timeout_of, without_splitting
 from shardinit._torch.wrapping import LazyChunks, wrapping_quickly
 from tests.support.ranks import fake_rank, run_ranks
@@ -42,6 +46,30 @@ def test_the_patch_lasts_for_the_block_and_gives_way_on_an_unchecked_torch(monke
     assert _fsdp_param._chunk_with_empty is before
     monkeypatch.setattr(torch, "__version__", "2.99.0")
     assert _cuts(monkeypatch) == (2, [[4]])
+
+
+def _records(wrapping):
+    """What FSDP2 notes of even, uneven and empty shards of deferred parameters."""
+    with fake_rank(2, 4), wrapping():
+        model = shardinit.defer(lambda: nn.Sequential(nn.Linear(3, 8), nn.Linear(8, 5)))
+        model.append(shardinit.defer(nn.RMSNorm, 2).requires_grad_(False))
+        fully_shard(model, mesh=init_device_mesh("cpu", (4,)))
+        noted = []
+        for parameter in model.parameters():
+            (record,) = fsdp_shards(model)[id(parameter)]._records
+            tensors = parameter, parameter._local_tensor, record._sharded_param_data
+            noted += [(type(t), t.shape, t.stride(), t.dtype, t.requires_grad) for t in tensors]
+            noted += [parameter._spec.placements, isinstance(parameter, nn.Parameter)]
+            noted += [(k, v) for k, v in vars(record).items() if isinstance(v, torch.Size)]
+            noted += [(k, v) for k, v in vars(record).items() if "stride" in k]
+        shardinit.materialize(model, seed=0)
+        return noted, [parameter.to_local().tolist() for parameter in model.parameters()]
+
+
+def test_deferred_parameters_are_cut_as_without_the_patches():
+    assert _records(wrapping_quickly) == _records(contextlib.nullcontext)
+    assert "new_zeros" not in vars(nn.Parameter)
+    assert "detach" not in vars(DTensor)
 
 
 def test_units_share_the_groups_that_they_reshard_over():

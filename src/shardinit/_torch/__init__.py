@@ -31,6 +31,7 @@ from shardinit._torch.edit_guard import (
     in_forward,
     intercept_apply,
     is_initialiser,
+    is_meta,
     no_subclass_functions,
     observe_slots,
     own_class,
@@ -46,8 +47,10 @@ from shardinit._torch.modes import (
     EagerDispatchMode,
     TorchDispatchMode,
     is_mode_active,
+    is_only_mode,
     no_function_modes,
     no_modes,
+    no_python_dispatch,
     without_overrides,
 )
 from shardinit._torch.modules import (
@@ -55,6 +58,7 @@ from shardinit._torch.modules import (
     WRAPPER_ATTRIBUTES,
     buffer_dict,
     child_dict,
+    loads_plainly,
     make_contiguous,
     non_persistent_buffers,
     parameter_dict,
@@ -95,7 +99,6 @@ from shardinit._torch.tensors import (
     is_view,
     is_wrapper,
     plain_like,
-    swap_contents_,
     version,
 )
 from shardinit._torch.weight_norm import refresh_normed_weights_

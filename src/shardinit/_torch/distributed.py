@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
@@ -28,17 +27,27 @@ def local_tensor(tensor: DTensor) -> Tensor:
 
 def placed_like(tensor: DTensor, local: Tensor) -> DTensor:
     """Unlike `from_local`, this keeps the order of shards, and leaves `local` on its device."""
-    with torch.no_grad():
-        return DTensor(local, tensor._spec, requires_grad=False)
+    # Its `__init__` does nothing, slowly.
+    return DTensor.__new__(DTensor, local, tensor._spec, requires_grad=False)
 
 
-def install_(tensor: Tensor, values: Tensor) -> None:
-    """Make the object `tensor`, to which optimisers and hooks refer, hold `values`."""
-    swap_contents_(tensor, values)
+def install_(tensor: Tensor, values: Tensor) -> Tensor:
+    """Make the object `tensor`, to which optimisers and hooks refer, hold `values`.
+
+    Returns what it held before.
+    """
+    # A new object, since the swap refuses one that a profiler has seen as an op's input.
     if isinstance(tensor, DTensor) and isinstance(values, DTensor):
-        tensor._local_tensor = values._local_tensor  # a Python attribute, which the swap leaves
-    elif is_wrapper(values):
+        other = placed_like(values, values._local_tensor)
+        swap_contents_(tensor, other)
+        # A Python attribute, which the swap leaves.
+        tensor._local_tensor, other._local_tensor = other._local_tensor, tensor._local_tensor
+        return other
+    swap_contents_(tensor, before := values.detach())
+    if is_wrapper(values):
+        vars(before).update(vars(tensor))
         vars(tensor).update(vars(values))
+    return before
 
 
 def dim_and_stripes(placement: Placement) -> tuple[int, int] | None:

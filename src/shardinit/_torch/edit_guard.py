@@ -18,8 +18,10 @@ SLOT_DICTS = ("_parameters", "_buffers")
 _NEW_PARAMETER = nn.Parameter.__new__.__code__
 _CALL_MODULE = nn.Module._call_impl.__code__
 _LOAD_STATE = nn.Module._load_from_state_dict.__code__
-_IS_META = vars(Tensor.__base__)["is_meta"]
 _DEVICE = vars(Tensor.__base__)["device"]
+
+# Torch's own `Tensor.is_meta`. That of a watched tensor looks at its caller, which takes longer.
+is_meta: Callable[[Any], bool] = vars(Tensor.__base__)["is_meta"].__get__
 
 
 class Watched:
@@ -43,12 +45,11 @@ class Watched:
 
     @property
     def is_meta(self) -> bool:
-        is_meta: bool = _IS_META.__get__(self)
-        caller = sys._getframe(1)
-        if is_meta and is_initialiser(caller):
+        on_meta, caller = is_meta(self), sys._getframe(1)
+        if on_meta and is_initialiser(caller):
             self.on_skipped_write()
         # `load_state_dict` would warn that its copy does nothing.
-        return is_meta and caller.f_code is not _LOAD_STATE
+        return on_meta and caller.f_code is not _LOAD_STATE
 
     @property
     def device(self) -> torch.device:

@@ -8,9 +8,12 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import (
     TorchDispatchMode,
-    _disable_current_modes,
     _get_current_dispatch_mode_stack,
+    _pop_mode,
+    _push_mode,
 )
+
+_PYTHON = torch._C.DispatchKey.Python
 
 
 class EagerDispatchMode(TorchDispatchMode):
@@ -29,8 +32,28 @@ def no_function_modes() -> contextlib.AbstractContextManager[None]:
 @contextlib.contextmanager
 def no_modes() -> Iterator[None]:
     """Run ops unseen by any mode and by autograd. Torch has no public way to pause a mode."""
-    with no_function_modes(), _disable_current_modes(), torch.no_grad():
-        yield
+    modes = [_pop_mode() for _ in range(torch._C._len_torch_dispatch_stack())]
+    try:
+        with no_function_modes(), torch.no_grad():
+            yield
+    finally:
+        for mode in reversed(modes):
+            _push_mode(mode)
+
+
+def is_only_mode(kind: type[TorchDispatchMode]) -> bool:
+    """Whether a call that is passed on now would meet one mode of this kind, and no other."""
+    return (
+        not torch._C._len_torch_function_stack()
+        and torch._C._len_torch_dispatch_stack() == 1
+        and type(torch._C._get_dispatch_stack_at(0)) is kind
+        and not torch._C._dispatch_tls_is_dispatch_key_excluded(_PYTHON)
+    )
+
+
+def no_python_dispatch() -> contextlib.AbstractContextManager[None]:
+    """Hide ops from dispatch modes and from wrappers alike. It is quicker than `no_modes`."""
+    return torch._C._DisableTorchDispatch()
 
 
 def is_mode_active(kind: type[TorchDispatchMode]) -> bool:

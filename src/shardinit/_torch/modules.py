@@ -12,6 +12,8 @@ from torch import Tensor, nn
 # Where activation checkpointing, `torch.compile` and FSDP1 keep the module that they wrap.
 WRAPPER_ATTRIBUTES = frozenset({"_checkpoint_wrapped_module", "_orig_mod", "_fsdp_wrapped_module"})
 EXTRA_STATE_KEY = "_extra_state"  # `state_dict` stores the result of `get_extra_state` under it
+_LOADING_METHODS = ("load_state_dict", "_load_from_state_dict", "set_extra_state")
+_FSDP_PARAMETERS = "torch.distributed.fsdp._fully_shard._fsdp_param"
 
 
 def parameter_dict(module: nn.Module) -> dict[str, Any]:
@@ -39,3 +41,20 @@ def reset_method(module: nn.Module) -> Callable[[], object] | None:
 def make_contiguous(module: nn.Module, parameter: Tensor) -> None:
     """Convert one parameter as `Module.to` converts all, so that its recipe follows it."""
     module._apply(lambda t: t.contiguous() if t is parameter else t, recurse=False)
+
+
+def loads_plainly(module: nn.Module) -> bool:
+    """Whether `load_state_dict` would only copy into this module's own tensors.
+
+    FSDP2's hook does not count: it does nothing for a shard on the meta device.
+    """
+    kind, own = type(module), vars(module)
+    return (
+        all(getattr(kind, name) is getattr(nn.Module, name) for name in _LOADING_METHODS)
+        and own.keys().isdisjoint(_LOADING_METHODS)
+        and not module._load_state_dict_pre_hooks
+        and all(
+            getattr(hook, "__module__", None) == _FSDP_PARAMETERS
+            for hook in module._load_state_dict_post_hooks.values()
+        )
+    )

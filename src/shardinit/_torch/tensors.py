@@ -50,16 +50,15 @@ def plain_like(original: Tensor, data: Tensor) -> Tensor:
     return result
 
 
-def swap_contents_(tensor: Tensor, values: Tensor) -> None:
-    """Make the object `tensor` hold `values`. Unlike `swap_tensors`, keep attributes and hooks."""
+def swap_contents_(tensor: Tensor, other: Tensor) -> None:
+    """Exchange what two objects hold. Unlike `swap_tensors`, leave attributes and hooks."""
     if isinstance(tensor, Watched):
         tensor.on_filled()
         unwatch(tensor)
-    hooks = ("_backward_hooks", "_post_accumulate_grad_hooks")
-    kept = {name: getattr(tensor, name) for name in hooks}
-    # A new object, since the swap refuses one that a profiler has seen as an op's input.
-    values = values.detach().requires_grad_(tensor.requires_grad and tensor.is_leaf)
-    torch._C._swap_tensor_impl(tensor, values)
-    for name, registered in kept.items():
-        if registered is not None and tensor.requires_grad:
-            setattr(tensor, name, registered)  # the setter attaches them to the new contents
+    before, after = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    other.requires_grad = needs_grad = tensor.requires_grad and tensor.is_leaf
+    torch._C._swap_tensor_impl(tensor, other)
+    if needs_grad and before is not None:
+        tensor._backward_hooks = before  # the setter attaches them to the new contents
+    if needs_grad and after is not None:
+        tensor._post_accumulate_grad_hooks = after

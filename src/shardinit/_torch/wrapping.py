@@ -1,19 +1,22 @@
-"""Patches that keep the time of `fully_shard` from growing with the number of ranks.
+"""Patches that shorten `fully_shard`, and keep its time from growing with the number of ranks.
 
 They change no result, last for one block of code on one thread, and are left out on a version of
 torch whose source they were not checked against.
 """
 
+import functools
 import importlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
-from shardinit._torch.edit_guard import no_subclass_functions
+from shardinit._torch.distributed import local_tensor, placed_like
+from shardinit._torch.edit_guard import Watched, no_subclass_functions
 from shardinit._torch.patching import patched
 from shardinit._torch.tensors import is_wrapper
 
@@ -50,6 +53,7 @@ def wrapping_quickly() -> Iterator[None]:
     made: dict[tuple[int, int], object] = {}
     their_chunks: Callable[..., Any]
     their_mesh: Callable[..., Any]
+    their_strides: Callable[..., Any]
 
     def chunks(tensor: Tensor, num_chunks: int, dim: int) -> Any:
         if is_wrapper(tensor):  # a quantised tensor may know `chunk` alone
@@ -63,8 +67,48 @@ def wrapping_quickly() -> Iterator[None]:
             made[key] = their_mesh(reshard, info)
         return made[key]
 
+    strides = functools.cache(lambda shape: their_strides(shape))
     with (
         patched(parameters, "_chunk_with_empty", chunks) as their_chunks,
+        patched(parameters, "make_contiguous_strides_for", strides) as their_strides,
         patched(entry, "_get_post_forward_mesh_info", mesh_after_forward) as their_mesh,
+        _cutting_deferred_parameters(parameters.FSDPParam),
+    ):
+        yield
+
+
+@contextmanager
+def _cutting_deferred_parameters(record_class: type) -> Iterator[None]:
+    """Spare the work that is only for parameters with values, and the guard against edits."""
+    is_cutting = False
+    their_init: Callable[..., None]
+    their_new_zeros: Callable[..., Tensor]
+    their_detach: Callable[..., Tensor]
+
+    def init(record: object, parameter: Tensor, *args: Any, **kwargs: Any) -> None:
+        nonlocal is_cutting
+        is_cutting = isinstance(parameter, Watched) and parameter.own_class is nn.Parameter
+        try:
+            with no_subclass_functions() if is_cutting else nullcontext():
+                their_init(record, parameter, *args, **kwargs)
+        finally:
+            is_cutting = False
+
+    def new_zeros(parameter: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        """For the meta device, torch has this op only in Python."""
+        if is_cutting:
+            return torch.empty(*args, dtype=parameter.dtype, device="meta", **kwargs)
+        return their_new_zeros(parameter, *args, **kwargs)
+
+    def detach(shard: DTensor) -> Tensor:
+        """`nn.Parameter` calls this on each new shard, and torch would infer its placements."""
+        if is_cutting:
+            return placed_like(shard, local_tensor(shard).detach())
+        return their_detach(shard)
+
+    with (
+        patched(record_class, "__init__", init) as their_init,
+        patched(nn.Parameter, "new_zeros", new_zeros) as their_new_zeros,
+        patched(DTensor, "detach", detach) as their_detach,
     ):
         yield

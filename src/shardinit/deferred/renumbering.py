@@ -10,15 +10,17 @@ from weakref import WeakKeyDictionary
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from shardinit.model import join, named_modules
+from shardinit._torch import child_dict
+from shardinit.model import NAMES_ATTRIBUTE, join, named_modules
 from shardinit.recording import is_recording
-
-NAMES_ATTRIBUTE = "_shardinit_names"  # in its parent: at first, and when `defer` first returned
 
 
 @contextlib.contextmanager
 def noting_names(roots: list[nn.Module]) -> Iterator[None]:
-    """Afterwards, each module under `roots`, which the block may add to, knows its early names."""
+    """Afterwards, each module under `roots`, which the block may add to, knows its early names.
+
+    They are its names in its parent: at first, and when `defer` first returned.
+    """
     first: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()
 
     def note(parent: nn.Module, name: str, child: nn.Module | None) -> None:
@@ -28,7 +30,7 @@ def noting_names(roots: list[nn.Module]) -> Iterator[None]:
     with register_module_module_registration_hook(note):
         yield
     for parent in (module for root in roots for module in root.modules()):
-        for name, child in parent.named_children():
+        for name, child in parent.named_children() if child_dict(parent) else ():
             vars(child).setdefault(NAMES_ATTRIBUTE, (first.get(child, name), name))
 
 

@@ -12,11 +12,11 @@ from torch.nn.modules.module import (
 )
 
 from shardinit._torch import intercept_apply, no_function_modes, observe_slots, version
-from shardinit.deferred.renumbering import NAMES_ATTRIBUTE
 from shardinit.deferred.ties import Tie, warn_untied
 from shardinit.deferred.values import REPLACED, contents_of, hold, is_shard_of, recipe_for
 from shardinit.deferred.watching import fill_companions, release, watch_all
 from shardinit.model import (
+    NAMES_ATTRIBUTE,
     RECIPES_ATTRIBUTE,
     UNREACHABLE_ATTRIBUTE,
     Slot,

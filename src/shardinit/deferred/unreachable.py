@@ -8,14 +8,13 @@ from types import FrameType, FunctionType, ModuleType
 
 from torch import Tensor, nn
 
-from shardinit._torch import APPLY_ATTRIBUTE, SLOT_DICTS, is_wrapper, no_function_modes
+from shardinit._torch import SLOT_DICTS, is_wrapper, no_function_modes
 from shardinit.deferred.values import TWIN_ATTRIBUTE
 from shardinit.errors import RecordingError
-from shardinit.model import RECIPES_ATTRIBUTE, UNREACHABLE_ATTRIBUTE, Slot, join, named_modules
+from shardinit.model import OUR_ATTRIBUTES, UNREACHABLE_ATTRIBUTE, Slot, join, named_modules
 
 # Each of these leads to the rest of the program.
 _GLOBAL = (type, ModuleType, FrameType, logging.Logger)
-_SKIPPED = {RECIPES_ATTRIBUTE, APPLY_ATTRIBUTE}
 _SCALARS = {bool, int, float, str, type(None)}
 _CONTAINERS = {dict, OrderedDict, set}
 
@@ -30,7 +29,7 @@ def note_unreachable(roots: Iterable[nn.Module], is_left_out: Callable[[Tensor],
             for attribute, value in vars(module).items()
             if type(value) not in _SCALARS
             and (type(value) not in _CONTAINERS or value)  # most are torch's empty dicts of hooks
-            and attribute not in _SKIPPED
+            and attribute not in OUR_ATTRIBUTES
             and (attribute not in SLOT_DICTS or _has_attributes(value.values()))
             and _leads_to(value, is_left_out, seen)
         ]
@@ -40,6 +39,9 @@ def note_unreachable(roots: Iterable[nn.Module], is_left_out: Callable[[Tensor],
 
 def check_all_reachable(model: nn.Module, found: Iterable[Slot]) -> None:
     """Raise if such a tensor remains: it would stay on meta, and some ops read garbage from it."""
+    noted = [(name, m) for name, m in named_modules(model) if UNREACHABLE_ATTRIBUTE in vars(m)]
+    if not noted:
+        return
     seen, known = set(map(id, model.modules())), {id(slot.tensor) for slot in found}
 
     def is_left_out(tensor: Tensor) -> bool:
@@ -48,8 +50,8 @@ def check_all_reachable(model: nn.Module, found: Iterable[Slot]) -> None:
     with no_function_modes():
         holders = [
             join(name, attribute)
-            for name, module in named_modules(model)
-            for attribute in vars(module).get(UNREACHABLE_ATTRIBUTE, ())
+            for name, module in noted
+            for attribute in vars(module)[UNREACHABLE_ATTRIBUTE]
             if _leads_to(vars(module).get(attribute), is_left_out, seen)
         ]
     if holders:

@@ -13,7 +13,14 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.distributed.tensor import DTensor
 
-from shardinit._torch import has_own_data, local_tensor, no_function_modes, reset_versions, version
+from shardinit._torch import (
+    has_own_data,
+    is_meta,
+    local_tensor,
+    no_function_modes,
+    reset_versions,
+    version,
+)
 from shardinit.layout import StridedRegion
 from shardinit.recipe import Copy, Recipe, View, Write
 from shardinit.recording import StorageHistories
@@ -22,6 +29,7 @@ TWIN_ATTRIBUTE = "_shardinit_twin"
 WRITTEN = "written to after defer"
 REPLACED = "replaced after defer"
 _ATTRIBUTE = "_shardinit_contents"
+_META = torch.device("meta")
 
 
 @dataclass(eq=False, slots=True)
@@ -48,7 +56,7 @@ def plain(tensor: Tensor) -> Tensor:
 def contents_of(tensor: Tensor) -> Contents | None:
     """None unless `tensor` is deferred."""
     tensor = plain(tensor)
-    if not tensor.is_meta or not has_own_data(tensor):
+    if not is_meta(tensor) or not has_own_data(tensor):
         return None
     return contents_on(tensor.untyped_storage())
 
@@ -120,7 +128,7 @@ def hold(tensor: Tensor, recipe: Recipe) -> Contents:
     view = recipe.view
     if isinstance(tensor, DTensor):
         if TWIN_ATTRIBUTE not in vars(tensor):
-            flat = torch.empty(max(view.region.last + 1, 0), dtype=view.dtype, device="meta")
+            flat = torch.empty(max(view.region.last + 1, 0), dtype=view.dtype, device=_META)
             set_twin(tensor, view.region.view_of(flat))
         return hold(plain(tensor), recipe)
     region = StridedRegion.of(tensor)

@@ -5,6 +5,8 @@
 """
 
 from shardinit.model.inventory import (
+    NAMES_ATTRIBUTE,
+    OUR_ATTRIBUTES,
     RECIPES_ATTRIBUTE,
     UNREACHABLE_ATTRIBUTE,
     ModelTensor,

@@ -1,14 +1,19 @@
 """The one list of a model's tensors and ties: parameters, buffers and plain attributes."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from types import ModuleType
-from typing import Literal, NamedTuple, get_args
+from typing import Final, Literal, NamedTuple
 
 from torch import Tensor, nn
 from torch.distributions import Distribution, Transform
 
-from shardinit._torch import EXTRA_STATE_KEY, buffer_dict, non_persistent_buffers, parameter_dict
+from shardinit._torch import (
+    APPLY_ATTRIBUTE,
+    EXTRA_STATE_KEY,
+    buffer_dict,
+    non_persistent_buffers,
+    parameter_dict,
+)
 from shardinit.model.paths import DATA_PARALLEL, canonical, join, named_modules
 
 Kind = Literal["parameter", "buffer", "attribute"]
@@ -16,7 +21,9 @@ Kind = Literal["parameter", "buffer", "attribute"]
 # What `defer` keeps on a module.
 RECIPES_ATTRIBUTE = "_shardinit_recipes"
 UNREACHABLE_ATTRIBUTE = "_shardinit_hidden"
-_NOT_ATTRIBUTES = {*vars(nn.Module()), RECIPES_ATTRIBUTE}
+NAMES_ATTRIBUTE = "_shardinit_names"
+OUR_ATTRIBUTES = {RECIPES_ATTRIBUTE, UNREACHABLE_ATTRIBUTE, NAMES_ATTRIBUTE, APPLY_ATTRIBUTE}
+_NOT_ATTRIBUTES = {*vars(nn.Module()), *OUR_ATTRIBUTES}
 _SCALARS = {int, float, bool, str, type(None)}
 _DEPTH = 4
 
@@ -69,23 +76,21 @@ class Slot(NamedTuple):
         return (parameter_dict if self.kind == "parameter" else buffer_dict)(self.module)
 
 
-@dataclass(frozen=True, eq=False)
 class ModelTensor:
     """One tensor, and every slot that it is tied into. It goes by the first."""
 
-    slots: tuple[Slot, ...]
+    __slots__ = ("name", "slots", "tensor")
 
-    @property
-    def name(self) -> str:
-        return self.slots[0].name
+    def __init__(self, slots: Iterable[Slot]) -> None:
+        self.slots: Final = tuple(slots)
+        self.name: Final = self.slots[0].name
+        self.tensor: Final = self.slots[0].tensor
 
     @property
     def names(self) -> tuple[str, ...]:
+        if len(self.slots) == 1:
+            return (self.name,)
         return tuple(dict.fromkeys(slot.name for slot in self.slots))
-
-    @property
-    def tensor(self) -> Tensor:
-        return self.slots[0].tensor
 
     @property
     def is_persistent(self) -> bool:
@@ -98,12 +103,12 @@ def slots(model: nn.Module) -> list[Slot]:
     Draws are named in this order, so it must never change.
     """
     skipped = set(map(id, model.modules()))
-    found = [
-        slot
-        for name, module in named_modules(model)
-        for slot in (*own_slots(module, name), *_attribute_slots(module, name, skipped))
-    ]
-    return [slot for kind in get_args(Kind) for slot in found if slot.kind == kind]
+    found: dict[Kind, list[Slot]] = {"parameter": [], "buffer": [], "attribute": []}
+    for name, module in named_modules(model):
+        for slot in own_slots(module, name):
+            found[slot.kind].append(slot)
+        found["attribute"] += _attribute_slots(module, name, skipped)
+    return [*found["parameter"], *found["buffer"], *found["attribute"]]
 
 
 def own_slots(module: nn.Module, name: str = "") -> Iterator[Slot]:

@@ -33,12 +33,14 @@ def parents(name: str) -> Iterator[str]:
         yield name
 
 
-def named_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+def named_modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
     """Every module with its canonical name, in torch's order, once for each path to it.
 
     A wrapper comes just before the module that it wraps, under the same name.
     """
-    return _walk("", model, set())
+    found = [("", model)]
+    _walk("", model, set(), found)
+    return found
 
 
 def remove_wrappers_(model: nn.Module) -> nn.Module:
@@ -51,12 +53,15 @@ def remove_wrappers_(model: nn.Module) -> nn.Module:
     return modules[""]
 
 
-def _walk(name: str, module: nn.Module, above: set[int]) -> Iterator[tuple[str, nn.Module]]:
-    yield name, module
+def _walk(
+    name: str, module: nn.Module, above: set[int], found: list[tuple[str, nn.Module]]
+) -> None:
     above.add(id(module))
     for part, child in child_dict(module).items():
         if child is not None and id(child) not in above:  # a child may refer back to its parent
-            yield from _walk(name if _wraps(module, part) else join(name, part), child, above)
+            found.append((path := name if _wraps(module, part) else join(name, part), child))
+            if child_dict(child):
+                _walk(path, child, above, found)
     above.remove(id(module))
 
 

@@ -18,7 +18,7 @@ from torch.distributed.fsdp import (
     fully_shard,
 )
 
-from shardinit._torch import make_contiguous, wrapping_quickly
+from shardinit._torch import make_contiguous, no_subclass_functions, wrapping_quickly
 from shardinit.adapters import ADAPTERS
 from shardinit.collector import paused_collector
 from shardinit.layout import Ranks
@@ -134,8 +134,10 @@ def prepare(
         check_units(model, selection.ignored)
         ranks = DataRanks.of(model, process_group, mesh)
         ranks.check(config)
-        parts = _divide(model, selection, config)
-    check_agreement({**settings(config), "device": ranks.device_type}, parts.synced, everyone)
+        with no_subclass_functions():
+            parts = _divide(model, selection, config)
+    with no_subclass_functions():
+        check_agreement({**settings(config), "device": ranks.device_type}, parts.synced, everyone)
 
     options = _options(config, ranks.dense_mesh(config))
     expert_meshes = ranks.expert_meshes(config) if parts.experts else None

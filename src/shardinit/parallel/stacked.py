@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Shard
 
-from shardinit._torch import is_wrapper, local_tensor, parameter_dict
+from shardinit._torch import is_wrapper, local_tensor, no_subclass_functions, parameter_dict
 
 MIN_NUMEL = 2**20  # an uneven split of a smaller tensor costs a rank at most a few megabytes
 
@@ -32,7 +32,8 @@ def placement_of_stacks(
         for parameter in parameter_dict(module).values()
         if parameter is not None and parameter.ndim >= 3 and _is_short_stack(parameter, ranks)
     )
-    stacks = {id(parameter): parameter for parameter in (*named, *found)}
+    with no_subclass_functions():
+        stacks = {id(parameter): parameter for parameter in (*named, *found)}
     placements = {key: even_placement(parameter, ranks) for key, parameter in stacks.items()}
     return (lambda parameter: placements.get(id(parameter))) if placements else None
 

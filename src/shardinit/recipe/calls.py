@@ -10,7 +10,7 @@ from shardinit._torch import map_leaves
 from shardinit.errors import RecordingError
 from shardinit.kernels import allocate
 from shardinit.recipe.steps import Call, DrawName, TensorSpec, View
-from shardinit.stream import Key
+from shardinit.stream import key_value
 
 CPU = torch.device("cpu")
 LANES = 128  # a multiple of every unrolled vector loop in torch's CPU kernels
@@ -20,7 +20,7 @@ def key_of(key: DrawName | int, seed: int | None) -> int:
     if isinstance(key, int):
         return key
     assert seed is not None
-    return Key(seed, key.text or "").value
+    return key_value(seed, key.text or "")
 
 
 def run_on_full_tensors(

@@ -1,7 +1,7 @@
 """The rule that names a draw. It is part of the stream: docs/recording.md states it."""
 
 import dataclasses
-import itertools
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -24,20 +24,24 @@ from shardinit.recipe.steps import (
 )
 from shardinit.recipe.trampoline import Task, run_task
 
+_ORDER = operator.attrgetter("order")
+
 
 def name_draws(tensors: Sequence[tuple[str, View]]) -> None:
     """Name each new draw after the first of `tensors` that depends on it."""
     draw_names = [
-        {write.draw_name for write in reachable(view, _history) if write.draw_name is not None}
+        {each for write in reachable(view, _history) if (each := write.draw_name) is not None}
         for _, view in tensors
     ]
     taken = {draw_name.text for found in draw_names for draw_name in found}
     for (name, _), found in zip(tensors, draw_names, strict=True):
-        spellings = (f"{name}#{n}" if n else name for n in itertools.count())
-        for draw_name in sorted(found, key=lambda draw_name: draw_name.order):
+        text, number = name, 0
+        for draw_name in sorted(found, key=_ORDER):
             if draw_name.text is None:
-                draw_name.text = next(spelling for spelling in spellings if spelling not in taken)
-                taken.add(draw_name.text)
+                while text in taken:
+                    text = f"{name}#{(number := number + 1)}"
+                draw_name.text = text
+                taken.add(text)
 
 
 def _history(view: View) -> Iterator[Write]:

@@ -81,7 +81,7 @@ class Recipe:
         return Recipe(View.of(Copy(self.view), self.shape, dtype), self.on_cpu)
 
     def draws(self) -> list[DrawName]:
-        return [write.draw_name for write in reachable(self.view) if write.draw_name is not None]
+        return [name for write in reachable(self.view) if (name := write.draw_name) is not None]
 
     def digest(self) -> bytes:
         """Equal in two processes if the values will be."""

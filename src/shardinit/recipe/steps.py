@@ -4,7 +4,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 import torch
 
@@ -39,6 +39,9 @@ class Traits(NamedTuple):
         random, seed, saved, unwritten, calls, counts = zip(Traits(), *parts, strict=True)
         flags = any(random), any(seed), any(saved), any(unwritten)
         return Traits(*flags, frozenset().union(*calls), chunks(counts))
+
+
+_NAMED_DRAW = Traits(is_random=True, needs_seed=True)
 
 
 class TensorSpec(NamedTuple):
@@ -154,21 +157,25 @@ OpStep = Elementwise | BlockwiseOp | FullTensorOp
 Step = Unwritten | Constant | Literal | Load | Draw | Copy | OpStep | Wrapped
 
 
-@dataclass(frozen=True, eq=False, slots=True, repr=False)
 class Write:
-    """The state of a storage: `step`, put into `region`, on top of the state before."""
+    """The state of a storage: `step`, put into `region`, on top of the state before.
 
-    dtype: torch.dtype
-    region: StridedRegion
-    step: Step
-    previous: "Write | None"  # None for the first state, whose step covers every element
-    traits: Traits = field(init=False)
-    run: "_Run | None" = field(init=False)  # None unless at least two writes lie below
+    Like a `View`, it never changes. Each tensor makes several, and a frozen dataclass takes four
+    times as long to make.
+    """
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "traits", _traits(self.step))
-        is_deep = self.previous is not None and self.previous.previous is not None
-        object.__setattr__(self, "run", _run_ending_in(self) if is_deep else None)
+    __slots__ = ("dtype", "previous", "region", "run", "step", "traits")
+
+    def __init__(
+        self, dtype: torch.dtype, region: StridedRegion, step: Step, previous: "Write | None"
+    ) -> None:
+        self.dtype: Final = dtype
+        self.region: Final = region
+        self.step: Final = step
+        self.previous: Final = previous  # None for the first state, whose step covers every element
+        self.traits: Final[Traits] = _traits(step)
+        is_deep = previous is not None and previous.previous is not None
+        self.run: Final[_Run | None] = _run_ending_in(self) if is_deep else None
 
     @staticmethod
     def nothing(dtype: torch.dtype, reason: str | None = None) -> "Write":
@@ -214,12 +221,14 @@ def skip_misses(state: Write, wanted: Bounds) -> Write:
     return state
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class View:
     """A tensor at one moment."""
 
-    state: Write
-    region: StridedRegion
+    def __init__(self, state: Write, region: StridedRegion) -> None:
+        self.state: Final = state
+        self.region: Final = region
+        if region == state.region and 0 not in region.shape:  # as most are
+            self.live, self.traits = (state,), state.traits
 
     @staticmethod
     def of(step: Step, shape: tuple[int, ...], dtype: torch.dtype) -> "View":
@@ -234,8 +243,6 @@ class View:
     @functools.cached_property
     def live(self) -> tuple[Write, ...]:
         """The writes that give at least one element its value, newest first."""
-        if self.region == self.state.region and self.region.numel:
-            return (self.state,)
         return tuple(write for write, _ in trace(self.state, CopyRequest(self.region, self.region)))
 
     @functools.cached_property
@@ -273,6 +280,8 @@ def reachable(
 ) -> list[Write]:
     """Every write behind `view`, once each, in an order that depends on the graph's shape alone."""
     queue = list(writes_of(view))
+    if len(queue) == 1 and not queue[0].inputs:
+        return queue
     found = dict.fromkeys(queue)
     for write in queue:
         for source in write.inputs:
@@ -296,6 +305,8 @@ def is_computed(view: View) -> bool:
 
 def _traits(step: Step) -> Traits:
     match step:
+        case Draw():
+            return _NAMED_DRAW if isinstance(step.key, DrawName) else Traits(is_random=True)
         case Unwritten():
             return Traits(has_unwritten=True)
         case Wrapped():
@@ -304,8 +315,6 @@ def _traits(step: Step) -> Traits:
             return Traits(is_saved=True)
         case BlockwiseOp():
             return step.call.traits._replace(chunks=0)
-        case Draw():
-            return Traits(is_random=True, needs_seed=isinstance(step.key, DrawName))
         case Copy():
             return step.source.traits._replace(chunks=step.source.traits.chunks + 1)
         case Elementwise():

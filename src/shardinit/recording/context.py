@@ -12,8 +12,8 @@ from torch.nn.parameter import is_lazy
 from shardinit._torch import (
     has_own_data,
     ignoring_loads_in_fsdp,
+    install_,
     no_function_modes,
-    swap_contents_,
     with_subclass_functions,
     wrappers_on_meta,
 )
@@ -89,4 +89,4 @@ def fill_escaped_constants(histories: StorageHistories, kept: set[UntypedStorage
                 and histories.is_known(found)
                 and (found.nbytes <= _MAX_SAVED_BYTES or not histories.read(found).traits.is_saved)
             ):
-                swap_contents_(found, histories.values(found, "defer"))
+                install_(found, histories.values(found, "defer"))

@@ -12,12 +12,15 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from shardinit._torch import SOBOL_FUNCTIONS, has_own_data, map_leaves, no_modes
+from shardinit._torch import SOBOL_FUNCTIONS, has_own_data, is_only_mode, map_leaves, no_modes
+from shardinit.recording.dispatch_mode import Recorder
 from shardinit.recording.histories import RANDOM_INTO_REAL, StorageHistories
+from shardinit.recording.shortcuts import empty_undispatched
 from shardinit.user_frame import frames_outwards, is_user_frame
 
 Function = Callable[..., Any]
 _CPU = torch.device("cpu")
+_EMPTY = torch.empty
 _READ_THROUGH_POINTERS = {"ctypes", "c_void_p", "from_address"}
 SHOWN_DEVICE = _CPU  # the very object that a recorded tensor gives as its device
 _FROM_DATA = {torch.tensor: 0, torch.as_tensor: 0, torch.asarray: 0, Tensor.new_tensor: 1}
@@ -38,6 +41,10 @@ class AppearOnCpu(TorchFunctionMode):
         if func not in _HANDLED and not (kwargs and kwargs.get("device") is not None):
             return func(*args, **kwargs) if kwargs else func(*args)
         kwargs = dict(kwargs or {})
+        if func is _EMPTY and is_only_mode(Recorder):
+            tensor = empty_undispatched(self.histories, args, kwargs)
+            if tensor is not None:
+                return tensor
         asked = args[1] if func is Tensor.to and len(args) > 1 else kwargs.get("device")
         is_cpu = func is Tensor.cpu or (asked is not None and _names_the_cpu(asked))
         result = self._run(func, args, kwargs)
@@ -237,4 +244,4 @@ _ON_ANY: dict[object, Function] = {
     **dict.fromkeys(SOBOL_FUNCTIONS, _sobol),
     **{getattr(torch, f"sparse_{layout}_tensor"): _sparse for layout in _LAYOUTS},
 }
-_HANDLED = {*_FROM_DATA, *_ON_RECORDED, *_ON_REAL, *_ON_ANY}
+_HANDLED = {_EMPTY, *_FROM_DATA, *_ON_RECORDED, *_ON_REAL, *_ON_ANY}

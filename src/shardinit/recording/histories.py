@@ -145,7 +145,7 @@ class StorageHistories:
 
     def write(self, tensor: Tensor, step: Step) -> None:
         region = StridedRegion.of(tensor)
-        if region.numel == 0:
+        if 0 in region.shape:
             return
         storage = tensor.untyped_storage()
         if self._is_whole_and_new(tensor, storage):

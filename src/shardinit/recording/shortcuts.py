@@ -4,12 +4,13 @@ Each gives what the general path would, or None to leave an unusual case to it.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from shardinit._torch import no_python_dispatch
 from shardinit.kernels import check_draw
 from shardinit.layout import StridedRegion
 from shardinit.recipe import Constant, Draw, DrawName
@@ -37,6 +38,20 @@ def _empty(
     return tensor
 
 
+def empty_undispatched(
+    histories: StorageHistories, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Tensor | None:
+    """`torch.empty` as layers call it, straight from the function mode."""
+    dtype = kwargs.get("dtype")
+    if not args or any(value is not None for name, value in kwargs.items() if name != "dtype"):
+        return None
+    sizes = args[0] if len(args) == 1 and isinstance(args[0], tuple | list) else args
+    if not (dtype is None or dtype in DRAWN_DTYPES) or any(type(n) is not int for n in sizes):
+        return None
+    with no_python_dispatch():
+        return _empty(histories, list(sizes), dtype)
+
+
 def _draw(
     kind: Callable[[float, float], Distribution],
     histories: StorageHistories,
@@ -53,11 +68,19 @@ def _draw(
     return out
 
 
-def _zero(histories: StorageHistories, out: Tensor) -> Tensor | None:
-    if not _is_usual(out):
+def _fill(histories: StorageHistories, out: Tensor, value: object = 0) -> Tensor | None:
+    """Other values may overflow."""
+    if not (isinstance(value, int | float) and value in (0, 1) and _is_usual(out)):
         return None
-    histories.write(out, Constant(0))
+    histories.write(out, Constant(value))
     return out
+
+
+def _full(
+    value: int, histories: StorageHistories, size: list[int], **options: Any
+) -> Tensor | None:
+    out = _empty(histories, size, **options)
+    return None if out is None else _fill(histories, out, value)
 
 
 def _is_usual(out: Tensor) -> bool:
@@ -79,5 +102,8 @@ SHORTCUTS: dict[object, Callable[..., Tensor | None]] = {
     aten.detach.default: lambda histories, tensor: tensor.detach(),
     aten.uniform_.default: functools.partial(_draw, Uniform),
     aten.normal_.default: functools.partial(_draw, Normal),
-    aten.zero_.default: _zero,
+    aten.zero_.default: _fill,
+    aten.fill_.Scalar: _fill,
+    aten.zeros.default: functools.partial(_full, 0),
+    aten.ones.default: functools.partial(_full, 1),
 }

@@ -37,8 +37,13 @@ class Key:
     @property
     def value(self) -> int:
         """The 64-bit Philox key."""
-        text = f"{self.seed:d}:{self.name}"  # no seed holds a colon, so the text is unambiguous
-        return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
+        return key_value(self.seed, self.name)
+
+
+def key_value(seed: int, name: str) -> int:
+    """`Key(seed, name).value`, for arguments that are known to be right."""
+    text = f"{seed:d}:{name}"  # no seed holds a colon, so the text is unambiguous
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
 
 
 def check_key(key: object) -> None:

@@ -1,22 +1,23 @@
 """Give each meta tensor's local part its memory, without touching the model yet."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from shardinit._torch import FsdpShard, fsdp_shards, local_tensor, placed_like
-from shardinit.kernels import allocate
+from shardinit._torch import FsdpShard, fsdp_shards, is_meta, local_tensor, placed_like
+from shardinit.kernels import allocate, allocate_together
 from shardinit.layout import StridedRegion
 from shardinit.model import ModelTensor
+from shardinit.stream import contiguous_strides
 from shardinit.weights.sources import Source
 
 _CPU = torch.device("cpu")
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Allocation:
     target: ModelTensor
     values: Tensor  # laid out like the target, and not yet written
@@ -31,19 +32,20 @@ def check_device(device: torch.device | str | int | None) -> torch.device | None
 
 
 def allocate_all(
-    model: nn.Module, sources: Sequence[tuple[ModelTensor, Source]], device: torch.device | None
+    model: nn.Module,
+    parameters: Iterable[Tensor],
+    sources: Sequence[tuple[ModelTensor, Source]],
+    device: torch.device | None,
 ) -> dict[ModelTensor, Allocation]:
     shards = fsdp_shards(model)
     if device == _CPU and any(shard.is_offloaded for shard in shards.values()):
         device = None  # only the shards are offloaded: forward needs all else on the mesh's device
-    allocations = {}
+    allocations = _sharded([t for t, _ in sources if isinstance(t.tensor, DTensor)], shards, device)
     sharing: dict[object, list[ModelTensor]] = {}
     on_cpu = set()
     for target, source in sources:
         tensor = target.tensor
         if isinstance(tensor, DTensor):
-            where = device or torch.device(tensor.device_mesh.device_type)
-            allocations[target] = _sharded(target, tensor, where, shards.get(id(tensor)))
             continue
         is_nested = tensor.is_contiguous() or StridedRegion.of(tensor).is_nested
         sharing.setdefault(tensor.untyped_storage() if is_nested else target, []).append(target)
@@ -52,7 +54,7 @@ def allocate_all(
             s.kind == "attribute" and (s.in_object or source.recipe.on_cpu) for s in target.slots
         ):
             on_cpu.add(target)
-    default = device or _model_device(list(model.parameters()))
+    default = device or _model_device(parameters)
     for group in sharing.values():
         where = _CPU if on_cpu.issuperset(group) else default
         for target, values in zip(group, _plain([t.tensor for t in group], where), strict=True):
@@ -60,32 +62,55 @@ def allocate_all(
     return allocations
 
 
-def _model_device(parameters: list[nn.Parameter]) -> torch.device:
+def _model_device(parameters: Iterable[Tensor]) -> torch.device:
     """Where plain tensors go: the mesh's device, else that of the model's values, else torch's."""
-    choices = [
-        *(torch.device(p.device_mesh.device_type) for p in parameters if isinstance(p, DTensor)),
-        *(parameter.device for parameter in parameters if not parameter.is_meta),
-        torch.get_default_device(),
-    ]
-    return next((device for device in choices if device.type != "meta"), _CPU)
+    found = None
+    for parameter in parameters:
+        if isinstance(parameter, DTensor) and parameter.device_mesh.device_type != "meta":
+            return torch.device(parameter.device_mesh.device_type)
+        if found is None and not is_meta(parameter):
+            found = parameter.device
+    found = found or torch.get_default_device()
+    return _CPU if found.type == "meta" else found
 
 
 def _sharded(
-    target: ModelTensor, tensor: DTensor, device: torch.device, shard: FsdpShard | None
-) -> Allocation:
-    old = local_tensor(tensor)
-    if shard is None:
-        local = allocate(old.shape, old.dtype, device)
-        return Allocation(target, placed_like(tensor, local), local.nbytes)
-    size = shard.padded_numel * old.itemsize
-    if shard.is_pinned:
-        memory = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
-    else:
-        memory = allocate((size,), torch.uint8, "cpu" if shard.is_offloaded else device)
-    memory[old.nbytes :].zero_()
+    targets: list[ModelTensor], shards: Mapping[int, FsdpShard], device: torch.device | None
+) -> dict[ModelTensor, Allocation]:
+    """FSDP2 never resizes its shards, and they go with their model, so they can share pages."""
+    allocations = {}
+    sizes_on_cpu = {}
+    for target in targets:
+        tensor = target.tensor
+        assert isinstance(tensor, DTensor)
+        old, where = local_tensor(tensor), device or torch.device(tensor.device_mesh.device_type)
+        if (shard := shards.get(id(tensor))) is None:
+            local = allocate(old.shape, old.dtype, where)
+            allocations[target] = Allocation(target, placed_like(tensor, local), local.nbytes)
+            continue
+        size = shard.padded_numel * old.itemsize
+        if shard.is_pinned:
+            memory = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+        elif shard.is_offloaded or where.type == "cpu":
+            sizes_on_cpu[target] = size
+            continue
+        else:
+            memory = allocate((size,), torch.uint8, where)
+        allocations[target] = _padded(target, shard, memory)
+    for target, memory in zip(sizes_on_cpu, allocate_together(sizes_on_cpu.values()), strict=True):
+        allocations[target] = _padded(target, shards[id(target.tensor)], memory)
+    return allocations
+
+
+def _padded(target: ModelTensor, shard: FsdpShard, memory: Tensor) -> Allocation:
+    """`memory` is the shard's bytes with its padding."""
+    assert isinstance(target.tensor, DTensor)
+    old = local_tensor(target.tensor)
+    if old.nbytes < memory.nbytes:
+        memory[old.nbytes :].zero_()
     memory = memory.view(old.dtype).data
-    local = memory[: old.numel()].view(old.shape).data
-    return Allocation(target, placed_like(tensor, local), local.nbytes, (shard, memory))
+    local = memory.as_strided(old.shape, contiguous_strides(old.shape)).data
+    return Allocation(target, placed_like(target.tensor, local), local.nbytes, (shard, memory))
 
 
 def _plain(tensors: list[Tensor], device: torch.device) -> list[Tensor]:

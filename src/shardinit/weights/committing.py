@@ -76,8 +76,7 @@ def _install(allocation: Allocation, replace: bool, undo: contextlib.ExitStack) 
         undo.callback(_put, target, tensor)
         _put(target, _successor(tensor, allocation.values))
     else:
-        undo.callback(install_, tensor, tensor.detach())
-        install_(tensor, allocation.values)
+        undo.callback(install_, tensor, install_(tensor, allocation.values))
         for slot in target.slots:
             if isinstance(slot.module, torch.jit.ScriptModule) and slot.kind != "attribute":
                 slot.put(tensor)  # it holds the contents, not the object

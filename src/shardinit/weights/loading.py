@@ -6,13 +6,12 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor, nn
 
 from shardinit._torch import EXTRA_STATE_KEY, is_wrapper, no_modes, sole_inner
 from shardinit.adapters import ADAPTERS, Conversion
 from shardinit.checkpoint import Checkpoint, ExtraState, KeyMap, Saved, open_saved, renamed
-from shardinit.deferred import Attributes, defer, undone, unwritten_like
+from shardinit.deferred import Attributes, defer
 from shardinit.errors import CheckpointError
 from shardinit.messages import listed
 from shardinit.model import (
@@ -20,14 +19,13 @@ from shardinit.model import (
     match_tensors,
     named_modules,
     persistent_tensors,
-    registered_slots,
-    remove_wrappers_,
     slots,
     ties,
 )
 from shardinit.recipe import Copy, View, saved_in
-from shardinit.recording import current_recording, saved_tensor, view_of
+from shardinit.recording import current_recording, saved_tensor
 from shardinit.weights.mismatches import dtype_message, missing_message, shape_message
+from shardinit.weights.state_dicts import written_by_load
 from shardinit.weights.tied_copies import one_of_equals
 
 M = TypeVar("M", bound=nn.Module)
@@ -81,7 +79,7 @@ def load(
         defer(lambda m: load(m, checkpoint, key_map=key_map, allow_missing=allow_missing), model)
         return model
     with no_modes():
-        targets = [ModelTensor(tuple(t)) for t in ties(slots(model)) if t[0].tensor.is_meta]
+        targets = [ModelTensor(t) for t in ties(slots(model)) if t[0].tensor.is_meta]
     if not targets:
         raise ValueError("model has no deferred tensor. Build it with shardinit.defer.")
     loading = record_load(
@@ -127,11 +125,9 @@ def record_load(
         copies = [given[name] for name in target.names if name in given]
         if len(copies) > 1 and all(copy.shape == target.tensor.shape for copy in copies):
             given |= dict.fromkeys(target.names, one_of_equals(copies, target.tensor.dtype))
-    attributes: Attributes = []
     try:
-        with torch.no_grad(), undone(model, attributes):
-            written = _written_by_load(model, targets, given, values_of)
-    except RuntimeError as error:  # torch's, for all that the modules and their hooks object to
+        written, attributes = written_by_load(model, targets, given, values_of)
+    except RuntimeError as error:
         message = shape_message({name: state[name] for name in state if name in wanted}, given)
         raise CheckpointError(f"{checkpoint}: {message or error}") from error
     views = {target: view for target, view in written.items() if view is not None}
@@ -198,40 +194,3 @@ def _state_dict(
 
 def _is_extra(key: str) -> bool:
     return key.rpartition(".")[2] == EXTRA_STATE_KEY
-
-
-def _written_by_load(
-    model: nn.Module,
-    targets: list[ModelTensor],
-    state: dict[str, Any],
-    values_of: Callable[[ModelTensor], View],
-) -> dict[ModelTensor, View | None]:
-    """Load `state` into placeholders, and give the values of those that it wrote to.
-
-    None is for a tensor that a hook left with its own values, as BatchNorm does with its counter.
-    """
-    histories = current_recording()
-    assert histories is not None
-    before = {}
-    with no_modes():
-        for tied in ties(slot for slot in registered_slots(model) if slot.tensor.is_meta):
-            placeholder = unwritten_like(histories, tied[0].tensor)
-            for slot in tied:
-                slot.put(placeholder)
-        for target in targets:
-            if target.slots[0].kind != "attribute":
-                histories.adopt(target.slots[0].get(), values_of(target))
-            before[target] = histories.read(target.slots[0].get()).state
-    remove_wrappers_(model).load_state_dict(dict(state), strict=False)
-
-    written: dict[ModelTensor, View | None] = {}
-    for target in targets:
-        view = view_of(target.slots[0].get())
-        if view.region.shape != target.tensor.shape:
-            raise RuntimeError(f"a hook reshapes {target.name}. Give it that shape before loading.")
-        step = view.state.step
-        if isinstance(step, Copy) and step.source.state is before[target]:
-            written[target] = None
-        elif view.state is not before[target] or (not view.region.numel and target.name in state):
-            written[target] = view
-    return written

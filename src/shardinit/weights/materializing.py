@@ -93,7 +93,8 @@ def materialize(
     if is_recording():
         raise RecordingError("materialize cannot run inside defer. Call it on defer's result.")
     start = time.perf_counter()
-    ranks = ranks_of(itertools.chain(model.parameters(), model.buffers()), [process_group])
+    parameters = list(model.parameters())
+    ranks = ranks_of(itertools.chain(parameters, model.buffers()), [process_group])
     with contextlib.suppress(RuntimeError, TypeError):  # a bad device raises on all ranks, below
         ranks = ranks.on(device)
     with torch.inference_mode(False), torch.no_grad():
@@ -121,7 +122,7 @@ def materialize(
                 check_same_files(saved, ranks)
         with ranks.fail_together():
             plain = planned.plain()
-            allocations = allocate_all(model, plain.sources, chosen)
+            allocations = allocate_all(model, parameters, plain.sources, chosen)
             fill_all(plain, allocations, progress)
             wrap(model, planned.unwrapped, allocations)
             replaced = unswappable(allocations.values())

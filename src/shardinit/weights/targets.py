@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from shardinit._torch import is_wrapper, own_class
+from shardinit._torch import is_meta, is_wrapper, own_class
 from shardinit.deferred import check_all_reachable, recipes_on, was_emptied
 from shardinit.errors import RecordingError, UninitializedError
 from shardinit.model import ModelTensor, Slot, slots, ties
@@ -20,8 +20,8 @@ def meta_tensors(model: nn.Module) -> list[ModelTensor]:
             "materialize allocates, and takes device=."
         )
     check_all_reachable(model, found)
-    targets = [ModelTensor(tuple(tied)) for tied in ties(filter(_needs_values, found))]
-    for target in targets:
+    targets = [ModelTensor(tied) for tied in ties(filter(_needs_values, found))]
+    for target in {type(target.tensor): target for target in reversed(targets)}.values():
         tensor = target.tensor
         kind: Any = own_class(tensor)
         if is_lazy(tensor):
@@ -45,4 +45,4 @@ def _needs_values(slot: Slot) -> bool:
     if slot.is_second_reference:
         # It counts only if defer found it nowhere else, as in a module that is kept in a list.
         return slot.tensor.is_meta and slot.path in recipes_on(slot.module)
-    return slot.tensor.is_meta
+    return is_meta(slot.tensor)

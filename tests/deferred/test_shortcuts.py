@@ -1,0 +1,72 @@
+"""The quick ways to note common ops give the recipes of the general one."""
+
+import pytest
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import shardinit
+from shardinit.deferred.values import recipe_for
+from shardinit.recording import dispatch_mode, function_mode
+from tests.support.bits import model_bytes
+
+MAKERS = [
+    lambda dtype: torch.empty(3, 4, dtype=dtype).uniform_(-1, 2),
+    lambda dtype: torch.empty((3, 4), dtype=dtype, device=None).normal_(1, 2),
+    lambda dtype: torch.empty([3, 0], dtype=dtype),
+    lambda dtype: torch.empty((), dtype=dtype).fill_(1),
+    lambda dtype: torch.empty(size=(2,), dtype=dtype).zero_(),
+    lambda dtype: torch.empty(torch.tensor(2), 3, dtype=dtype).fill_(-0.0),
+    lambda dtype: torch.empty(2, 3, dtype=dtype).t().fill_(True),
+    lambda dtype: torch.empty(1, 2, 3, 4, dtype=dtype, memory_format=torch.channels_last).normal_(),
+    lambda dtype: torch.ones(5, dtype=dtype),
+    lambda dtype: torch.zeros(2, 3, dtype=dtype, device="cpu"),
+    lambda dtype: torch.ones(2, dtype=torch.int64),
+    lambda dtype: torch.zeros(2, dtype=dtype, requires_grad=True),
+]
+
+
+def _outcome(dtype):
+    def build():
+        model = nn.Module()
+        for number, make in enumerate(MAKERS):
+            model.register_buffer(f"b{number}", make(dtype))
+        return model
+
+    model = shardinit.defer(build)
+    noted = [(recipe_for(b).digest(), b.stride(), b.requires_grad) for b in model.buffers()]
+    shardinit.materialize(model, seed=0)
+    return noted, model_bytes(model)
+
+
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16, torch.float64, torch.complex64], ids=str)
+def test_recipes_and_values_are_those_of_the_general_path(dtype, monkeypatch):
+    quick = _outcome(dtype)
+    monkeypatch.setattr(dispatch_mode, "SHORTCUTS", {})
+    monkeypatch.setattr(function_mode, "empty_undispatched", lambda *args: None)
+    assert _outcome(dtype) == quick
+
+
+def test_the_users_modes_still_see_empty():
+    seen = []
+
+    class Functions(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **kwargs or {})
+
+    class Ops(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **kwargs or {})
+
+    def build():
+        with Ops():
+            return nn.Linear(2, 2, bias=False)
+
+    shardinit.defer(build)
+    assert seen.count(torch.ops.aten.empty.memory_format) == 1
+    with Functions():
+        shardinit.defer(nn.Linear, 2, 2, bias=False)
+    assert seen.count(torch.empty) == 1
