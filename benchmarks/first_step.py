@@ -14,6 +14,7 @@ from torch import nn
 
 import shardinit
 from benchmarks.results import Result
+from benchmarks.timing import warm_free_memory
 from tests.support.models import LLAMA_405B, llama, on_meta, shard_llama
 from tests.support.ranks import fake_rank, run_alone
 
@@ -56,6 +57,7 @@ def _seconds(way: Callable[[Build], None], build: Build, small: Build) -> float:
     torch.set_num_threads(1)
     way(small)  # whatever is imported on first use
     gc.collect()
+    warm_free_memory(2 * 2**30)
     start = time.process_time()
     way(build)
     return time.process_time() - start
@@ -76,11 +78,11 @@ def run() -> Iterator[Result]:
         ("Llama 405B", functools.partial(llama, **LLAMA_405B), llama, 4),
         ("DeepSeek-V3", _deepseek, functools.partial(_deepseek, num_hidden_layers=1), 2.5),
     ]:
-        ours, usual = _least([_ours_as_a_rank, _usual_as_a_rank], build, small, rounds=2)
+        ours, usual = _least([_ours_as_a_rank, _usual_as_a_rank], build, small, rounds=4)
         yield Result(f"{name} as one of 1,024 ranks", ours, "s", peer, usual, faster=target)
 
     peer = "meta + `to_empty` + `reset_parameters()`"
-    for count, rounds in ((10_000, 3), (100_000, 1)):
+    for count, rounds in ((10_000, 4), (100_000, 2)):
         build, small = (functools.partial(_layers, n) for n in (count, 2))
         ours, usual = _least([_ours, _usual], build, small, rounds)
         yield Result(f"{count:,} small tensors", ours, "s", peer, usual, within=1.3)

@@ -11,8 +11,7 @@ from torch import nn
 
 import shardinit
 from benchmarks.results import Result
-from benchmarks.timing import threads
-from shardinit.kernels import allocate
+from benchmarks.timing import threads, warm_free_memory
 from tests.support.models import llama, on_meta, shard_llama
 from tests.support.ranks import fake_rank
 
@@ -44,7 +43,7 @@ def _init_weights() -> nn.Module:
 
 def _seconds(call: Callable[[], object], *, with_system: bool = True) -> float:
     gc.collect()
-    allocate((_WARM_BYTES,), torch.uint8, "cpu").zero_()
+    warm_free_memory(_WARM_BYTES)
     start, user = time.perf_counter(), os.times().user
     _kept = call()  # freeing it is not part of the work
     wall, user = time.perf_counter() - start, os.times().user - user

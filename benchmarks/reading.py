@@ -27,7 +27,7 @@ from transformers.utils.logging import disable_progress_bar
 
 import shardinit
 from benchmarks.results import Result
-from benchmarks.timing import best_times, threads
+from benchmarks.timing import best_times, threads, warm_free_memory
 from shardinit.checkpoint import reads
 from shardinit.kernels import allocate
 from shardinit.weights.filling import fill_all
@@ -38,6 +38,7 @@ from tests.support.ranks import fake_rank
 T = TypeVar("T")
 
 RANK = 3
+ROUNDS = 15
 LATENCY = 0.002
 _ONE_GB = {
     "hidden_size": 2048,
@@ -67,7 +68,9 @@ def _one_gigabyte(folder: Path) -> Iterator[Result]:
     for load in rivals.values():  # imports, before any clock starts
         _load_seconds(load, folder / "tiny")
     _forked(_save, folder, _ONE_GB)
-    rounds = [[_forked(_load_seconds, load, folder) for load in rivals.values()] for _ in range(7)]
+    rounds = [
+        [_forked(_load_seconds, load, folder) for load in rivals.values()] for _ in range(ROUNDS)
+    ]
     times = dict(zip(rivals, map(min, zip(*rounds, strict=True)), strict=True))
     for name in ways:
         work = f"1 GB as one of 8 ranks, by {name}"
@@ -78,7 +81,7 @@ def _one_gigabyte(folder: Path) -> Iterator[Result]:
                 _forked(_read_seconds, prepare, folder, cache)
                 for prepare in (_materializing, _preading)
             ]
-            for _ in range(7)
+            for _ in range(ROUNDS)
         ]
         ours, theirs = (min(each) * 1e3 for each in zip(*rounds, strict=True))
         work = f"Its `materialize` alone, after `load`, {cache}"
@@ -120,6 +123,7 @@ def _from_config(folder: Path) -> nn.Module:
 
 def _load_seconds(load: Callable[[Path], nn.Module], folder: Path) -> float:
     gc.collect()
+    warm_free_memory(2**30)
     with fake_rank(RANK, 8):
         start = time.process_time()
         for parameter in (_kept := load(folder)).parameters():
@@ -134,6 +138,7 @@ def _read_seconds(
     with fake_rank(RANK, 8):
         read = prepare(folder)
         gc.collect()
+        warm_free_memory(2**30)
         for path in folder.glob("*.safetensors") if cache == "cold" else ():
             with path.open("rb") as file:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
@@ -231,20 +236,18 @@ def _cached_bytes(path: Path) -> int:
     return int((pages & 1).sum()) * mmap.PAGESIZE
 
 
-def _blocks(tensors: int) -> nn.Module:
-    """In blocks, as torch's `load_state_dict` goes through a module's keys once for each child."""
-    blocks = ([nn.Linear(32, 32) for _ in range(25)] for _ in range(tensors // 50))
-    return nn.Sequential(*(nn.Sequential(*layers) for layers in blocks))
+def _layers(tensors: int) -> nn.Module:
+    return nn.Sequential(*(nn.Linear(32, 32) for _ in range(tensors // 2)))
 
 
 def _many_small_tensors(folder: Path) -> Iterator[Result]:
     def loaded(count: int) -> nn.Module:
-        return shardinit.load(shardinit.defer(_blocks, count), folder / str(count))
+        return shardinit.load(shardinit.defer(_layers, count), folder / str(count))
 
     few, many = 500, 4000
     for count in (few, many):  # dealt round four files
         (folder / str(count)).mkdir()
-        state = list(_blocks(count).state_dict().items())
+        state = list(_layers(count).state_dict().items())
         for number in range(4):
             save_file(dict(state[number::4]), folder / str(count) / f"{number}.safetensors")
     rivals = {n: lambda n=n: shardinit.materialize(loaded(n), progress=False) for n in (few, many)}

@@ -11,6 +11,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from shardinit.kernels import allocate
+
 T = TypeVar("T")
 
 
@@ -43,6 +45,15 @@ def threads(count: int) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
+
+
+def warm_free_memory(size: int) -> None:
+    """Touch and free `size` bytes.
+
+    A virtual machine may give free memory back to its host, and then the first touch of a page
+    costs many times the work that is being measured.
+    """
+    allocate((size,), torch.uint8, "cpu").zero_()
 
 
 def in_fresh_process(function: Callable[..., T], *args: Any) -> T:
