@@ -24,9 +24,13 @@ class EagerDispatchMode(TorchDispatchMode):
         return False  # or the first op would import torch._dynamo, which takes seconds
 
 
-def no_function_modes() -> contextlib.AbstractContextManager[None]:
-    """Turn `__torch_function__` off, so that a recorded tensor shows its true device."""
-    return torch._C.DisableTorchFunction()
+Switch = Callable[[], contextlib.AbstractContextManager[None]]
+
+no_function_modes: Switch = torch._C.DisableTorchFunction
+"""Turn `__torch_function__` off, so that a recorded tensor shows its true device."""
+
+no_python_dispatch: Switch = torch._C._DisableTorchDispatch
+"""Hide ops from dispatch modes and from wrappers alike. It is quicker than `no_modes`."""
 
 
 @contextlib.contextmanager
@@ -49,11 +53,6 @@ def is_only_mode(kind: type[TorchDispatchMode]) -> bool:
         and type(torch._C._get_dispatch_stack_at(0)) is kind
         and not torch._C._dispatch_tls_is_dispatch_key_excluded(_PYTHON)
     )
-
-
-def no_python_dispatch() -> contextlib.AbstractContextManager[None]:
-    """Hide ops from dispatch modes and from wrappers alike. It is quicker than `no_modes`."""
-    return torch._C._DisableTorchDispatch()
 
 
 def is_mode_active(kind: type[TorchDispatchMode]) -> bool:

@@ -7,11 +7,12 @@ from shardinit._torch.edit_guard import Watched, own_class, unwatch
 
 assert_async = torch._assert_async  # the only check on a device that does not make the host wait
 foreach_mul_ = torch._foreach_mul_  # one launch for many tensors, as in torch's own clipping
+_NO_DISPATCH = Tensor.__torch_dispatch__
 
 
 def is_wrapper(tensor: Tensor) -> bool:
     """Whether this is a subclass, like `DTensor`, that keeps its values in other tensors."""
-    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return type(tensor).__torch_dispatch__ is not _NO_DISPATCH
 
 
 def is_view(tensor: Tensor) -> bool:
@@ -20,12 +21,12 @@ def is_view(tensor: Tensor) -> bool:
 
 def is_strided(tensor: Tensor) -> bool:
     """False for sparse, quantised and nested tensors."""
-    return tensor.layout == torch.strided and not tensor.is_quantized and not tensor.is_nested
+    return tensor.layout is torch.strided and not tensor.is_quantized and not tensor.is_nested
 
 
 def has_own_data(tensor: Tensor) -> bool:
     """Whether the elements lie in the tensor's own storage, as its dtype and strides say."""
-    return not is_wrapper(tensor) and is_strided(tensor)
+    return type(tensor).__torch_dispatch__ is _NO_DISPATCH and is_strided(tensor)
 
 
 def inner_tensors(tensor: Tensor) -> list[Tensor]:

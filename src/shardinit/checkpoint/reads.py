@@ -31,12 +31,27 @@ _current: ContextVar["Reads | None"] = ContextVar("reads", default=None)
 _may_wait: ContextVar[Collection[int]] = ContextVar("may_wait", default=())
 
 
+class _Wait:
+    """Tells whether this thread has waited for storage since it made this object."""
+
+    def __init__(self) -> None:
+        self._start, self._busy = time.perf_counter(), time.thread_time()
+
+    def is_long(self) -> bool:
+        passed = time.perf_counter() - self._start
+        return passed - (time.thread_time() - self._busy) > max(_LEAST_WAIT, passed / 4)
+
+
 def side_by_side(work: Callable[[T], R], items: Sequence[T]) -> list[R]:
-    """`work` on each item, which waits for storage. Raises the first item's error, if any."""
-    if len(items) < 2:
-        return [work(item) for item in items]
+    """`work` on each item, in threads once one has waited for storage. Raises the first error."""
+    results = []
+    for item in items:
+        waiting = _Wait()
+        results.append(work(item))
+        if waiting.is_long():
+            break
     with ThreadPoolExecutor(STREAMS, "shardinit-read") as pool:
-        return list(pool.map(work, items))
+        return [*results, *pool.map(work, items[len(results) :])]
 
 
 def requests_for(windows: Sequence[WindowRead]) -> Iterator[Request]:
@@ -152,20 +167,14 @@ class Reads:
                 streams = STREAMS if self._has_waited else min(STREAMS, torch.get_num_threads())
                 while len(helpers) < min(streams - 1, len(requests)):  # this thread works too
                     helpers.append(self._pool.submit(work))
-                start, idle = time.perf_counter(), _idle_clock()
+                waiting = _Wait()
                 fetch(request)
-                if _idle_clock() - idle > max(_LEAST_WAIT, (time.perf_counter() - start) / 4):
-                    self._has_waited = True
+                self._has_waited |= waiting.is_long()
         finally:
             requests.clear()
             wait(helpers)
         for helper in helpers:
             helper.result()
-
-
-def _idle_clock() -> float:
-    """It runs while this thread does not."""
-    return time.perf_counter() - time.thread_time()
 
 
 def _next(requests: deque[Request]) -> Request | None:

@@ -1,6 +1,7 @@
 """Find recorded tensors that a model holds where `materialize` would not look."""
 
 import gc
+import itertools
 import logging
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
@@ -11,19 +12,27 @@ from torch import Tensor, nn
 from shardinit._torch import SLOT_DICTS, is_wrapper, no_function_modes
 from shardinit.deferred.values import TWIN_ATTRIBUTE
 from shardinit.errors import RecordingError
-from shardinit.model import OUR_ATTRIBUTES, UNREACHABLE_ATTRIBUTE, Slot, join, named_modules
+from shardinit.model import (
+    OUR_ATTRIBUTES,
+    UNREACHABLE_ATTRIBUTE,
+    Slot,
+    has_only_scalars,
+    join,
+    named_modules,
+)
 
 # Each of these leads to the rest of the program.
 _GLOBAL = (type, ModuleType, FrameType, logging.Logger)
 _SCALARS = {bool, int, float, str, type(None)}
 _CONTAINERS = {dict, OrderedDict, set}
+_HOOKS_AND_CHILDREN = [name for name in vars(nn.Module()) if name not in ("training", *SLOT_DICTS)]
 
 
 def note_unreachable(roots: Iterable[nn.Module], is_left_out: Callable[[Tensor], bool]) -> None:
     """Note the attributes that lead to such tensors. The user may still delete or replace them."""
     modules = [module for root in roots for module in root.modules()]
     seen = set(map(id, modules))
-    for module in modules:
+    for module in itertools.filterfalse(_is_bare, modules):
         attributes = [
             attribute
             for attribute, value in vars(module).items()
@@ -60,6 +69,16 @@ def check_all_reachable(model: nn.Module, found: Iterable[Slot]) -> None:
             "as in a closure. Make them parameters, buffers or attributes of a module, or build "
             "them outside defer."
         )
+
+
+def _is_bare(module: nn.Module) -> bool:
+    """Whether it has no hooks or children, and no object hangs on it or on its tensors."""
+    attributes = vars(module)
+    return (
+        has_only_scalars(module)
+        and not any(map(attributes.get, _HOOKS_AND_CHILDREN))
+        and not any(_has_attributes(attributes.get(name, {}).values()) for name in SLOT_DICTS)
+    )
 
 
 def _has_attributes(tensors: Iterable[Tensor | None]) -> bool:

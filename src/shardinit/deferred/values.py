@@ -55,10 +55,10 @@ def plain(tensor: Tensor) -> Tensor:
 
 def contents_of(tensor: Tensor) -> Contents | None:
     """None unless `tensor` is deferred."""
-    tensor = plain(tensor)
+    tensor = vars(tensor).get(TWIN_ATTRIBUTE, tensor)
     if not is_meta(tensor) or not has_own_data(tensor):
         return None
-    return contents_on(tensor.untyped_storage())
+    return vars(tensor.untyped_storage()).get(_ATTRIBUTE)
 
 
 def contents_on(storage: UntypedStorage) -> Contents | None:
@@ -86,15 +86,16 @@ def recipe_for(tensor: Tensor) -> Recipe | None:
         view = StorageHistories(state_of).read(whole)
     else:
         view = View(state, StridedRegion.of(whole))
-    return Recipe(view, contents.on_cpu).cast(tensor.dtype)
+    recipe = Recipe(view, contents.on_cpu)
+    return recipe if whole is tensor else recipe.cast(tensor.dtype)
 
 
 def notice_writes(tensor: Tensor) -> None:
     """Mark a deferred tensor as lost, if it was written to where we could not follow."""
-    parts = [tensor, local_tensor(tensor)] if isinstance(tensor, DTensor) else [tensor]
-    if any(map(version, parts)):
+    local = local_tensor(tensor) if isinstance(tensor, DTensor) else tensor
+    if version(tensor) or (local is not tensor and version(local)):
         lose(tensor, WRITTEN)
-        reset_versions(parts)
+        reset_versions([tensor, local])
 
 
 def lose(tensor: Tensor, reason: str) -> None:

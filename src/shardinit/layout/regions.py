@@ -25,7 +25,8 @@ class StridedRegion(NamedTuple):
 
     @staticmethod
     def of(tensor: torch.Tensor) -> "StridedRegion":
-        return StridedRegion(int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride())
+        fields = int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride()
+        return tuple.__new__(StridedRegion, fields)  # the constructor would double the time
 
     @staticmethod
     def contiguous(shape: Sequence[int]) -> "StridedRegion":

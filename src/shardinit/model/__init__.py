@@ -11,6 +11,7 @@ from shardinit.model.inventory import (
     UNREACHABLE_ATTRIBUTE,
     ModelTensor,
     Slot,
+    has_only_scalars,
     own_slots,
     parameter_slots,
     persistent_tensors,

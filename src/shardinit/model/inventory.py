@@ -102,12 +102,14 @@ def slots(model: nn.Module) -> list[Slot]:
 
     Draws are named in this order, so it must never change.
     """
-    skipped = set(map(id, model.modules()))
+    skipped: set[int] = set()
     found: dict[Kind, list[Slot]] = {"parameter": [], "buffer": [], "attribute": []}
     for name, module in named_modules(model):
         for slot in own_slots(module, name):
             found[slot.kind].append(slot)
-        found["attribute"] += _attribute_slots(module, name, skipped)
+        if not has_only_scalars(module):
+            skipped = skipped or set(map(id, model.modules()))
+            found["attribute"] += _attribute_slots(module, name, skipped)
     return [*found["parameter"], *found["buffer"], *found["attribute"]]
 
 
@@ -155,6 +157,12 @@ def state_dict_tensors(model: nn.Module) -> dict[str, Tensor]:
         if isinstance(value, Tensor) and name.rpartition(".")[2] != EXTRA_STATE_KEY:
             tensors[name] = value
     return tensors
+
+
+def has_only_scalars(module: nn.Module) -> bool:
+    """Whether the attributes beyond torch's and ours are numbers or strings, as in most layers."""
+    attributes = vars(module)
+    return _SCALARS.issuperset(map(type, map(attributes.get, attributes.keys() - _NOT_ATTRIBUTES)))
 
 
 def _attribute_slots(module: nn.Module, name: str, skipped: set[int]) -> Iterator[Slot]:

@@ -42,6 +42,8 @@ def describe(view: View, depth: int = _DEPTH) -> str:
 
 def _step(write: Write, depth: int) -> str:
     match step := write.step:
+        case Draw():
+            return _distribution(step.distribution)
         case Constant():
             return f"constant {step.value:.6g}"
         case Literal():
@@ -50,8 +52,6 @@ def _step(write: Write, depth: int) -> str:
             return f"{_input(write, depth)}, in {step.spec.kind.__name__}"
         case Load():
             return f"loaded from {step.saved.key}"
-        case Draw():
-            return _distribution(step.distribution)
         case Copy() if step.source.dtype == write.dtype:
             return _input(write, depth)
         case Copy():

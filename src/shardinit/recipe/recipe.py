@@ -81,7 +81,8 @@ class Recipe:
         return Recipe(View.of(Copy(self.view), self.shape, dtype), self.on_cpu)
 
     def draws(self) -> list[DrawName]:
-        return [name for write in reachable(self.view) if (name := write.draw_name) is not None]
+        writes = reachable(self.view) if self.view.traits.is_random else ()
+        return [name for write in writes if (name := write.draw_name) is not None]
 
     def digest(self) -> bytes:
         """Equal in two processes if the values will be."""
@@ -161,7 +162,9 @@ def check_written(recipes: Iterable[tuple[str, Recipe]], advice: str) -> None:
 
 def check_scratch(name: str, recipe: Recipe, max_scratch_bytes: int) -> None:
     """Raise if the steps that need whole tensors would pass the limit on any window."""
-    needs = scratch_bytes(schedule(reversed(recipe.view.live))) if recipe.view.traits.calls else {}
+    if not recipe.view.traits.calls:
+        return
+    needs = scratch_bytes(schedule(reversed(recipe.view.live)))
     for call, count in needs.items():
         if count > max_scratch_bytes:
             raise RecordingError(
@@ -180,7 +183,7 @@ def replay_(
 ) -> None:
     """Overwrite each piece with its window of `recipe`. No collectives, no host syncs."""
     state, region = recipe.view.state, recipe.view.region
-    if region == state.region and isinstance(state.step, Draw | Constant):
+    if region == state.region and isinstance(state.step, (Draw, Constant)):
         for piece in pieces:
             fill_plainly_(state, piece, seed)
         return

@@ -40,11 +40,11 @@ class AppearOnCpu(TorchFunctionMode):
     ) -> Any:
         if func not in _HANDLED and not (kwargs and kwargs.get("device") is not None):
             return func(*args, **kwargs) if kwargs else func(*args)
-        kwargs = dict(kwargs or {})
         if func is _EMPTY and is_only_mode(Recorder):
-            tensor = empty_undispatched(self.histories, args, kwargs)
+            tensor = empty_undispatched(self.histories, args, kwargs or {})
             if tensor is not None:
                 return tensor
+        kwargs = dict(kwargs or {})
         asked = args[1] if func is Tensor.to and len(args) > 1 else kwargs.get("device")
         is_cpu = func is Tensor.cpu or (asked is not None and _names_the_cpu(asked))
         result = self._run(func, args, kwargs)

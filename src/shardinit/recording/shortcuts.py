@@ -20,6 +20,7 @@ from shardinit.stream import Distribution, Normal, Uniform
 
 aten = torch.ops.aten
 _META = torch.device("meta")
+_LAYERS_PASS, _INT = {"dtype", "device"}, {int}
 _contiguous = functools.lru_cache(maxsize=4096)(StridedRegion.contiguous)
 
 
@@ -42,14 +43,16 @@ def empty_undispatched(
     histories: StorageHistories, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Tensor | None:
     """`torch.empty` as layers call it, straight from the function mode."""
-    dtype = kwargs.get("dtype")
-    if not args or any(value is not None for name, value in kwargs.items() if name != "dtype"):
+    if not args or not kwargs.keys() <= _LAYERS_PASS or kwargs.get("device") is not None:
         return None
-    sizes = args[0] if len(args) == 1 and isinstance(args[0], tuple | list) else args
-    if not (dtype is None or dtype in DRAWN_DTYPES) or any(type(n) is not int for n in sizes):
+    sizes = args[0] if len(args) == 1 and isinstance(args[0], (tuple, list)) else args
+    dtype = kwargs.get("dtype")
+    if not (dtype is None or dtype in DRAWN_DTYPES) or not _INT.issuperset(map(type, sizes)):
         return None
     with no_python_dispatch():
-        return _empty(histories, list(sizes), dtype)
+        tensor = torch.empty(sizes, dtype=dtype, device=_META)
+    histories.start(tensor)
+    return tensor
 
 
 def _draw(
@@ -64,7 +67,7 @@ def _draw(
         return None
     distribution = _checked(kind, first, second, out.dtype)
     histories.has_drawn = True
-    histories.write(out, Draw(distribution, DrawName(), _contiguous(tuple(out.shape))))
+    histories.write(out, Draw(distribution, DrawName(), _contiguous(out.shape)))
     return out
 
 

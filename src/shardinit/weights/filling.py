@@ -1,15 +1,19 @@
 """Fill every allocated shard from its source."""
 
 import contextlib
+import functools
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from torch import Tensor
+
 from shardinit.checkpoint import InFiles, Reads, Saved, expect, queueing_into
 from shardinit.layout import Piece, Ranks, layout_of
 from shardinit.model import ModelTensor
 from shardinit.recipe import is_computed, saved_in
+from shardinit.stream import Window
 from shardinit.weights.allocation import Allocation
 from shardinit.weights.plan import Plan
 from shardinit.weights.saved_windows import as_is, windows_behind
@@ -71,8 +75,18 @@ def fill_all(
 
 
 def _fill(target: ModelTensor, source: Source, allocation: Allocation) -> _Fill:
-    pieces = layout_of(allocation.values).pieces
-    return _Fill(target, source, pieces, allocation.local_bytes, as_is(source.recipe.view))
+    view, values = source.recipe.view, allocation.values
+    if type(values) is Tensor and values.numel():  # `layout_of` would take longer than the fill
+        pieces: Sequence[Piece] = [Piece(values, _whole(values.shape))]
+    else:
+        pieces = layout_of(values).pieces
+    saved = as_is(view) if view.traits.is_saved else None
+    return _Fill(target, source, pieces, allocation.local_bytes, saved)
+
+
+@functools.lru_cache(maxsize=1024)
+def _whole(shape: tuple[int, ...]) -> Window:
+    return Window(shape, (0,) * len(shape))
 
 
 def _plain_loads(fills: list[_Fill]) -> tuple[dict[ModelTensor, _Fill], set[int]]:

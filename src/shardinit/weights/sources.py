@@ -1,14 +1,13 @@
 """Where one tensor's values come from."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from shardinit.layout import Piece
 from shardinit.recipe import Recipe, replay_
 
 
-@dataclass(frozen=True)
-class Source:
+class Source(NamedTuple):
     kind: str  # constructor, init, rule or checkpoint
     recipe: Recipe
     seed: int | None

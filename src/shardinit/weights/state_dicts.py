@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 from shardinit._torch import loads_plainly, no_modes, own_class
 from shardinit.deferred import Attributes, undone, unwritten_like
 from shardinit.model import ModelTensor, named_modules, registered_slots, remove_wrappers_, ties
-from shardinit.recipe import Copy, View
+from shardinit.recipe import Copy, Recipe, View
 from shardinit.recording import StorageHistories, current_recording, view_of
 
 # None is for a tensor that a hook left with its own values, as BatchNorm does with its counter.
@@ -57,8 +57,7 @@ def _copies(
                 saved = state[name]
                 if not (is_plain and type(saved) is Tensor and saved.shape == tensor.shape):
                     return None
-                copy = Copy(histories.read(saved))
-                written[target] = View.of(copy, tuple(tensor.shape), tensor.dtype)
+                written[target] = Recipe(histories.read(saved)).cast(tensor.dtype).view
     return written
 
 

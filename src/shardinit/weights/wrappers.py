@@ -1,7 +1,7 @@
 """Fill wrapper subclasses, such as torchao's weights, through their inner tensors."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -129,5 +129,5 @@ def _unwrapped(target: ModelTensor, source: Source, wrapper: Tensor) -> Unwrappe
         recipe = Recipe(view_of(tensor))
         with no_modes():
             alone = torch.empty(recipe.shape, dtype=recipe.dtype, device="meta")
-        inner[name] = _target(target, alone), replace(source, recipe=recipe)
+        inner[name] = _target(target, alone), source._replace(recipe=recipe)
     return Unwrapped(parts[0], inner)
