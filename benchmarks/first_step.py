@@ -56,6 +56,7 @@ def _usual(build: Build) -> None:
 def _seconds(way: Callable[[Build], None], build: Build, small: Build) -> float:
     torch.set_num_threads(1)
     way(small)  # whatever is imported on first use
+    gc.unfreeze()  # which the fork server did, and a real job does not
     gc.collect()
     warm_free_memory(2 * 2**30)
     start = time.process_time()

@@ -127,8 +127,13 @@ def _load_seconds(load: Callable[[Path], nn.Module], folder: Path) -> float:
     with fake_rank(RANK, 8):
         start = time.process_time()
         for parameter in (_kept := load(folder)).parameters():
-            parameter.to_local().view(torch.int16).sum()  # a mapping alone reads nothing
+            _touch(parameter.to_local())
         return time.process_time() - start
+
+
+def _touch(tensor: Tensor) -> None:
+    """A mapping alone reads nothing. A wider sum would copy, which outlasts the load."""
+    tensor.view(torch.int16).sum(dtype=torch.int16)
 
 
 def _read_seconds(
