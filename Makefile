@@ -6,6 +6,9 @@ WORKERS ?= 2
 OLDEST_PYTHON ?= python3.11
 NEWEST_PYTHON ?= python3.13
 
+# The tests start many interpreters, and each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
+
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 REQUIREMENTS := $(wildcard requirements/*.txt)

@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -13,6 +15,10 @@ torch.set_num_threads(1)  # tests of threads set their own; spinning ones slow t
 
 def pytest_pycollect_makemodule(module_path, parent):
     return Module.from_parent(parent, path=module_path)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # each full collection would walk all the libraries that were imported
 
 
 @pytest.fixture(autouse=True)

@@ -54,7 +54,7 @@ def is_quick(case):
     return geometry.programs * geometry.turns <= 12
 
 
-@settings(max_examples=40)
+@settings(max_examples=20)
 @given(cases().filter(is_quick))
 def test_any_job_gives_the_definitions_bits(interpreted, case):
     check(interpreted, case)

@@ -90,7 +90,9 @@ CASES = {
     "ep_forward static": Case(partial(Toy, models.OwnStatic), experts(2)),
     "ep_forward method": Case(partial(Toy, models.OwnMethod), experts(2, False), ranks=4),
     "ep_forward group first": Case(partial(Toy, models.OwnGroupFirst), experts(2)),
-    "everything": Case(moe, EVERYTHING | RECOMPUTE, ranks=4, accumulation={"micro": 2}),
+    "everything": Case(
+        moe, EVERYTHING | RECOMPUTE, ranks=4, accumulation={"micro": 2}, optimiser={"foreach": True}
+    ),
     "no sync": Case(moe, experts(2) | IGNORED, accumulation={"micro": 2, "sync": False}),
     "everything reentrant": Case(moe, EVERYTHING | REENTRANT, ranks=4, optimiser={"fused": True}),
     "bf16": Case(partial(models.frozen, "side"), IGNORED | MIXED | RECOMPUTE, tolerance=0.02),
@@ -128,6 +130,7 @@ SWEPT = {
     *("ignored frozen", "ignored and recomputed", "all ignored", "recompute behind frozen"),
     *("tied", "tied and aligned", "everything reentrant", "mixtral eager reentrant"),
     *("ep 1", "ep and reshard to 2", "ep undivided", "ep_forward group first"),
+    *("ep 2 of 4, reshard False", "ep 4 of 4, reshard False"),
 }
 RUNS = [
     pytest.param(name, start, marks=[pytest.mark.sweep] if name in SWEPT else [])

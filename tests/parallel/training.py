@@ -1,6 +1,7 @@
 """Train for a few steps on some ranks' share of a batch, or in one process on all of it."""
 
 import torch
+import torch.distributed as dist
 
 import shardinit
 from shardinit.model.paths import canonical
@@ -17,8 +18,9 @@ def batch(step, rank=0, ranks=1):
 
 
 def optimiser_for(model, **options):
+    # On meshes of several axes, torch takes seconds to find the placements of a foreach step.
+    options = options or {"foreach": not dist.is_initialized() or dist.get_world_size() < 4}
     # With a tiny epsilon, Adam turns the rounding in a near-zero gradient into a whole step.
-    options = options or {"foreach": True}
     return torch.optim.AdamW(model.parameters(), lr=0.01, eps=1e-4, weight_decay=0.1, **options)
 
 

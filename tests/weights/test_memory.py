@@ -8,12 +8,12 @@ from torch.distributed.fsdp import fully_shard
 import shardinit
 from tests.deferred.constructors import holding
 from tests.support.memory import MiB, peak_growth
-from tests.support.models import LLAMA_405B, llama, shard_llama
+from tests.support.models import LLAMA_405B, llama
 from tests.support.ranks import fake_rank, run_alone
 
 
 def _405b():
-    return shard_llama(shardinit.defer(lambda: llama(**LLAMA_405B).bfloat16()))
+    return shardinit.shard(shardinit.defer(lambda: llama(**LLAMA_405B).bfloat16()))
 
 
 def _uneven_table():
