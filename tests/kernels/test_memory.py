@@ -1,26 +1,53 @@
-"""Shards that share huge pages are still separate tensors."""
+"""Tensors that share huge pages are still ordinary ones."""
 
 import io
+import platform
+import re
+from pathlib import Path
 
+import pytest
 import torch
+from torch import nn
 
-from shardinit.kernels import allocate_together
+import shardinit
+from shardinit.kernels import allocate, memory, share_huge_pages
 from tests.support.memory import MiB
+from tests.support.ranks import fake_rank, run_alone
 
 
-def test_each_has_its_own_aligned_storage_of_its_size():
-    sizes = [3, 0, 64, 3 * MiB + 1, 65 * MiB, 1, 40 * MiB, 40 * MiB, 7]
-    tensors = list(allocate_together(sizes))
-    assert [tensor.untyped_storage().nbytes() for tensor in tensors] == sizes
-    assert [tensor.numel() for tensor in tensors] == sizes
-    assert not any(tensor.data_ptr() % 64 or tensor._version for tensor in tensors)
+def _on_huge_pages():
+    return int(re.search(r"AnonHugePages: *(\d+)", Path("/proc/self/smaps_rollup").read_text())[1])
+
+
+def _shared():
+    tensors = [allocate((MiB,), torch.uint8, "cpu") for _ in range(64)]
     for number, tensor in enumerate(tensors):
-        tensor.fill_(number)
-    assert all((tensor == number).all() for number, tensor in enumerate(tensors))
+        tensor[:8] = number
+    before = _on_huge_pages()
+    share_huge_pages(tensors)
+    return (_on_huge_pages() - before) * 1024, [tensor[:8].tolist() for tensor in tensors]
 
 
-def test_one_outlives_its_neighbours_and_is_saved_alone():
-    small = [*allocate_together([4 * MiB, 5, 4 * MiB])][1].fill_(7)
-    torch.save(small, file := io.BytesIO())
-    assert file.tell() < 4096
-    assert small.share_memory_().tolist() == [7] * 5
+def test_neighbours_come_to_lie_on_huge_pages_and_keep_their_bytes():
+    kernel = tuple(map(int, re.findall(r"\d+", platform.release())[:2]))
+    if not memory._has_huge_pages() or kernel < (6, 1):
+        pytest.skip("needs Linux 6.1 with transparent huge pages")
+    gained, starts = run_alone(_shared)
+    assert gained >= 16 * MiB
+    assert starts == [[number] * 8 for number in range(64)]
+
+
+def test_shards_can_be_saved_and_resized():
+    def build():
+        layer = nn.Linear(8, 5).bfloat16()
+        layer.none = nn.Parameter(torch.empty(0), requires_grad=False)
+        return nn.Sequential(layer, nn.Linear(1024, 4096).bfloat16())
+
+    with fake_rank(0, 2):
+        shardinit.materialize(model := shardinit.shard(shardinit.defer(build)), seed=0)
+        shards = [parameter.detach().to_local() for parameter in model.parameters()]
+    torch.save(shards, file := io.BytesIO())
+    file.seek(0)
+    assert all(map(torch.equal, torch.load(file), shards))
+    for shard in shards:  # as code that offloads does
+        assert shard.untyped_storage().resize_(0).nbytes() == 0

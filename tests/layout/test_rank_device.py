@@ -37,3 +37,13 @@ def test_collectives_and_a_bare_cuda_use_the_ranks_device(source):
     indices = [0, 1] if source in ("local rank", "bound") else [1, 0]
     expected = [([(0, 0), (1, 1)], 3, index, index) for index in indices]
     assert run_gpu_ranks(2, collectives, source, bind=source == "bound") == expected
+
+
+def _materialized_on():
+    shardinit.materialize(model := shardinit.defer(torch.nn.Linear, 2, 2), seed=0, device="cuda")
+    return model.weight.device.index, torch.cuda.current_device()
+
+
+@pytest.mark.gpu(2)
+def test_a_model_that_is_not_sharded_goes_to_the_ranks_device():
+    assert run_gpu_ranks(2, _materialized_on) == [(0, 0), (1, 1)]

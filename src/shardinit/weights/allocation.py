@@ -1,15 +1,16 @@
 """Give each meta tensor's local part its memory, without touching the model yet."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 from torch.distributed.tensor import DTensor
 
 from shardinit._torch import FsdpShard, fsdp_shards, is_meta, local_tensor, placed_like
-from shardinit.kernels import allocate, allocate_together
-from shardinit.layout import StridedRegion
+from shardinit.kernels import allocate, share_huge_pages
+from shardinit.layout import StridedRegion, local_tensors, rank_device
 from shardinit.model import ModelTensor
 from shardinit.stream import contiguous_strides
 from shardinit.weights.sources import Source
@@ -25,10 +26,13 @@ class Allocation:
     padded: tuple[FsdpShard, Tensor] | None = None
 
 
-def check_device(device: torch.device | str | int | None) -> torch.device | None:
+def check_device(
+    device: torch.device | str | int | None, group: ProcessGroup | None
+) -> torch.device | None:
+    """A bare "cuda" becomes this rank's GPU."""
     if device is not None and torch.device(device).type == "meta":
         raise ValueError("device must be one with memory, not 'meta'.")
-    return None if device is None else torch.device(device)
+    return None if device is None else rank_device(device, group)
 
 
 def allocate_all(
@@ -40,12 +44,14 @@ def allocate_all(
     shards = fsdp_shards(model)
     if device == _CPU and any(shard.is_offloaded for shard in shards.values()):
         device = None  # only the shards are offloaded: forward needs all else on the mesh's device
-    allocations = _sharded([t for t, _ in sources if isinstance(t.tensor, DTensor)], shards, device)
+    allocations = {}
     sharing: dict[object, list[ModelTensor]] = {}
     on_cpu = set()
     for target, source in sources:
         tensor = target.tensor
         if isinstance(tensor, DTensor):
+            where = device or torch.device(tensor.device_mesh.device_type)
+            allocations[target] = _sharded(target, tensor, where, shards.get(id(tensor)))
             continue
         is_nested = tensor.is_contiguous() or StridedRegion.of(tensor).is_nested
         sharing.setdefault(tensor.untyped_storage() if is_nested else target, []).append(target)
@@ -59,6 +65,7 @@ def allocate_all(
         where = _CPU if on_cpu.issuperset(group) else default
         for target, values in zip(group, _plain([t.tensor for t in group], where), strict=True):
             allocations[target] = Allocation(target, values, values.nbytes)
+    share_huge_pages(t for each in allocations.values() for t in local_tensors(each.values))
     return allocations
 
 
@@ -75,42 +82,22 @@ def _model_device(parameters: Iterable[Tensor]) -> torch.device:
 
 
 def _sharded(
-    targets: list[ModelTensor], shards: Mapping[int, FsdpShard], device: torch.device | None
-) -> dict[ModelTensor, Allocation]:
-    """FSDP2 never resizes its shards, and they go with their model, so they can share pages."""
-    allocations = {}
-    sizes_on_cpu = {}
-    for target in targets:
-        tensor = target.tensor
-        assert isinstance(tensor, DTensor)
-        old, where = local_tensor(tensor), device or torch.device(tensor.device_mesh.device_type)
-        if (shard := shards.get(id(tensor))) is None:
-            local = allocate(old.shape, old.dtype, where)
-            allocations[target] = Allocation(target, placed_like(tensor, local), local.nbytes)
-            continue
+    target: ModelTensor, tensor: DTensor, device: torch.device, shard: FsdpShard | None
+) -> Allocation:
+    old = local_tensor(tensor)
+    if shard is None:
+        local = allocate(old.shape, old.dtype, device)
+        return Allocation(target, placed_like(tensor, local), local.nbytes)
+    if shard.is_pinned:
         size = shard.padded_numel * old.itemsize
-        if shard.is_pinned:
-            memory = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
-        elif shard.is_offloaded or where.type == "cpu":
-            sizes_on_cpu[target] = size
-            continue
-        else:
-            memory = allocate((size,), torch.uint8, where)
-        allocations[target] = _padded(target, shard, memory)
-    for target, memory in zip(sizes_on_cpu, allocate_together(sizes_on_cpu.values()), strict=True):
-        allocations[target] = _padded(target, shards[id(target.tensor)], memory)
-    return allocations
-
-
-def _padded(target: ModelTensor, shard: FsdpShard, memory: Tensor) -> Allocation:
-    """`memory` is the shard's bytes with its padding."""
-    assert isinstance(target.tensor, DTensor)
-    old = local_tensor(target.tensor)
+        memory = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+        memory = memory.view(old.dtype).data
+    else:
+        memory = allocate((shard.padded_numel,), old.dtype, _CPU if shard.is_offloaded else device)
     if old.nbytes < memory.nbytes:
-        memory[old.nbytes :].zero_()
-    memory = memory.view(old.dtype).data
+        memory.data.view(torch.uint8)[old.nbytes :].zero_()
     local = memory.as_strided(old.shape, contiguous_strides(old.shape)).data
-    return Allocation(target, placed_like(target.tensor, local), local.nbytes, (shard, memory))
+    return Allocation(target, placed_like(tensor, local), local.nbytes, (shard, memory))
 
 
 def _plain(tensors: list[Tensor], device: torch.device) -> list[Tensor]:

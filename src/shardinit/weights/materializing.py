@@ -99,7 +99,7 @@ def materialize(
         ranks = ranks.on(device)
     with torch.inference_mode(False), torch.no_grad():
         with ranks.fail_together():
-            chosen = check_device(device)
+            chosen = check_device(device, process_group)
             planned = plan_sources(
                 model,
                 seed=seed,
