@@ -4,6 +4,7 @@ import dataclasses
 import os
 import warnings
 from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any, TypeVar
 
 import torch
@@ -18,7 +19,12 @@ from torch.distributed.fsdp import (
     fully_shard,
 )
 
-from shardinit._torch import make_contiguous, no_subclass_functions, wrapping_quickly
+from shardinit._torch import (
+    inheriting_timeout,
+    make_contiguous,
+    no_subclass_functions,
+    wrapping_quickly,
+)
 from shardinit.adapters import ADAPTERS
 from shardinit.collector import paused_collector
 from shardinit.layout import Ranks
@@ -167,7 +173,9 @@ def _shard_by_library(model: nn.Module, config: object, everyone: Ranks) -> None
     fields = vars(config) if dataclasses.is_dataclass(config) else {}
     plain = {k: v for k, v in fields.items() if isinstance(v, int | str | dict | list | None)}
     check_agreement({"kind": kind, **plain}, parameter_slots(model), everyone)
-    with wrapping_quickly():
+    with wrapping_quickly(), ExitStack() as patches:
+        for group in everyone.groups:
+            patches.enter_context(inheriting_timeout(group))
         if any(adapter.shard(model, config) for adapter in ADAPTERS):
             return
     raise TypeError(

@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor
 from transformers.distributed import DistributedConfig
 
 import shardinit
+from shardinit._torch.groups import timeout_of
 from tests.integrations.stacks import machine
 from tests.integrations.stacks.jobs import BATCH, TOKENS, pretrained, whole_state, with_values
 from tests.support.models import Net, llama
@@ -117,3 +118,17 @@ def test_only_a_deferred_model_of_transformers_is_taken():
             shardinit.shard(shardinit.defer(Net), config)
         with pytest.raises(ValueError, match="needs a deferred model"):
             shardinit.shard(even_llama(), config)
+
+
+def _timeouts():
+    model = shardinit.shard(shardinit.defer(even_llama), DistributedConfig(tp_size=2, fsdp_size=2))
+    mesh = model.model.layers[0].mlp.up_proj.weight.device_mesh
+    return [
+        round(timeout_of(g).total_seconds()) for g in (dist.group.WORLD, *mesh.get_all_groups())
+    ]
+
+
+def test_the_librarys_groups_inherit_the_timeout():
+    for ours, *theirs in run_ranks(4, _timeouts):
+        assert theirs == [ours, ours]
+        assert ours != dist.default_pg_timeout.total_seconds()
