@@ -18,6 +18,7 @@ import torch
 from shardinit.checkpoint.buffers import Buffer, Ring, memory_at
 from shardinit.checkpoint.files import File
 from shardinit.checkpoint.stored import Request, WindowRead
+from shardinit.layout import Ranks
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -43,15 +44,21 @@ class _Wait:
 
 
 def side_by_side(work: Callable[[T], R], items: Sequence[T]) -> list[R]:
-    """`work` on each item, in threads once one has waited for storage. Raises the first error."""
-    results = []
-    for item in items:
-        waiting = _Wait()
-        results.append(work(item))
+    """`work` on each item, in threads once one has waited for storage.
+
+    Each rank starts at another item, so that a thousand do not all ask for the same file at once.
+    """
+    order = deque(range(len(items)))
+    order.rotate(-Ranks.global_rank())
+    results = {}
+    while order:
+        waiting, number = _Wait(), order.popleft()
+        results[number] = work(items[number])
         if waiting.is_long():
             break
     with ThreadPoolExecutor(STREAMS, "shardinit-read") as pool:
-        return [*results, *pool.map(work, items[len(results) :])]
+        results.update(zip(order, pool.map(work, [items[n] for n in order]), strict=True))
+    return [results[number] for number in range(len(items))]
 
 
 def requests_for(windows: Sequence[WindowRead]) -> Iterator[Request]:
