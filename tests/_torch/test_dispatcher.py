@@ -3,6 +3,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from shardinit._torch.dispatcher import is_unobserved
+from tests.support.needs import needs_jit
 
 
 def test_plain_tensors_and_parameters_are_unobserved():
@@ -29,7 +30,7 @@ def test_modes_and_the_profiler_observe(observer):
     [
         torch.vmap,
         torch.func.functionalize,
-        lambda f: lambda x: torch.jit.trace(f, x, check_trace=False),
+        lambda f: lambda x: needs_jit().trace(f, x, check_trace=False),
     ],
     ids=["vmap", "functionalize", "trace"],
 )

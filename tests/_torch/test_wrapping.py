@@ -107,4 +107,6 @@ def _new_groups():
 
 
 def test_new_groups_inherit_a_timeout_and_need_not_split():
-    assert run_ranks(2, _new_groups) == [(timedelta(hours=7), dist.default_pg_timeout)] * 2
+    for inherited, default in run_ranks(2, _new_groups):
+        assert inherited.total_seconds() == pytest.approx(7 * 3600, abs=1)  # torch 2.16 rounds up
+        assert default == dist.default_pg_timeout

@@ -17,6 +17,7 @@ from shardinit.deferred.values import recipe_for
 from tests.deferred.constructors import holding
 from tests.support.bits import same_bits
 from tests.support.eager import materialized
+from tests.support.needs import needs_jit
 
 
 def made(make):
@@ -86,13 +87,15 @@ def test_torchs_private_sampler_may_be_imported_by_name():
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_traced_layer():
-    model = materialized(lambda: nn.Sequential(torch.jit.trace(nn.Linear(4, 2), torch.zeros(1, 4))))
+    model = materialized(
+        lambda: nn.Sequential(needs_jit().trace(nn.Linear(4, 2), torch.zeros(1, 4)))
+    )
     plain = materialized(lambda: nn.Sequential(nn.Linear(4, 2)))
     assert same_bits(model(torch.ones(1, 4)), plain(torch.ones(1, 4)))
 
     def with_a_constant():
         shift = torch.ones(4)
-        return torch.jit.trace(lambda x: x + shift, torch.zeros(4))
+        return needs_jit().trace(lambda x: x + shift, torch.zeros(4))
 
     with pytest.raises(RecordingError, match="as a constant"):
         shardinit.defer(with_a_constant)

@@ -15,6 +15,7 @@ import inspect
 import os
 
 import pytest
+import torch
 from packaging.version import Version
 
 
@@ -23,6 +24,13 @@ def missing(reason):
     if os.environ.get("CI", "").lower() in ("true", "1"):
         pytest.fail(f"{reason} (CI must not skip this test)", pytrace=False)
     pytest.skip(reason)
+
+
+def needs_jit():
+    """`torch.jit`, unless this torch no longer has TorchScript."""
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")
+    return torch.jit
 
 
 def needs(library, min_version=None):

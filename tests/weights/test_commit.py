@@ -14,12 +14,13 @@ from shardinit import _torch
 from tests.support.bits import model_bytes, same_bits, tensors_of
 from tests.support.eager import materialized
 from tests.support.models import Net, on_meta
+from tests.support.needs import needs_jit
 from tests.support.ranks import run_alone, run_ranks
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_scripted_submodule_is_filled():
-    model = materialized(lambda: nn.Sequential(torch.jit.script(nn.Linear(4, 4))))
+    model = materialized(lambda: nn.Sequential(needs_jit().script(nn.Linear(4, 4))))
     plain = materialized(lambda: nn.Sequential(nn.Linear(4, 4)))
     assert same_bits(model(torch.ones(4)), plain(torch.ones(4)))
 

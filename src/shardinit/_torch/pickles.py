@@ -34,5 +34,6 @@ def unpickle_weights_only(
     try:
         return unpickler.load()
     finally:  # or the next `torch.load` would try to check our sparse tensors' indices
-        pending = _utils._sparse_tensors_to_validate
+        getter = getattr(_utils, "_get_sparse_tensors_to_validate", None)  # in newer versions
+        pending = getter() if getter else _utils._sparse_tensors_to_validate
         pending[:] = [tensor for tensor in pending if not tensor.is_meta]
