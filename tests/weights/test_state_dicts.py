@@ -11,6 +11,7 @@ import shardinit
 from shardinit.weights import state_dicts
 from tests.support.bits import model_bytes
 from tests.support.models import Net
+from tests.support.needs import needs_jit
 from tests.support.ranks import fake_rank
 
 
@@ -102,3 +103,14 @@ def test_a_plain_model_is_spared_torchs_quadratic_walk_also_when_sharded(saved, 
         model = shardinit.shard(shardinit.defer(Net))
         shardinit.materialize(model, checkpoint=folder)
         assert torch.equal(model.head.weight.to_local(), state["head.weight"][6:])
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_scripted_module_beside_one_with_a_loader_of_its_own(tmp_path):
+    def build():
+        return nn.Sequential(needs_jit().script(nn.Linear(3, 2)), nn.BatchNorm1d(2))
+
+    save_file((eager := build()).state_dict(), tmp_path / "model.safetensors")
+    shardinit.materialize(model := shardinit.defer(build), checkpoint=tmp_path)
+    assert model_bytes(model) == model_bytes(eager)
+    assert torch.equal(model[0](torch.ones(3)), eager[0](torch.ones(3)))

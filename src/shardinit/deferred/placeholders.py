@@ -120,7 +120,11 @@ def undone(model: nn.Module, changes: Attributes) -> Iterator[None]:
         for module, holders in saved:
             changes += [(module, name, value) for name, value in _new_items(*holders[0])]
             for holder, contents in holders:
-                if len(holder) != len(contents) or _new_items(holder, contents):
+                if not isinstance(holder, dict):  # a scripted module's, whose keys are fixed
+                    for name, value in contents.items():
+                        if holder[name] is not value:
+                            holder[name] = value
+                elif len(holder) != len(contents) or _new_items(holder, contents):
                     holder.clear()
                     holder.update(contents)
 
