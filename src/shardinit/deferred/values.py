@@ -58,7 +58,7 @@ def contents_of(tensor: Tensor) -> Contents | None:
     tensor = vars(tensor).get(TWIN_ATTRIBUTE, tensor)
     if not is_meta(tensor) or not has_own_data(tensor):
         return None
-    return vars(tensor.untyped_storage()).get(_ATTRIBUTE)
+    return contents_on(tensor.untyped_storage())
 
 
 def contents_on(storage: UntypedStorage) -> Contents | None:

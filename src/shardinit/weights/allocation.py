@@ -27,7 +27,7 @@ class Allocation:
 
 
 def check_device(
-    device: torch.device | str | int | None, group: ProcessGroup | None
+    device: torch.device | str | int | None, group: ProcessGroup | None = None
 ) -> torch.device | None:
     """A bare "cuda" becomes this rank's GPU."""
     if device is not None and torch.device(device).type == "meta":
