@@ -54,7 +54,8 @@ def staging_in(folder: Path, nbytes: int, *, force: bool) -> Iterator[Path]:
             if not folder.exists():
                 folder.mkdir(parents=True, exist_ok=True)
                 stack.callback(_remove_if_empty, folder)
-            staging = Path(tempfile.mkdtemp(prefix=_PARTIAL, dir=folder))
+            # Spelt as `glob` spells it. Since Python 3.12, `mkdtemp` makes the path absolute.
+            staging = folder / Path(tempfile.mkdtemp(prefix=_PARTIAL, dir=folder)).name
             stack.callback(shutil.rmtree, staging, ignore_errors=True)
             if stack.enter_context(_locked(staging)):
                 for other in set(folder.glob(f"{_PARTIAL}*")) - {staging}:
