@@ -96,8 +96,8 @@ def _cutting_deferred_parameters(record_class: type) -> Iterator[None]:
 
     def new_zeros(parameter: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         """For the meta device, torch has this op only in Python."""
-        if is_cutting:
-            return torch.empty(*args, dtype=parameter.dtype, device="meta", **kwargs)
+        if is_cutting and not kwargs:
+            return torch.empty(*args, dtype=parameter.dtype, device="meta")
         return their_new_zeros(parameter, *args, **kwargs)
 
     def detach(shard: DTensor) -> Tensor:
