@@ -26,7 +26,7 @@ def is_strided(tensor: Tensor) -> bool:
 
 def has_own_data(tensor: Tensor) -> bool:
     """Whether the elements lie in the tensor's own storage, as its dtype and strides say."""
-    return type(tensor).__torch_dispatch__ is _NO_DISPATCH and is_strided(tensor)
+    return not is_wrapper(tensor) and is_strided(tensor)
 
 
 def inner_tensors(tensor: Tensor) -> list[Tensor]:

@@ -55,7 +55,7 @@ def plain(tensor: Tensor) -> Tensor:
 
 def contents_of(tensor: Tensor) -> Contents | None:
     """None unless `tensor` is deferred."""
-    tensor = vars(tensor).get(TWIN_ATTRIBUTE, tensor)
+    tensor = plain(tensor)
     if not is_meta(tensor) or not has_own_data(tensor):
         return None
     return contents_on(tensor.untyped_storage())

@@ -26,7 +26,7 @@ class StridedRegion(NamedTuple):
     @staticmethod
     def of(tensor: torch.Tensor) -> "StridedRegion":
         fields = int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride()
-        return tuple.__new__(StridedRegion, fields)  # the constructor would double the time
+        return tuple.__new__(StridedRegion, fields)  # skips the constructor, which is Python
 
     @staticmethod
     def contiguous(shape: Sequence[int]) -> "StridedRegion":

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
-from operator import mul
 
 import torch
 from torch import Tensor
@@ -261,7 +260,7 @@ def chunk_numel(write: Write) -> int:
 def fill_plainly_(write: Write, piece: Piece, seed: int | None) -> None:
     """Fill a piece of a tensor that is all one draw or one constant, as most are."""
     if isinstance(step := write.step, Draw):
-        start = step.stream.offset + sum(map(mul, piece.window.offsets, step.stream.strides))
+        start = step.stream.window(piece.window.offsets, ()).offset
         draw_(piece.tensor, step.distribution, key_of(step.key, seed), start, step.stream.strides)
     elif isinstance(step, Constant):
         _fill_constant(piece.tensor, step, write.dtype)

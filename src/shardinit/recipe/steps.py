@@ -160,8 +160,8 @@ Step = Unwritten | Constant | Literal | Load | Draw | Copy | OpStep | Wrapped
 class Write:
     """The state of a storage: `step`, put into `region`, on top of the state before.
 
-    Like a `View`, it never changes. Each tensor makes several, and a frozen dataclass takes four
-    times as long to make.
+    Like a `View`, it never changes. Each tensor makes several, and a frozen dataclass is slow to
+    make.
     """
 
     __slots__ = ("dtype", "previous", "region", "run", "step", "traits")

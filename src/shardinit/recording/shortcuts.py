@@ -20,7 +20,7 @@ from shardinit.stream import Distribution, Normal, Uniform
 
 aten = torch.ops.aten
 _META = torch.device("meta")
-_LAYERS_PASS, _INT = {"dtype", "device"}, {int}
+_USUAL_OPTIONS, _INT = {"dtype", "device"}, {int}
 _contiguous = functools.lru_cache(maxsize=4096)(StridedRegion.contiguous)
 
 
@@ -43,7 +43,7 @@ def empty_undispatched(
     histories: StorageHistories, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Tensor | None:
     """`torch.empty` as layers call it, straight from the function mode."""
-    if not args or not kwargs.keys() <= _LAYERS_PASS or kwargs.get("device") is not None:
+    if not args or not kwargs.keys() <= _USUAL_OPTIONS or kwargs.get("device") is not None:
         return None
     sizes = args[0] if len(args) == 1 and isinstance(args[0], (tuple, list)) else args
     dtype = kwargs.get("dtype")
@@ -72,7 +72,7 @@ def _draw(
 
 
 def _fill(histories: StorageHistories, out: Tensor, value: object = 0) -> Tensor | None:
-    """Other values may overflow."""
+    """Only with 0 or 1. Other values may overflow, which the general path checks."""
     if not (isinstance(value, int | float) and value in (0, 1) and _is_usual(out)):
         return None
     histories.write(out, Constant(value))

@@ -21,7 +21,8 @@ def meta_tensors(model: nn.Module) -> list[ModelTensor]:
         )
     check_all_reachable(model, found)
     targets = [ModelTensor(tied) for tied in ties(filter(_needs_values, found))]
-    for target in {type(target.tensor): target for target in reversed(targets)}.values():
+    first_of_each_class = {type(target.tensor): target for target in reversed(targets)}
+    for target in first_of_each_class.values():
         tensor = target.tensor
         kind: Any = own_class(tensor)
         if is_lazy(tensor):
