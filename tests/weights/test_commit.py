@@ -84,18 +84,9 @@ def test_a_module_that_keeps_its_meta_tensor_undoes_the_commit():
     assert model_bytes(model) == model_bytes(materialized(Net))
 
 
-@pytest.mark.parametrize("option", [{"init": lambda model: None}, {"rules": {"bias": "zeros_"}}])
-def test_options_for_a_model_that_has_values(option):
+def test_an_init_for_a_model_that_has_values():
     with pytest.raises(ValueError, match="already has its values"):
-        shardinit.materialize(nn.Linear(2, 2), **option)
-
-
-def test_a_rule_warns_of_what_has_values():
-    model = shardinit.defer(Net)
-    model.head = nn.Linear(6, 11)
-    with pytest.warns(UserWarning, match=r"already have values: head\.bias"):
-        shardinit.materialize(model, seed=0, rules={"{**}.bias": "zeros_"})
-    assert not model.layers[1].bias.any()
+        shardinit.materialize(nn.Linear(2, 2), init=lambda model: None)
 
 
 def test_an_init_beside_a_whole_checkpoint_still_runs_and_warns(tmp_path):

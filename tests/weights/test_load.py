@@ -179,8 +179,6 @@ def test_a_load_that_fails_changes_nothing(path):
     for each in (model, fresh):
         shardinit.materialize(each, seed=0)
     assert model_bytes(model) == model_bytes(fresh)
-    with pytest.raises(ValueError, match="no deferred tensor"):
-        shardinit.load(model, path)
 
 
 class Scaled(nn.Linear):

@@ -17,7 +17,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import shardinit
 from shardinit import CheckpointError
-from tests.support.bits import bytes_of, model_bytes, same_bits
+from tests.support.bits import model_bytes, same_bits
 from tests.support.memory import MiB, peak_growth
 from tests.support.ranks import fake_rank, run_alone, run_ranks
 
@@ -129,16 +129,6 @@ def test_a_rule_takes_a_tensor_of_another_shape_from_the_checkpoint(load):
 def test_a_cast_that_changes_the_meaning_is_refused(load, changes):
     with pytest.raises(CheckpointError, match="a cast would change the meaning"):
         load(state(**changes))
-
-
-def test_a_tensor_that_has_values_keeps_them_with_a_warning(tmp_path):
-    save_file(state(), tmp_path / "model.safetensors")
-    model = shardinit.defer(Net)
-    model.score = nn.Linear(6, 2)
-    before = bytes_of(model.score.weight)
-    with pytest.warns(UserWarning, match="already have values.*score.weight"):
-        shardinit.materialize(model, checkpoint=tmp_path)
-    assert bytes_of(model.score.weight) == before
 
 
 def sharded():

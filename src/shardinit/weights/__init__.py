@@ -5,6 +5,7 @@ from shardinit.weights.allocation import check_device
 from shardinit.weights.export import export_weights
 from shardinit.weights.index_put import before_row_writes, index_put_
 from shardinit.weights.late_loading import plan_loading
+from shardinit.weights.live import live_tensors
 from shardinit.weights.loading import load
 from shardinit.weights.materializing import materialize
 from shardinit.weights.plan import Init, plan_sources

@@ -13,6 +13,7 @@ from shardinit.kernels import allocate, share_huge_pages
 from shardinit.layout import StridedRegion, local_tensors, rank_device
 from shardinit.model import ModelTensor
 from shardinit.stream import contiguous_strides
+from shardinit.weights.live import writable_alias
 from shardinit.weights.sources import Source
 
 _CPU = torch.device("cpu")
@@ -49,6 +50,9 @@ def allocate_all(
     on_cpu = set()
     for target, source in sources:
         tensor = target.tensor
+        if not is_meta(tensor):
+            allocations[target] = in_place(target)
+            continue
         if isinstance(tensor, DTensor):
             where = device or torch.device(tensor.device_mesh.device_type)
             allocations[target] = _sharded(target, tensor, where, shards.get(id(tensor)))
@@ -65,8 +69,17 @@ def allocate_all(
         where = _CPU if on_cpu.issuperset(group) else default
         for target, values in zip(group, _plain([t.tensor for t in group], where), strict=True):
             allocations[target] = Allocation(target, values, values.nbytes)
-    share_huge_pages(t for each in allocations.values() for t in local_tensors(each.values))
+    new = (each.values for each in allocations.values() if is_meta(each.target.tensor))
+    share_huge_pages(local for values in new for local in local_tensors(values))
     return allocations
+
+
+def in_place(target: ModelTensor) -> Allocation:
+    """The memory that a live tensor has."""
+    tensor = target.tensor
+    local = writable_alias(local_tensor(tensor) if isinstance(tensor, DTensor) else tensor)
+    values = placed_like(tensor, local) if isinstance(tensor, DTensor) else local
+    return Allocation(target, values, local.nbytes)
 
 
 def _model_device(parameters: Iterable[Tensor]) -> torch.device:

@@ -13,7 +13,7 @@ from shardinit.messages import listed
 from shardinit.model import ModelTensor, join, without_indices
 from shardinit.recipe import Copy, Recipe, View, Write, name_draws, reachable, saved_in
 from shardinit.recording import StorageHistories, recording
-from shardinit.weights.loading import Loading, record_load
+from shardinit.weights.load_plan import Loading, record_load
 
 _ADVICE = (
     "Load before you edit: call shardinit.load(model, checkpoint) on the model as it was saved, "
@@ -30,7 +30,9 @@ def plan_loading(
 ) -> Loading:
     """What `checkpoint` would give `targets`. The model is not changed."""
     views = {
-        t: (recipe_of(t.slots) or Recipe.lost(t.tensor, "not made by defer")).view for t in targets
+        t: (recipe_of(t.slots) or Recipe.lost(t.tensor, "not made by defer")).view
+        for t in targets
+        if t.tensor.is_meta
     }
     histories = StorageHistories(EarlierRecordings())
     with recording(histories):
@@ -41,9 +43,9 @@ def plan_loading(
     ]
     name_draws([(target.name, view) for target, view in loading.views.items()])
     _check_none_moved(model, loading)
-    missing = {t: views[t] for t in targets if t.is_persistent and t not in loading.views}
+    missing = {t: views[t] for t in views if t.is_persistent and t not in loading.views}
     if missing:
-        _check_none_derived(missing, {target: views[target] for target in loading.views})
+        _check_none_derived(missing, {t: views[t] for t in loading.views if t in views})
     return loading
 
 

@@ -1,44 +1,32 @@
-"""`load`: record the model's own `load_state_dict` on a checkpoint. No values are read."""
+"""`load`: saved values become the recipes of deferred tensors, and overwrite live ones."""
 
 import os
-import warnings
-from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from collections.abc import Iterable
+from typing import TypeVar
 
+import torch
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 
-from shardinit._torch import EXTRA_STATE_KEY, is_wrapper, no_modes, sole_inner
-from shardinit.adapters import ADAPTERS, Conversion
-from shardinit.checkpoint import Checkpoint, ExtraState, KeyMap, Saved, open_saved, renamed
-from shardinit.deferred import Attributes, defer
+from shardinit._torch import is_wrapper, no_modes, sole_inner
+from shardinit.checkpoint import KeyMap
+from shardinit.deferred import defer
 from shardinit.errors import CheckpointError
-from shardinit.messages import listed
-from shardinit.model import (
-    ModelTensor,
-    match_tensors,
-    named_modules,
-    persistent_tensors,
-    slots,
-    ties,
-)
-from shardinit.recipe import Copy, View, saved_in
-from shardinit.recording import current_recording, saved_tensor
-from shardinit.weights.mismatches import dtype_message, missing_message, shape_message
-from shardinit.weights.state_dicts import written_by_load
-from shardinit.weights.tied_copies import one_of_equals
+from shardinit.layout import Ranks, ranks_of
+from shardinit.model import ModelTensor, slots, ties
+from shardinit.recipe import MAX_SCRATCH_BYTES, Copy, Recipe, check_scratch, check_written
+from shardinit.recording import current_recording, is_recording
+from shardinit.weights.allocation import in_place
+from shardinit.weights.filling import fill_all
+from shardinit.weights.live import live_tensors, overwriting, reshard
+from shardinit.weights.load_plan import record_load
+from shardinit.weights.materializing import agree, materialize
+from shardinit.weights.plan import Plan
+from shardinit.weights.sources import Source
+from shardinit.weights.targets import check_not_emptied
+from shardinit.weights.wrappers import unwrap
 
 M = TypeVar("M", bound=nn.Module)
-
-
-@dataclass(frozen=True)
-class Loading:
-    """What loading a checkpoint does to a model."""
-
-    views: dict[ModelTensor, View] = field(default_factory=dict)  # the new values
-    attributes: Attributes = field(default_factory=list)  # set by hooks and by `set_extra_state`
-    names: Collection[str] = ()  # of the saved tensors, after `key_map` and the adapters
-    unused: tuple[str, ...] = ()  # keys that nothing reads
 
 
 def load(
@@ -47,24 +35,31 @@ def load(
     *,
     key_map: KeyMap | None = None,
     allow_missing: str | Iterable[str] = (),
+    process_group: ProcessGroup | None = None,
 ) -> M:
-    """Make the saved values the recipes of a deferred module. Only headers are read.
+    """Give a module the values of a checkpoint.
+
+    A deferred tensor takes them as its recipe, and only headers are read for it. A tensor that has
+    values is overwritten now and in place, so optimisers and FSDP2 keep their references. If such
+    a tensor is sharded, every rank of its mesh must call this, and each reads only its shard.
 
     It works inside or outside `defer`, before or after sharding, on a submodule, and several
     times. Later edits see the saved values. The model's `load_state_dict` hooks run.
 
     Args:
-        model: A deferred module. Tensors that already have values keep them, with a warning.
+        model: A module that is deferred, has values, or is partly each.
         checkpoint: A file, a folder or a hub name.
         key_map: Renames the checkpoint's keys: a mapping of prefixes, or a function.
-        allow_missing: Patterns of the tensors that keep their recipes if the checkpoint lacks them.
+        allow_missing: Patterns of the tensors that stay as they are if the checkpoint lacks them.
+        process_group: More ranks that must agree and fail together, such as other pipeline
+            stages. Inside `defer`, no ranks do.
 
     Returns:
         `model`.
 
     Raises:
-        CheckpointError: The checkpoint cannot be read, or does not fit. The model is unchanged.
-        ValueError: No tensor of `model` is deferred.
+        CheckpointError: The checkpoint cannot be read, or does not fit. The model is unchanged,
+            unless the fault comes while values are read: the error then names what was overwritten.
 
     Example:
         >>> from safetensors.torch import save_file
@@ -75,22 +70,70 @@ def load(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
-    if (histories := current_recording()) is None:
-        defer(lambda m: load(m, checkpoint, key_map=key_map, allow_missing=allow_missing), model)
-        return model
     with no_modes():
-        targets = [ModelTensor(t) for t in ties(slots(model)) if t[0].tensor.is_meta]
-    if not targets:
-        raise ValueError("model has no deferred tensor. Build it with shardinit.defer.")
+        reshard(model)
+        found = slots(model)
+        check_not_emptied(found)
+        is_live = not any(slot.tensor.is_meta for slot in found)
+        ranks = ranks_of((s.tensor for s in found if not s.tensor.is_meta), [process_group])
+    if is_recording():
+        ranks = Ranks()  # a collective would be recorded
+    elif is_live:
+        materialize(
+            model,
+            checkpoint=checkpoint,
+            key_map=key_map,
+            allow_missing=allow_missing,
+            process_group=process_group,
+        )
+        return model
+    with ranks.fail_together():
+        planned = defer(_load_recipes, model, checkpoint, key_map, allow_missing)
+    with torch.inference_mode(False), no_modes():
+        agree(planned, planned.digests(), ranks, process_group)
+        with overwriting(target for target, _ in planned.sources), ranks.fail_together():
+            plain = planned.plain()
+            fill_all(plain, {target: in_place(target) for target, _ in plain.sources}, False)
+    return model
+
+
+def _load_recipes(
+    model: nn.Module,
+    checkpoint: str | os.PathLike[str],
+    key_map: KeyMap | None,
+    allow_missing: str | Iterable[str],
+) -> Plan:
+    """Load the deferred tensors, and return the plan for the live ones. Call it while recording."""
+    histories = current_recording()
+    assert histories is not None
+    with no_modes():
+        deferred = [ModelTensor(tied) for tied in ties(slots(model)) if tied[0].tensor.is_meta]
+        live = live_tensors(model)
     loading = record_load(
-        model, targets, checkpoint, key_map, allow_missing, lambda t: histories.read(_plain(t))
+        model,
+        [*deferred, *live],
+        checkpoint,
+        key_map,
+        allow_missing,
+        lambda target: histories.read(_plain(target)),
     )
     with no_modes():
-        for target, view in loading.views.items():
-            histories.write(_plain(target), Copy(view))
+        recipes = {
+            t: Recipe(loading.views[t]).cast(t.tensor.dtype) for t in live if t in loading.views
+        }
+        check_written(((t.name, recipe) for t, recipe in recipes.items()), "Use shardinit.defer.")
+        for target, recipe in recipes.items():
+            check_scratch(target.name, recipe, MAX_SCRATCH_BYTES)
+        sources = [
+            (t, Source("checkpoint", r, None, MAX_SCRATCH_BYTES)) for t, r in recipes.items()
+        ]
+        unwrapped = {t: parts for t, source in sources if (parts := unwrap(t, source))}
+        writes = [(_plain(t), loading.views[t]) for t in deferred if t in loading.views]
+        for tensor, view in writes:
+            histories.write(tensor, Copy(view))
     for owner, name, value in loading.attributes:
         object.__setattr__(owner, name, value)
-    return model
+    return Plan(sources, None, loading.unused, [], unwrapped)
 
 
 def _plain(target: ModelTensor) -> Tensor:
@@ -100,97 +143,3 @@ def _plain(target: ModelTensor) -> Tensor:
         kind = type(target.tensor).__name__
         raise CheckpointError(f"{target.name} is a {kind}. Load before you convert the model.")
     return inner
-
-
-def record_load(
-    model: nn.Module,
-    targets: list[ModelTensor],
-    checkpoint: str | os.PathLike[str],
-    key_map: KeyMap | None,
-    allow_missing: str | Iterable[str],
-    values_of: Callable[[ModelTensor], View],
-) -> Loading:
-    """Find `targets` in `checkpoint`, or raise. Call it while recording. It changes no model."""
-    wanted = {name for target in targets if target.is_persistent for name in target.names}
-    allowed: set[str] = set()
-    for pattern in [allow_missing] if isinstance(allow_missing, str) else allow_missing:
-        allowed |= match_tensors(pattern, model, wanted, strict=False)
-    with no_modes():
-        opened, state = open_saved(checkpoint), persistent_tensors(model)
-        with_values = {name for name, tensor in state.items() if not tensor.is_meta}
-
-    found, never_saved = _state_dict(model, state, opened, key_map, wanted)
-    given = {name: value for name, value in found.items() if name in wanted or name not in state}
-    for target in targets:
-        copies = [given[name] for name in target.names if name in given]
-        if len(copies) > 1 and all(copy.shape == target.tensor.shape for copy in copies):
-            given |= dict.fromkeys(target.names, one_of_equals(copies, target.tensor.dtype))
-    try:
-        written, attributes = written_by_load(model, targets, given, values_of)
-    except RuntimeError as error:
-        message = shape_message({name: state[name] for name in state if name in wanted}, given)
-        raise CheckpointError(f"{checkpoint}: {message or error}") from error
-    views = {target: view for target, view in written.items() if view is not None}
-
-    used = {saved.key for view in views.values() for saved in saved_in(view)}
-    unused = tuple(key for key in opened.tensors if key not in used and not _is_extra(key))
-    # Whatever is allowed, a checkpoint that fits nothing is a mistake.
-    fits = bool(used) or not state.keys().isdisjoint(found)
-    missing = [
-        target.name
-        for target in targets
-        if target.is_persistent
-        and target not in written
-        and not (fits and allowed.intersection(target.names))
-        and not all(name in never_saved for name in target.names)
-    ]
-    if any(problems := [missing_message(missing, unused), dtype_message(views, unused)]):
-        raise CheckpointError(f"{checkpoint}: " + "\n".join(filter(None, problems)))
-    if kept := [name for name in found if name in with_values]:
-        message = f"These tensors already have values, so {checkpoint} is not loaded into them"
-        warnings.warn(f"{message}: {listed(kept)}.", stacklevel=2)
-    elif not targets and not attributes:
-        warnings.warn(
-            f"No tensor of the model waits for values, so nothing is loaded from {checkpoint}. "
-            "Pass it to the call that fills the model: the first materialize, or distribute.",
-            stacklevel=2,
-        )
-    return Loading(views, attributes, set(found), unused)
-
-
-def _state_dict(
-    model: nn.Module,
-    state: dict[str, Tensor],
-    opened: Checkpoint,
-    key_map: KeyMap | None,
-    wanted: set[str],
-) -> tuple[dict[str, Any], Collection[str]]:
-    """The checkpoint under the model's names, and the names that its library never saves."""
-    contents: dict[str, Saved | ExtraState] = {**opened.tensors, **opened.extra_state}
-    takers = {
-        name
-        for name, module in (named_modules(model) if opened.extra_state else ())
-        if type(module).set_extra_state is not nn.Module.set_extra_state
-    }
-    own: dict[str, Any] = {}
-    foreign = {}
-    for name, saved in renamed(contents, key_map, state).items():
-        if isinstance(saved, ExtraState):
-            if name.rpartition(".")[0] in takers:  # another's may not even be readable
-                with no_modes():
-                    own[name] = saved.read()
-        # Some conversions keep the name and the shape, and would scramble a model's own state dict.
-        elif _is_extra(name) or (
-            opened.is_state_dict and name in state and state[name].shape == saved.shape
-        ):
-            own[name] = saved_tensor(saved)
-        else:
-            foreign[name] = saved_tensor(saved)
-    conversion = Conversion(foreign)
-    for adapter in ADAPTERS:
-        conversion = adapter.from_saved(model, conversion, wanted - own.keys())
-    return {**conversion.tensors, **own}, conversion.never_saved
-
-
-def _is_extra(key: str) -> bool:
-    return key.rpartition(".")[2] == EXTRA_STATE_KEY

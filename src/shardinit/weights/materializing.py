@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import nn
@@ -13,14 +13,15 @@ from torch.distributed import ProcessGroup
 from shardinit.checkpoint import KeyMap, check_same_files
 from shardinit.collector import paused_collector
 from shardinit.errors import RecordingError
-from shardinit.layout import ranks_of
+from shardinit.layout import Ranks, ranks_of
 from shardinit.recipe import MAX_SCRATCH_BYTES, depends_on_device, saved_in
 from shardinit.recording import is_recording
 from shardinit.weights.agreement import check_agreement
 from shardinit.weights.allocation import allocate_all, check_device
 from shardinit.weights.committing import commit, unswappable
 from shardinit.weights.filling import fill_all
-from shardinit.weights.plan import Init, Rules, plan_sources
+from shardinit.weights.live import overwriting, reshard
+from shardinit.weights.plan import Init, Plan, Rules, plan_sources
 from shardinit.weights.report import Report, ReportEntry
 from shardinit.weights.unguarded import no_guard
 from shardinit.weights.wrappers import wrap
@@ -45,10 +46,12 @@ def materialize(
     """Allocate and fill this rank's part of every meta tensor. `Parameter` objects are kept.
 
     A tensor takes its values from the first of `rules` that matches it, else from `checkpoint`,
-    else from what `defer` or `init` recorded. Tensors that have values are left alone.
+    else from what `defer` or `init` recorded. Rules and the checkpoint also overwrite tensors that
+    have values, in place. Nothing else does.
 
     Every rank of the model's meshes, and of `process_group`, must call this. It makes a few small
-    all-reduces on each of their groups. If any rank fails, all raise, and no model is changed.
+    all-reduces on each of their groups. If any rank fails, all raise, and no model is changed,
+    unless the fault comes while tensors that had values are written: the error then names those.
 
     Args:
         model: A result of `defer`, or a model built on the meta device. It may be sharded.
@@ -93,6 +96,8 @@ def materialize(
     if is_recording():
         raise RecordingError("materialize cannot run inside defer. Call it on defer's result.")
     start = time.perf_counter()
+    if checkpoint is not None or rules:
+        reshard(model)
     parameters = list(model.parameters())
     ranks = ranks_of(itertools.chain(parameters, model.buffers()), [process_group])
     with contextlib.suppress(RuntimeError, TypeError):  # a bad device raises on all ranks, below
@@ -110,23 +115,16 @@ def materialize(
                 allow_missing=allow_missing,
                 max_scratch_bytes=max_scratch_bytes,
             )
-            sources = planned.sources if ranks.groups else ()
-            digests = {target.name: source.recipe.digest() for target, source in sources}
-        if ranks.groups:
-            order = [target.name for target, _ in sources if target.slots[0].kind == "parameter"]
-            check_agreement(
-                digests, planned.seed, ranks, same_tensors=process_group is None, order=order
-            )
-            saved = [t for _, source in sources for t in saved_in(source.recipe.view)]
-            if saved or process_group is not None:  # another stage may have some
-                check_same_files(saved, ranks)
-        with ranks.fail_together():
+            digests = planned.digests() if ranks.groups else {}
+        agree(planned, digests, ranks, process_group)
+        with overwriting(target for target, _ in planned.sources), ranks.fail_together():
             plain = planned.plain()
             allocations = allocate_all(model, parameters, plain.sources, chosen)
             fill_all(plain, allocations, progress)
             wrap(model, planned.unwrapped, allocations)
-            replaced = unswappable(allocations.values())
-        commit(model, allocations.values(), replaced, planned.attributes)
+            new = [each for each in allocations.values() if each.target.tensor.is_meta]
+            replaced = unswappable(new)
+        commit(model, new, replaced, planned.attributes)
     entries = tuple(
         ReportEntry(
             target.names,
@@ -141,3 +139,17 @@ def materialize(
         for target, source in planned.sources
     )
     return Report(entries, planned.unused, time.perf_counter() - start)
+
+
+def agree(
+    planned: Plan, digests: Mapping[str, bytes], ranks: Ranks, process_group: ProcessGroup | None
+) -> None:
+    """Raise on every rank unless all have planned one model, from one checkpoint."""
+    if not ranks.groups:
+        return
+    sources = planned.sources
+    order = [target.name for target, _ in sources if target.slots[0].kind == "parameter"]
+    check_agreement(digests, planned.seed, ranks, same_tensors=process_group is None, order=order)
+    saved = [t for _, source in sources for t in saved_in(source.recipe.view)]
+    if saved or process_group is not None:  # another stage may have some
+        check_same_files(saved, ranks)

@@ -20,7 +20,8 @@ from shardinit.model import ModelTensor
 from shardinit.recipe import MAX_SCRATCH_BYTES, Recipe, check_scratch, check_written
 from shardinit.stream import Key
 from shardinit.weights.late_loading import plan_loading
-from shardinit.weights.loading import Loading
+from shardinit.weights.live import live_tensors
+from shardinit.weights.load_plan import Loading
 from shardinit.weights.rules import Rules, apply_rules
 from shardinit.weights.sources import Source
 from shardinit.weights.targets import meta_tensors
@@ -45,6 +46,10 @@ class Plan:
     unused: tuple[str, ...]  # keys of the checkpoint
     attributes: Attributes  # plain values that `init` sets
     unwrapped: dict[ModelTensor, Unwrapped]
+
+    def digests(self) -> dict[str, bytes]:
+        """By name. They are equal on two ranks if the values will be."""
+        return {target.name: source.recipe.digest() for target, source in self.sources}
 
     def plain(self) -> "Plan":
         """With the inner tensors of each wrapper in its place."""
@@ -77,11 +82,13 @@ def plan_sources(
 
     check_ties(model)
     targets = meta_tensors(model)
-    if not targets and (init is not None or rules) and [*model.parameters(), *model.buffers()]:
+    if not targets and init is not None and [*model.parameters(), *model.buffers()]:
         raise ValueError(
-            f"The model already has its values, so {'rules' if rules else 'init'}= would do "
-            "nothing. Build it with shardinit.defer."
+            "The model already has its values, so init= would do nothing. Build it with "
+            "shardinit.defer, or pass rules=."
         )
+    if checkpoint is not None or rules:
+        targets += live_tensors(model)
     with contextlib.ExitStack() as patches:  # once, and not again for each tensor's recording
         for adapter in ADAPTERS if rules else ():
             patches.enter_context(adapter.while_recording())
@@ -92,7 +99,8 @@ def plan_sources(
         loading = plan_loading(model, rest, checkpoint, key_map, allow_missing)
     loaded = {t: Recipe(view).cast(t.tensor.dtype) for t, view in loading.views.items()}
     check_written(((t.name, recipe) for t, recipe in loaded.items()), "Use shardinit.defer.")
-    kind, recorded, attributes = _find_recipes(model, [t for t in rest if t not in loaded], init)
+    unfilled = [target for target in rest if target not in loaded and target.tensor.is_meta]
+    kind, recorded, attributes = _find_recipes(model, unfilled, init)
     if init is not None and loaded and not any(target.is_persistent for target in recorded):
         warnings.warn(
             f"{checkpoint} has every weight, so none gets its values from init=. To edit loaded "
@@ -106,7 +114,7 @@ def plan_sources(
     if drawn is not None and seed is None:
         raise ValueError(f"seed is required, since {drawn} is random. Pass the same on every rank.")
     sources = []
-    for target in targets:
+    for target in filter(recipes.__contains__, targets):  # the others keep their values
         check_scratch(target.name, recipe := recipes[target], max_scratch_bytes)
         is_loaded = target in loaded or recipe.view.traits.is_saved
         origin = "rule" if target in ruled else "checkpoint" if is_loaded else kind

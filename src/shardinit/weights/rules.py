@@ -1,6 +1,5 @@
-"""`rules=`: initialisers that take the place of some tensors' recipes."""
+"""`rules=`: initialisers that take the place of some tensors' recipes or values."""
 
-import warnings
 from collections.abc import Callable, Mapping
 
 from torch import Tensor, nn
@@ -9,9 +8,9 @@ from shardinit._torch import parameter_dict
 from shardinit.deferred import record_initialiser
 from shardinit.errors import ConfigError
 from shardinit.init import create_init_fn
-from shardinit.messages import listed
-from shardinit.model import ModelTensor, join, match_tensors, registered_slots
+from shardinit.model import ModelTensor, join, match_tensors
 from shardinit.recipe import Recipe
+from shardinit.weights.live import check_writable
 
 Rules = Mapping[str, str | Callable[[Tensor], object]]
 
@@ -22,16 +21,17 @@ def apply_rules(
     if not isinstance(rules, Mapping):
         raise TypeError(f"rules must map patterns to initialisers, not be {rules!r}.")
     names = dict.fromkeys(name for target in targets for name in target.names) if rules else {}
-    with_values = [s.name for s in registered_slots(model) if not s.tensor.is_meta] if rules else []
     recipes = {}
     for pattern, rule in rules.items():
         function = create_init_fn(rule) if isinstance(rule, str) else rule
         if not callable(function):
             raise TypeError(f"rules[{pattern!r}] must be a function or a string, not {rule!r}.")
         matched = match_tensors(pattern, model, names)
-        _check_takes_effect(pattern, model, targets, matched, with_values)
+        _check_takes_effect(pattern, targets, matched)
         for target in targets:
             if target not in recipes and not matched.isdisjoint(target.names):
+                if not target.tensor.is_meta:
+                    check_writable(target)
                 shape, dtype = target.tensor.shape, target.tensor.dtype
                 try:
                     recipes[target] = record_initialiser(function, shape, dtype, target.name)
@@ -41,16 +41,7 @@ def apply_rules(
     return recipes
 
 
-def _check_takes_effect(
-    pattern: str,
-    model: nn.Module,
-    targets: list[ModelTensor],
-    matched: set[str],
-    with_values: list[str],
-) -> None:
-    if with_values and (kept := match_tensors(pattern, model, with_values, strict=False)):
-        message = f"The rule {pattern!r} does not apply to tensors that already have values"
-        warnings.warn(f"{message}: {listed(sorted(kept))}.", stacklevel=2)
+def _check_takes_effect(pattern: str, targets: list[ModelTensor], matched: set[str]) -> None:
     for slot in (target.slots[0] for target in targets):
         if slot.kind != "attribute" or slot.name not in matched:
             continue

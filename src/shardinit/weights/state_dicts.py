@@ -70,7 +70,7 @@ def _into_placeholders(
 ) -> Written:
     before = {}
     with no_modes():
-        for tied in ties(slot for slot in registered_slots(model) if slot.tensor.is_meta):
+        for tied in ties(registered_slots(model)):
             placeholder = unwritten_like(histories, tied[0].tensor)
             for slot in tied:
                 slot.put(placeholder)

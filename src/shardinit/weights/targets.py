@@ -14,11 +14,7 @@ from shardinit.model import ModelTensor, Slot, slots, ties
 def meta_tensors(model: nn.Module) -> list[ModelTensor]:
     """Every meta tensor of `model`: parameters, then buffers, then plain attributes."""
     found = slots(model)
-    if emptied := [slot.name for slot in found if was_emptied(slot)]:
-        raise UninitializedError(
-            f"to_empty gave memory, and no values, to {', '.join(emptied)}. Leave to_empty out: "
-            "materialize allocates, and takes device=."
-        )
+    check_not_emptied(found)
     check_all_reachable(model, found)
     targets = [ModelTensor(tied) for tied in ties(filter(_needs_values, found))]
     first_of_each_class = {type(target.tensor): target for target in reversed(targets)}
@@ -40,6 +36,14 @@ def meta_tensors(model: nn.Module) -> list[ModelTensor]:
                 "defer with torchao, as in torchao.quantization.to_nf4."
             )
     return targets
+
+
+def check_not_emptied(found: list[Slot]) -> None:
+    if emptied := [slot.name for slot in found if was_emptied(slot)]:
+        raise UninitializedError(
+            f"to_empty gave memory, and no values, to {', '.join(emptied)}. Leave to_empty out: "
+            "materialize allocates, and takes device=."
+        )
 
 
 def _needs_values(slot: Slot) -> bool:

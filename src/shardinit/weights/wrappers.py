@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor
 from shardinit._torch import (
     WrapperSpec,
     fsdp_shards,
+    is_meta,
     is_wrapper,
     local_tensor,
     no_modes,
@@ -80,7 +81,7 @@ def wrap(
         tensor, local = target.tensor, parts.build(allocations)
         nbytes = sum(allocations.pop(inner).local_bytes for inner, _ in parts.sources())
         padded = None
-        if shard := shards.get(id(tensor)):
+        if is_meta(tensor) and (shard := shards.get(id(tensor))):
             local = local.cpu() if shard.is_offloaded else local
             padded = shard, local.view(-1)  # FSDP2 pads an uneven one by the class's own ops
         values = placed_like(tensor, local) if isinstance(tensor, DTensor) else local

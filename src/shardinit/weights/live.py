@@ -1,0 +1,85 @@
+"""Tensors that have values already. A checkpoint or a rule overwrites them where they lie."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from torch.nn.parameter import is_lazy
+
+from shardinit._torch import is_meta, is_strided, is_wrapper
+from shardinit.errors import RecordingError
+from shardinit.layout import StridedRegion, local_tensors
+from shardinit.messages import listed
+from shardinit.model import ModelTensor, registered_slots, ties
+from shardinit.recipe import Literal, Recipe, View, reachable
+
+
+def reshard(model: nn.Module) -> None:
+    """Put FSDP2's shards back into the slots, where a forward may have left gathered copies."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
+
+
+def live_tensors(model: nn.Module) -> list[ModelTensor]:
+    """Every parameter and buffer of `model` that has values."""
+    found = (slot for slot in registered_slots(model) if not is_meta(slot.tensor))
+    return [ModelTensor(tied) for tied in ties(found)]
+
+
+def check_writable(target: ModelTensor) -> None:
+    """Raise unless each element of a live tensor has a place of its own in memory."""
+    tensor = target.tensor
+    if is_lazy(tensor):
+        raise RecordingError(f"{target.name} is lazy, and has no shape. Call the model first.")
+    if not is_strided(tensor) or not (is_wrapper(tensor) or StridedRegion.of(tensor).is_nested):
+        raise RecordingError(
+            f"{target.name} is sparse, quantised or expanded, so it cannot be overwritten in "
+            "place. Make it a plain, contiguous tensor first, or leave its key out with "
+            f"key_map={{{target.name!r}: None}} and allow it to be missing."
+        )
+
+
+def present_values(target: ModelTensor) -> View:
+    """A live tensor as a load hook sees it. Nothing is copied: see `snapshot_if_read`."""
+    tensor = target.tensor
+    if is_lazy(tensor):
+        check_writable(target)
+    if is_wrapper(tensor) or not is_strided(tensor):
+        return Recipe.lost(tensor, f"reads {target.name}, whose values are not all here").view
+    return View.of(Literal(tensor.detach()), tuple(tensor.shape), tensor.dtype)
+
+
+def snapshot_if_read(present: Iterable[View], readers: Iterable[View]) -> None:
+    """Copy those `present_values` that `readers` depend on, since the fill overwrites them."""
+    if steps := {view.state.step for view in present}:
+        for step in steps.intersection(w.step for view in readers for w in reachable(view)):
+            if isinstance(step, Literal):
+                step.values.data = step.values.clone()
+
+
+def writable_alias(tensor: Tensor) -> Tensor:
+    """A plain tensor on the same memory, which takes writes also if `tensor` is for inference."""
+    alias = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+    return alias.set_(
+        tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
+    )
+
+
+@contextlib.contextmanager
+def overwriting(targets: Iterable[ModelTensor]) -> Iterator[None]:
+    """Tell autograd that the live ones among `targets` change, and name them in any error."""
+    live = [target for target in targets if not is_meta(target.tensor)]
+    for target in live:
+        torch.autograd.graph.increment_version([target.tensor, *local_tensors(target.tensor)])
+    try:
+        yield
+    except BaseException as error:
+        if live:
+            error.add_note(
+                "These tensors had values, and may now be overwritten in whole or in part: "
+                f"{listed(target.name for target in live)}. Load them again before you use them."
+            )
+        raise

@@ -1,0 +1,199 @@
+"""A checkpoint or a rule overwrites tensors that have values, in place."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from safetensors.torch import save_file
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+
+import shardinit
+from shardinit import CheckpointError, RecordingError
+from tests.support.bits import model_bytes, same_bits
+from tests.support.ranks import run_ranks
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Embedding(13, 5)
+        self.up = nn.Linear(5, 5)
+        self.norm = nn.BatchNorm1d(5)
+        self.head = nn.Linear(5, 13, bias=False)
+        self.head.weight = self.embed.weight
+        self.register_buffer("table", torch.arange(5.0), persistent=False)
+
+    def forward(self, tokens):
+        return self.head(self.norm(self.up(self.embed(tokens))))
+
+
+def trained():
+    torch.manual_seed(1)
+    model = Net()
+    model(torch.arange(4))
+    torch.manual_seed(2)
+    return model
+
+
+def write(path, model, **changes):
+    tensors = model.state_dict() | changes
+    save_file({key: t.clone() for key, t in tensors.items() if t is not None}, path)
+    return path
+
+
+@pytest.fixture
+def path(tmp_path):
+    return write(tmp_path / "model.safetensors", trained())
+
+
+def materialized():
+    shardinit.materialize(model := shardinit.defer(Net), seed=0)
+    return model
+
+
+def with_a_live_layer():
+    model = shardinit.defer(Net)
+    model.up, model.norm = nn.Linear(5, 5), nn.BatchNorm1d(5)
+    return model
+
+
+def for_inference():
+    with torch.inference_mode():
+        return Net()
+
+
+def transposed():
+    model = Net()
+    model.up.weight = nn.Parameter(torch.zeros(5, 5).t())
+    return model
+
+
+WAYS = {
+    "load": lambda model, path, **options: shardinit.load(model, path, **options),
+    "in defer": lambda model, path, **options: shardinit.defer(
+        shardinit.load, model, path, **options
+    ),
+    "materialize": lambda model, path, **options: shardinit.materialize(
+        model, checkpoint=path, **options
+    ),
+}
+each_way = pytest.mark.parametrize("load", WAYS.values(), ids=WAYS)
+
+
+def live_memory(model):
+    tensors = (*model.parameters(), *model.buffers())
+    return {id(t): t.data_ptr() for t in tensors if not t.is_meta}
+
+
+@each_way
+@pytest.mark.parametrize("build", [Net, materialized, with_a_live_layer, for_inference, transposed])
+def test_tensors_that_have_values_are_loaded_where_they_lie(load, build, path):
+    model = build()
+    memory = live_memory(model)
+    load(model, path)
+    shardinit.materialize(model)
+    assert model_bytes(model) == model_bytes(trained())
+    assert memory.items() <= live_memory(model).items()
+    assert model.head.weight is model.embed.weight
+
+
+@each_way
+@pytest.mark.parametrize("build", [Net, with_a_live_layer])
+def test_bad_headers_change_nothing(load, build, tmp_path):
+    model = build()
+    before = model_bytes(model.up)
+    for change, message in [(None, "no values for 1"), (torch.ones(3), "wrong shapes")]:
+        write(path := tmp_path / "bad.safetensors", trained(), **{"norm.bias": change})
+        with pytest.raises(CheckpointError, match=message):
+            load(model, path)
+        assert model_bytes(model.up) == before
+    with torch.no_grad():
+        model.norm.bias.fill_(3)
+    load(model, path, key_map={"norm.bias": None}, allow_missing="norm.bias")
+    assert model.norm.bias.eq(3).all()
+    assert model_bytes(model.up) == model_bytes(trained().up)
+
+
+@each_way
+def test_a_fault_in_the_values_names_what_was_overwritten(load, tmp_path):
+    path = write(tmp_path / "w.safetensors", trained(), **{"head.weight": torch.ones(13, 5)})
+    with pytest.raises(CheckpointError, match=r"(?s)ties.*overwritten.*embed\.weight, up\.weight"):
+        load(Net(), path)
+
+
+class Blending(nn.Linear):
+    def _load_from_state_dict(self, state, prefix, *rest):
+        state[prefix + "bias"] = state[prefix + "bias"] + self.weight[:, 0]
+        super()._load_from_state_dict(state, prefix, *rest)
+
+
+@each_way
+def test_a_hook_sees_the_values_from_before_the_load(load, tmp_path):
+    saved, model, expected = nn.Linear(3, 3), Blending(3, 3), Blending(3, 3)
+    nn.Linear.load_state_dict(plain := nn.Linear(3, 3), model.state_dict())
+    expected.weight = plain.weight
+    expected.load_state_dict(saved.state_dict())
+    load(model, write(tmp_path / "w.safetensors", saved))
+    assert model_bytes(model) == model_bytes(expected)
+
+
+def test_backward_notices_that_its_weights_were_overwritten(path):
+    loss = (model := Net())(torch.arange(4)).sum()
+    shardinit.load(model, path)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_an_expanded_tensor_is_refused(path):
+    model = Net()
+    model.norm.running_mean = torch.zeros(1).expand(5)
+    with pytest.raises(RecordingError, match=r"norm\.running_mean.*contiguous"):
+        shardinit.load(model, path)
+    model.norm.running_mean = model.norm.running_mean.contiguous()
+    assert model_bytes(shardinit.load(model, path)) == model_bytes(trained())
+
+
+@pytest.mark.parametrize("build", [Net, with_a_live_layer])
+def test_a_rule_gives_a_live_tensor_what_it_gives_a_deferred_one(build):
+    rules = {"up.weight": "nn.init.normal_"}
+    shardinit.materialize(expected := shardinit.defer(Net), seed=3, rules=rules)
+    model = build()
+    weight, bias = model.up.weight, model.up.bias.clone()
+    assert shardinit.materialize(model, seed=3, rules=rules)["up.weight"].source == "rule"
+    assert same_bits(weight, expected.up.weight)
+    assert same_bits(model.up.bias, bias)
+
+
+def train_load_and_train(path):
+    def step(model, optimizer):
+        optimizer.zero_grad()
+        model(torch.arange(4)).square().mean().backward()
+        optimizer.step()
+
+    model, expected = Net(), trained()
+    fully_shard(model.up)
+    fully_shard(model)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    step(model, optimizer)
+    with torch.no_grad():
+        model(torch.arange(4))  # which leaves the root gathered
+
+    with pytest.raises(CheckpointError, match="nowhere"):
+        shardinit.load(model, path.with_name("nowhere.safetensors") if dist.get_rank() else path)
+    shardinit.load(model, path)
+    assert model_bytes(model) == model_bytes(expected)
+    step(model, optimizer)
+    step(expected, torch.optim.SGD(expected.parameters(), lr=0.1))
+    torch.testing.assert_close(model.up.weight.full_tensor(), expected.up.weight)
+
+    mixed = with_a_live_layer()
+    for module in (mixed.up, mixed.norm, mixed):
+        fully_shard(module)
+    with pytest.raises(CheckpointError, match="nowhere"):
+        shardinit.load(mixed, path.with_name("nowhere.safetensors") if dist.get_rank() else path)
+    shardinit.materialize(shardinit.load(mixed, path))
+    assert model_bytes(mixed) == model_bytes(trained())
+
+
+def test_fsdp2_and_the_optimiser_go_on_with_the_loaded_shards(path):
+    run_ranks(2, train_load_and_train, path)
