@@ -242,7 +242,12 @@ def blocks(**plan):
 
 
 def test_a_pattern_may_match_nothing_so_long_as_one_does():
-    assert blocks(apply_modules=["mtp", "layers.{2-9}"], ignored_modules="tower") == ["layers.2"]
+    assert blocks(apply_modules=["mtp", "layers.{2-9}"]) == ["layers.2"]
+    assert blocks(apply_modules="layers.{*}", ignored_modules=["tower", "layers.{0-1}"]) == [
+        "layers.2"
+    ]
+    with pytest.raises(ConfigError, match=r"fsdp_plan.ignored_modules: 'tower' matches no module"):
+        blocks(apply_modules="head", ignored_modules="tower")
     with pytest.raises(ConfigError, match=r"fsdp_plan.apply_modules: 'layer.\{\*\}' matches no mo"):
         blocks(apply_modules=["mtp", "layer.{*}"])
     with pytest.raises(ConfigError, match=r"fsdp_plan.hook_modules: 'mtp' matches no module"):

@@ -54,8 +54,27 @@ class Model(nn.Module):
         return F.cross_entropy(self.head(self.tower(x.float())).flatten(0, 1), tokens.flatten())
 
 
-def _gradients(config):
-    model = shardinit.shard(shardinit.defer(Model), config | {"param_dtype": "bf16"})
+class MixedExperts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.decay = (nn.Parameter(torch.rand(2, 5, 5)) for _ in range(2))
+
+    def forward(self, x, index, weights):
+        assert (self.up.dtype, self.decay.dtype) == (torch.bfloat16, torch.float32)
+        return ((self.up[index].float() * self.decay[index].square()).sum(1) @ x[..., None])[..., 0]
+
+
+class MixedMoe(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.experts = MixedExperts()
+
+    def forward(self, tokens):
+        return self.experts(tokens / 31, tokens[:, :1] % 2, torch.ones(len(tokens), 1)).mean()
+
+
+def _gradients(config, build=Model):
+    model = shardinit.shard(shardinit.defer(build), config | {"param_dtype": "bf16"})
     shardinit.materialize(model, seed=0)
     model(batch(0, dist.get_rank(), 2)).backward()
     return {n: (whole(p.grad), p.placements) for n, p in model.named_parameters()}
@@ -64,10 +83,17 @@ def _gradients(config):
 def _on_two_ranks():
     ADAPTERS.append(Keeping())
     precision.MIN_UNIT_NUMEL = 200  # only the head is large
-    return {name: _gradients(config | {"reduce_dtype": "fp32"}) for name, config in CONFIGS.items()}
+    dense = {name: _gradients(own | {"reduce_dtype": "fp32"}) for name, own in CONFIGS.items()}
+    experts = _gradients({"moe_modules": "experts", "expert_parallel_size": 2}, MixedMoe)
+    return {"dense": dense, "experts": experts}
 
 
-def test_gradients_are_those_of_a_model_in_two_dtypes():
+@pytest.fixture(scope="module")
+def by_rank():
+    return run_ranks(2, _on_two_ranks)
+
+
+def test_gradients_are_those_of_a_model_in_two_dtypes(by_rank):
     model = shardinit.defer(Model)
     shardinit.materialize(model, seed=0)
     for module in (model.embed, *(layer.up for layer in model.layers)):
@@ -75,25 +101,22 @@ def test_gradients_are_those_of_a_model_in_two_dtypes():
     halves = [torch.autograd.grad(model(batch(0, r, 2)), model.parameters()) for r in range(2)]
     names = [name for name, _ in model.named_parameters()]
     expected = {n: (a.float() + b.float()) / 2 for n, a, b in zip(names, *halves, strict=True)}
-    for name, seen in run_ranks(2, _on_two_ranks)[0].items():
+    for name, seen in by_rank[0]["dense"].items():
         torch.testing.assert_close({n: grad for n, (grad, _) in seen.items()}, expected)
         assert seen["head.weight"][1] == seen["tower.0.weight"][1] == (Shard(0),)
         assert seen["layers.1.decay"][1] == (Replicate(),)
         assert seen["layers.1.gate.weight"][1] == (Shard(0) if name == "aligned" else Replicate(),)
 
 
-def test_split_experts_that_should_be_kept_give_a_warning():
-    class Greedy(Adapter):
-        def kept_in_float32(self, model, dtype):
-            return ["layers.0.experts.up"]
-
-    config = {"param_dtype": "bf16", "moe_modules": "Stacked", "expert_parallel_size": 2}
-    ADAPTERS.append(adapter := Greedy())
-    try:
-        with fake_rank(0, 2), pytest.warns(UserWarning, match=r"keeps layers\.0\.experts\.up in"):
-            shardinit.shard(models.Toy(models.Stacked), config)
-    finally:
-        ADAPTERS.remove(adapter)
+def test_split_experts_keep_their_float32_weights(by_rank):
+    model = shardinit.defer(MixedMoe)
+    shardinit.materialize(model, seed=0)
+    model.experts.up.data = model.experts.up.data.bfloat16()
+    halves = [torch.autograd.grad(model(batch(0, r, 2)), model.parameters()) for r in range(2)]
+    up, decay = ((a.float() + b.float()) / 2 for a, b in zip(*halves, strict=True))
+    seen = by_rank[0]["experts"]
+    torch.testing.assert_close(seen["experts.decay"][0], decay)
+    torch.testing.assert_close(seen["experts.up"][0], up, atol=0.01, rtol=0.02)
 
 
 def test_transformers_routers_stay_in_float32():

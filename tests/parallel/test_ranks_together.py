@@ -1,6 +1,5 @@
 """On real ranks: what differs between ranks is refused by all, or is trained as one process."""
 
-import warnings
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -8,7 +7,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
 import shardinit
@@ -18,8 +18,6 @@ from tests.parallel.models import Toy
 from tests.parallel.training import batch
 from tests.support.bits import whole
 from tests.support.ranks import fake_rank, run_ranks
-
-CAN_REDUCE_UNUSED = hasattr(FSDPModule, "set_reduce_scatter_unused_params")
 
 
 class Mixed(Toy, shardinit.FSDP2Mixin):
@@ -145,6 +143,24 @@ def _uneven_gradients(name, ranks):
     return {name: whole(parameter.grad) for name, parameter in model.named_parameters()}
 
 
+def _added_gradients(ranks):
+    """A layer is added to the user's own unit, and then ignored, as the error advises."""
+    torch.manual_seed(0)
+    model = Toy()
+    if dist.is_initialized():
+        fully_shard(model.side)
+    model.side.append(nn.Linear(8, 8))
+    if dist.is_initialized():
+        with pytest.raises(ValueError, match=r"not manage: side\.3\.weight.*ignored_modules"):
+            shardinit.shard(model)
+        shardinit.shard(model, {"ignored_modules": "side.3"})
+    for rank in ranks:
+        tokens = batch(0, rank, 2)
+        model.encode = lambda x, _: (model.side(x),)
+        (model(tokens) / len(ranks)).backward()
+    return {name: whole(parameter.grad) for name, parameter in model.named_parameters()}
+
+
 def _timeouts():
     """Of groups that we make for the world, and for a group of the user's."""
     config = {"moe_modules": "layers.{*}.experts", "expert_parallel_size": 2, "sharding_size": 1}
@@ -167,8 +183,8 @@ def _on_two_ranks():
     only_here = Toy()  # a frozen module that stays whole is the rank's own business
     only_here.extra = nn.Linear(either(2, 3), 2).requires_grad_(False)
     shardinit.shard(only_here, {"ignored_modules": "extra"})
-    names = UNEVEN if CAN_REDUCE_UNUSED else ["ignored"]
-    gradients = {name: _uneven_gradients(name, [dist.get_rank()]) for name in names}
+    gradients = {name: _uneven_gradients(name, [dist.get_rank()]) for name in UNEVEN}
+    gradients["added"] = _added_gradients([dist.get_rank()])
     return {"errors": errors, "gradients": gradients, "timeouts": _timeouts()}
 
 
@@ -187,20 +203,14 @@ def test_all_ranks_raise_and_name_what_differs(by_rank, name):
 
 @pytest.mark.parametrize("name", UNEVEN)
 def test_listed_experts_that_ranks_use_unevenly_get_the_gradients_of_one_process(by_rank, name):
-    if name != "ignored" and not CAN_REDUCE_UNUSED:
-        pytest.skip("needs torch 2.13")
     for results in by_rank:
         torch.testing.assert_close(results["gradients"][name], _uneven_gradients(name, [0, 1]))
 
 
-def test_a_torch_that_cannot_reduce_unused_experts_warns(monkeypatch):
-    monkeypatch.delattr(FSDPModule, "set_reduce_scatter_unused_params", raising=False)
-    with fake_rank(0, 2):
-        with pytest.warns(UserWarning, match=r"layers\.\{\*\}\.experts are wrong.*ignored_modules"):
-            shardinit.shard(Layered())
-        with warnings.catch_warnings(action="error"):
-            shardinit.shard(Layered(), UNEVEN["ignored"][1])
-            shardinit.shard(Toy(), {"sub_modules_to_wrap": []})
+def test_a_torch_whose_reductions_cannot_be_hooked_is_refused(monkeypatch):
+    monkeypatch.delattr(FSDPParamGroup, "finalize_backward")
+    with fake_rank(0, 2), pytest.raises(RuntimeError, match="only some ranks use"):
+        shardinit.shard(Layered())
 
 
 def test_new_groups_have_the_timeout_of_the_group_that_they_come_from(by_rank):
@@ -233,9 +243,14 @@ def test_a_late_module_may_be_sharded_itself_or_lie_outside():
         assert all(parameter.grad is not None for parameter in outer.parameters())
 
 
-def test_unmanaged_parameters_in_the_users_own_unit_give_a_warning():
-    with fake_rank(0, 2):
-        model = Toy()
-        fully_shard(model.side, ignored_params={model.side[0].bias})
-        with pytest.warns(UserWarning, match=r"does not manage: side\.0\.bias"):
-            shardinit.shard(model)
+def test_a_parameter_added_to_the_users_own_unit_is_refused_or_averaged(by_rank):
+    for results in by_rank:
+        torch.testing.assert_close(results["gradients"]["added"], _added_gradients([0, 1]))
+
+
+def test_the_mixin_refuses_steps_that_it_would_skip():
+    class Ported(Mixed):
+        def _post_fully_shard(self): ...
+
+    with fake_rank(0, 2), pytest.raises(TypeError, match="_post_fully_shard, which fully_shard"):
+        Ported().fully_shard()

@@ -16,7 +16,7 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from shardinit import ConfigError, ShardConfig, defer, shard
-from shardinit.parallel.blocks import repeated_blocks
+from shardinit.parallel import select
 from tests.parallel import models
 from tests.parallel.models import Block, Toy
 from tests.parallel.training import batch
@@ -143,7 +143,7 @@ def _tower(*children):
     ],
 )
 def test_repeated_blocks_are_found(build, expected):
-    assert repeated_blocks(build()) == expected
+    assert list(select(build(), ShardConfig()).blocks) == expected
 
 
 def test_placements():

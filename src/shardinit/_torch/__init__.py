@@ -42,6 +42,12 @@ from shardinit._torch.edit_guard import (
     with_subclass_functions,
 )
 from shardinit._torch.fsdp import FsdpShard, fsdp_shards
+from shardinit._torch.fsdp_backward import (
+    FsdpGroup,
+    can_hook_reductions,
+    gradient_hooks,
+    without_gradient_hooks,
+)
 from shardinit._torch.groups import inheriting_timeout, without_splitting
 from shardinit._torch.modes import (
     EagerDispatchMode,

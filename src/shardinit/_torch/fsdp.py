@@ -42,14 +42,17 @@ class FsdpShard:
             record.reset_sharded_param()
 
 
+def param_groups(state: Any) -> list[Any]:
+    several = getattr(state, "_fsdp_param_groups", None)  # torch 2.11 has one at most
+    return list(filter(None, [state._fsdp_param_group] if several is None else several))
+
+
 def fsdp_shards(model: nn.Module) -> dict[int, FsdpShard]:
     """By the id of each parameter that FSDP2 manages."""
     shards: dict[int, FsdpShard] = {}
     for module in model.modules():
         if isinstance(module, FSDPModule):
-            state: Any = module._get_fsdp_state()
-            several = getattr(state, "_fsdp_param_groups", None)  # torch 2.11 has one at most
-            for group in filter(None, [state._fsdp_param_group] if several is None else several):
+            for group in param_groups(module._get_fsdp_state()):
                 for record in group.fsdp_params:
                     owner = record._module_info
                     parameter = owner.module._parameters.get(owner.param_name)

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule
 
 from shardinit import init
 from shardinit._torch import parameter_dict, reset_method
@@ -24,6 +25,7 @@ from shardinit.parallel import (
     is_norm,
     prepare,
     select,
+    watch_units,
     wrap_units,
 )
 from shardinit.weights import materialize
@@ -103,10 +105,13 @@ class FSDP2Mixin:
         is_meta = any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers()))
         with calling_ranks(process_group, mesh).fail_together():
             _check_options(model, materialize_options, is_meta)
+            _check_steps(model)
             config = as_config(fsdp2_config_path, strict=strict)
         _, options = prepare(model, config, process_group, mesh, strict=strict)
         self.fsdp2_config, self.fsdp2_kwargs, self._fsdp2_strict = config, options, strict
+        plain = [module for module in model.modules() if not isinstance(module, FSDPModule)]
         self._fully_shard(options, config)
+        watch_units(model, [m for m in plain if isinstance(m, FSDPModule)], options["mesh"])
         if is_meta:
             try:
                 materialize(model, **materialize_options)
@@ -272,6 +277,16 @@ def _decline(model: nn.Module, *other_arguments: object) -> None:
             f"MindSpeed-MM's trainer shards this model by its fsdp_plan, and does not call "
             f"{' or '.join(own)} of {type(model).__name__}.",
             stacklevel=3,
+        )
+
+
+def _check_steps(model: nn.Module) -> None:
+    """Refuse overrides of steps that MindSpeed-MM's mixin would call, and ours would skip."""
+    steps = ("_pre_fully_shard", "_init_ep_model", "_post_fully_shard")
+    if found := [name for name in steps if hasattr(type(model), name)]:
+        raise TypeError(
+            f"{type(model).__name__} defines {' and '.join(found)}, which fully_shard never calls. "
+            "Move that code into _fully_shard or post_meta_init, or remove it."
         )
 
 

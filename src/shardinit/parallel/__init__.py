@@ -6,4 +6,4 @@ from shardinit.parallel.config import ConfigLike, ShardConfig, as_config
 from shardinit.parallel.mesh import calling_ranks
 from shardinit.parallel.selection import select
 from shardinit.parallel.sharding import prepare, shard
-from shardinit.parallel.units import wrap_units
+from shardinit.parallel.units import watch_units, wrap_units

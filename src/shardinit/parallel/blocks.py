@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 from torch import nn
 
@@ -31,18 +31,15 @@ def is_listed_expert(name: str) -> bool:
 
 
 def is_norm_or_router(name: str, module: nn.Module) -> bool:
-    if not has_forward(module) or is_listed_expert(name):
+    if not has_forward(module):
         return False
     if _ROUTER.search(type(module).__name__) or name.rpartition(".")[2] in _ROUTER_NAMES:
-        return _has_parameters(module)
-    return is_norm(module) and _has_parameters(module, recurse=False)
+        return has_parameters(module)
+    return is_norm(module) and has_parameters(module, recurse=False)
 
 
-def repeated_blocks(model: nn.Module) -> list[str]:
-    """The names of the outermost repeated blocks.
-
-    Experts are left alone, since not every rank calls them. So are all lists inside a block.
-    """
+def repeated_blocks(model: nn.Module, optional: Container[str]) -> list[str]:
+    """The names of the outermost repeated blocks, but for those that are or lie in `optional`."""
     modules = dict(named_modules(model))
     children: dict[str, list[str]] = {name: [] for name in modules}
     for name in filter(None, modules):
@@ -52,9 +49,10 @@ def repeated_blocks(model: nn.Module) -> list[str]:
         parts = {part: modules[join(name, part)] for part in children[name]}
         blocks = _blocks_among(modules[name], parts)
         for part in parts:
-            yield from [join(name, part)] if part in blocks else search(join(name, part))
+            if (child := join(name, part)) not in optional:
+                yield from [child] if part in blocks else search(child)
 
-    return [name for name in search("") if not is_listed_expert(name)]
+    return list(search(""))
 
 
 def _blocks_among(container: nn.Module, parts: dict[str, nn.Module]) -> set[str]:
@@ -73,10 +71,13 @@ def _blocks_among(container: nn.Module, parts: dict[str, nn.Module]) -> set[str]
 
 
 def _can_be_block(module: nn.Module) -> bool:
-    # The weights of embeddings and norms are often read without a call.
-    is_read = isinstance(module, nn.Embedding) or (is_norm(module) and not child_dict(module))
-    return has_forward(module) and _has_parameters(module) and not is_read
+    return has_forward(module) and has_parameters(module) and not is_read_without_call(module)
 
 
-def _has_parameters(module: nn.Module, recurse: bool = True) -> bool:
+def is_read_without_call(module: nn.Module) -> bool:
+    """Whether this is an embedding or a norm, whose weights a model often reads itself."""
+    return isinstance(module, nn.Embedding) or (is_norm(module) and not child_dict(module))
+
+
+def has_parameters(module: nn.Module, recurse: bool = True) -> bool:
     return next(module.parameters(recurse), None) is not None

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +22,7 @@ from shardinit.parallel.dispatch import can_dispatch, dispatch, local_columns
 from shardinit.parallel.forwards import Forward, Location, depending_on, reading, wrap_forward
 from shardinit.parallel.nested_keys import ExpertPlan
 from shardinit.parallel.owners import Slots, set_parameter
+from shardinit.parallel.precision import uncast
 from shardinit.parallel.selection import Modules
 from shardinit.parallel.stacked import even_placement
 
@@ -37,6 +38,7 @@ class _Experts:
     count: int | None
     mesh: DeviceMesh  # the one axis that splits the experts
     plan: ExpertPlan
+    casts: Mapping[Location, torch.dtype]  # left to us, since FSDP2 would cast all weights alike
 
 
 def expert_slots(module: nn.Module) -> Slots:
@@ -73,6 +75,7 @@ def shard_experts(
     meshes: tuple[DeviceMesh, DeviceMesh],
     options: Mapping[str, Any],
     plan: ExpertPlan,
+    in_float32: Collection[Tensor],
 ) -> None:
     """Split the experts over the first of `meshes`, and apply FSDP2 over the second."""
     split, rest = meshes
@@ -83,10 +86,15 @@ def shard_experts(
     interleaved = frozenset(
         location for a in adapters.values() for p in a.interleaved for location in where[p]
     )
+    casts: dict[Location, torch.dtype] = {}
+    if any(parameter in in_float32 for parameter in slots):
+        others = (p for p in slots if p not in in_float32 and p.is_floating_point())
+        casts = {place: options["mp_policy"].param_dtype for p in others for place in where[p]}
+        options = uncast(options)
     for parameter, held in slots.items():
         set_parameter(held, _split(parameter, split))
     attributes = tuple((adapter, how.attributes) for adapter, how in adapters.items())
-    experts = _Experts(inner, flat, interleaved, attributes, count, split, plan)
+    experts = _Experts(inner, flat, interleaved, attributes, count, split, plan, casts)
     wrap_forward(inner, _with_tokens_exchanged, experts)
     wrap_forward(module, _with_local_weights, experts)
     placement = functools.partial(even_placement, ranks=rest.shape[-1])
@@ -173,7 +181,9 @@ def _with_local_weights(experts: _Experts, forward: Forward, /, *args: Any, **kw
             assert experts.count is not None
             weights[location] = local_columns(weights[location], experts.count, group)
     link, *views = _scale(1 / group.size(), *weights.values())
-    with reading(dict(zip(weights, views, strict=True))), contextlib.ExitStack() as stack:
+    weights = dict(zip(weights, views, strict=True))
+    weights |= {location: weights[location].to(dtype) for location, dtype in experts.casts.items()}
+    with reading(weights), contextlib.ExitStack() as stack:
         for adapter, values in experts.adapters:
             stack.enter_context(_attributes(adapter, values))
         output = forward(*args, **kwargs)
@@ -221,7 +231,7 @@ def _attributes(module: nn.Module, values: Mapping[str, object]) -> Iterator[Non
 
 
 class _Scale(torch.autograd.Function):
-    """A link and the weights, whose gradients are scaled; zeros for weights that were not used.
+    """A link and the weights, whose gradients are scaled.
 
     An expert's gradient already sums the batches of its whole group, and FSDP2 averages only
     over the other axes. FSDP2's own divide factor is wrong on an axis of one rank.
@@ -229,6 +239,7 @@ class _Scale(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, factor: float, *weights: Tensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
         ctx.factor = factor
         views = [weight.detach() for weight in weights]
         frozen = (
@@ -238,9 +249,8 @@ class _Scale(torch.autograd.Function):
         return torch.empty(0, device=weights[0].device), *views
 
     @staticmethod
-    def backward(ctx: Any, _: Tensor, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        pairs = zip(grads, ctx.needs_input_grad[1:], strict=True)
-        return None, *(grad * ctx.factor if needed else None for grad, needed in pairs)
+    def backward(ctx: Any, _: None, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None, *(None if grad is None else grad * ctx.factor for grad in grads)
 
 
 _scale: Forward = _Scale.apply

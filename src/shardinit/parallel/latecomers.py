@@ -4,11 +4,11 @@ FSDP2 does not know them, so nothing averages their gradients, and each rank tra
 """
 
 import functools
-import warnings
 import weakref
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
@@ -25,9 +25,9 @@ _ADVICE = (
 )
 
 
-def guard(model: nn.Module, units: Iterable[nn.Module]) -> None:
+def guard(model: nn.Module) -> None:
     """Make each unit look for new parameters in every forward that has gradients."""
-    fresh = [unit for unit in units if unit not in _KNOWN]
+    fresh = [m for m in model.modules() if isinstance(m, FSDPModule) and m not in _KNOWN]
     for module in model.modules():
         _KNOWN.setdefault(module, frozenset(parameter_dict(module)))
     for unit in fresh:
@@ -35,26 +35,27 @@ def guard(model: nn.Module, units: Iterable[nn.Module]) -> None:
 
 
 def check_units(model: nn.Module, ignored: Collection[str] = ()) -> None:
-    """Raise if a unit that `shard` made has new parameters. Of a user's own unit, only warn."""
+    """Raise if a unit has trainable parameters whose gradients nothing would average."""
     units = {name: m for name, m in named_modules(model) if isinstance(m, FSDPModule)}
-    if not units:
+    if not units or dist.get_world_size() == 1:
         return
     ours = {name for name, unit in units.items() if unit in _KNOWN}
-    loose = [slot for slot in _loose(model) if is_under(slot.module_name, units)]
+    loose = [slot for slot in unmanaged_slots(model) if is_under(slot.module_name, units)]
     if late := [slot.name for slot in loose if is_under(slot.module_name, ours)]:
         raise ValueError(
             f"Trainable parameters were added to modules that are already sharded: "
             f"{listed(late)}. {_ADVICE}"
         )
     if left := [slot.name for slot in loose if not is_under(slot.module_name, ignored)]:
-        warnings.warn(
+        raise ValueError(
             "Modules that are already sharded hold trainable parameters that FSDP2 does not "
-            f"manage: {listed(left)}. {_ADVICE}",
-            stacklevel=4,
+            f"manage: {listed(left)}. Nothing averages their gradients, so the ranks would drift "
+            "apart. Add them before fully_shard, freeze them, or list their modules in "
+            "ignored_modules, which keeps them whole and averages their gradients."
         )
 
 
-def _loose(model: nn.Module) -> list[Slot]:
+def unmanaged_slots(model: nn.Module) -> list[Slot]:
     """Plain trainable parameters that are new to us, and that neither FSDP2 nor DDP manages."""
     managed = fsdp_shards(model)
     in_ddp = {

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from shardinit.adapters import ADAPTERS
 from shardinit.model import named_modules
-from shardinit.parallel.blocks import is_listed_expert
+from shardinit.parallel.optional import optional_modules
 from shardinit.parallel.owners import Slots
 from shardinit.parallel.selection import Modules, Selection, is_under
 
@@ -39,9 +39,10 @@ def float32_units(
     if not kept:
         return {}
     chosen = {*selection.blocks.values(), *selection.aligned.values()}
+    optional = optional_modules(model)
     units: Modules = {}
     for name, module in named_modules(model):
-        is_large = _is_large_layer(module) and not is_listed_expert(name)
+        is_large = _is_large_layer(module) and not is_under(name, optional)
         is_wanted = module in chosen or (is_large and not is_under(name, units))
         if name and is_wanted and not is_under(name, closed) and _has_only(name, module, kept):
             units.setdefault(name, module)

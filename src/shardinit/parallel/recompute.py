@@ -1,5 +1,6 @@
 """Activation checkpointing in place, so that parameter names and module classes stay."""
 
+import copy
 import dataclasses
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from shardinit._torch import flatten
+from shardinit._torch import flatten, uncompiled, version
 from shardinit.adapters import ADAPTERS
 from shardinit.parallel.forwards import Forward, needs_grad, wrap_forward
 
@@ -21,15 +22,16 @@ def _forward(
     module: nn.Module, use_reentrant: bool, forward: Forward, /, *args: Any, **kwargs: Any
 ) -> Any:
     values = [*args, *kwargs.values()]
-    if not torch.is_grad_enabled() or (any(map(_is_cache, values)) and not module.training):
+    has_cache = any(map(_is_cache, values))
+    if not torch.is_grad_enabled() or (has_cache and not module.training):
         return forward(*args, **kwargs)
-    # The second run would add to a key-value cache again.
-    values = [None if _is_cache(value) else value for value in values]
     count, keywords = len(args), list(kwargs)
 
     def run(*values: Any) -> Any:
         return forward(*values[:count], **dict(zip(keywords, values[count:], strict=True)))
 
+    if has_cache:
+        return _with_caches(module, run, values)
     if use_reentrant:
         return _reentrant(module, run, values)
     return checkpoint(run, *values, use_reentrant=False)
@@ -37,6 +39,48 @@ def _forward(
 
 def _is_cache(value: object) -> bool:
     return any(adapter.is_cache(value) for adapter in ADAPTERS)
+
+
+@uncompiled
+def _with_caches(module: nn.Module, run: Forward, values: list[Any]) -> Any:
+    """The first run adds to the key-value caches. Later ones get copies of them as they were.
+
+    Never reentrant, since that form would not follow gradients into a cache, or out of it.
+    """
+    shared: list[Tensor] = []
+    before = {i: _snapshot(value, shared) for i, value in enumerate(values) if _is_cache(value)}
+    versions, unused = list(map(version, shared)), {i: values[i] for i in before}
+
+    def run_with_caches(*inputs: Any) -> Any:
+        caches = dict(unused) or {i: _snapshot(cache, []) for i, cache in before.items()}
+        unused.clear()
+        return run(*(caches.get(i, value) for i, value in enumerate(inputs)))
+
+    inputs = (None if i in before else value for i, value in enumerate(values))
+    output = checkpoint(run_with_caches, *inputs, use_reentrant=False)
+    if versions != list(map(version, shared)):
+        raise ValueError(
+            f"{type(module).__name__} overwrites tensors of its cache, so it cannot be computed "
+            "again. Pass no cache and use_cache=False, or take it out of recompute_modules."
+        )
+    return output
+
+
+def _snapshot(value: Any, shared: list[Tensor]) -> Any:
+    """A copy of a cache's objects and counters. Its other tensors stay, and go into `shared`."""
+    if isinstance(value, Tensor):
+        if value.numel() == 1:
+            return value.clone()
+        shared.append(value)
+    elif type(value) in (list, tuple):
+        return type(value)(_snapshot(item, shared) for item in value)
+    elif isinstance(value, dict):
+        value = copy.copy(value)
+        value.update({key: _snapshot(item, shared) for key, item in value.items()})
+    elif hasattr(value, "__dict__") and not callable(value):
+        value = copy.copy(value)
+        vars(value).update(_snapshot(vars(value), shared))
+    return value
 
 
 def _reentrant(module: nn.Module, run: Forward, values: list[Any]) -> Any:

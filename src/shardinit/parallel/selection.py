@@ -11,6 +11,7 @@ from shardinit.model import MAX_INDEX, join, match_modules, named_modules, paren
 from shardinit.parallel.blocks import has_forward, is_norm_or_router, repeated_blocks
 from shardinit.parallel.config import ShardConfig, job_of, located, refuse
 from shardinit.parallel.nested_keys import Job
+from shardinit.parallel.optional import optional_modules
 
 Modules = dict[str, nn.Module]  # by canonical name, in the model's order
 
@@ -46,7 +47,9 @@ def select(
     experts = {name: module for name, module in experts.items() if not is_under(name, ignored)}
     closed = {*ignored, *sharded, *(experts if config.expert_parallel_size > 1 else ())}
 
-    wanted = set(repeated_blocks(model) if config.sub_modules_to_wrap is None else listed)
+    is_default = config.sub_modules_to_wrap is None
+    optional = optional_modules(model) if is_default or config.align_fsdp_param_groups else set()
+    wanted = set(repeated_blocks(model, optional) if is_default else listed)
     wanted = {_gatherer(name, hooks) for name in wanted} - {""}
     blocks = {n: m for n, m in outermost.items() if n in wanted and not is_under(n, closed)}
     if job := job_of(config):
@@ -54,6 +57,7 @@ def select(
         _warn_of_dispatcher(job, config, experts)
     aligned: Modules = {}
     if config.align_fsdp_param_groups:
+        closed |= optional - {around for name in blocks for around in (name, *parents(name))}
         for name, module in dict(named_modules(model)).items():
             is_open = name not in blocks and not is_under(name, closed)
             if is_open and is_under(name, blocks) and is_norm_or_router(name, module):
@@ -93,7 +97,7 @@ def _match(
             problems += [located(config, key, m, pattern) for m in _never_called(matched)[:1]]
         found = {module: name for name, module in matched.items()} | found
     # One job file serves models that lack some of its parts.
-    if not (is_nested and (found or key == "ignored_modules")):
+    if not (is_nested and found):
         for miss in misses:
             on_miss(miss)
     if not found:

@@ -28,18 +28,18 @@ from shardinit._torch import (
 from shardinit.adapters import ADAPTERS
 from shardinit.collector import paused_collector
 from shardinit.layout import Ranks
-from shardinit.messages import listed
 from shardinit.model import named_modules, parameter_slots
 from shardinit.parallel.adapted import with_adapters
 from shardinit.parallel.agreement import check_agreement
 from shardinit.parallel.config import ConfigLike, ShardConfig, as_config, expert_plan, settings
 from shardinit.parallel.experts import check_experts, expert_slots, shard_experts
-from shardinit.parallel.latecomers import check_units
+from shardinit.parallel.latecomers import check_units, guard, unmanaged_slots
 from shardinit.parallel.mesh import DataRanks, calling_ranks
 from shardinit.parallel.owners import Slots, owner, units_above
 from shardinit.parallel.precision import float32_units, kept_in_float32, uncast
 from shardinit.parallel.replicas import replicate, unshardable
 from shardinit.parallel.selection import Modules, Selection, is_under, select
+from shardinit.parallel.uneven import allow_unused_parameters, check_torch
 from shardinit.parallel.units import inner_options, wrap_units
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -90,7 +90,7 @@ def shard(
         ValueError: If `model` is already sharded, is in DDP or is a container with no forward,
             if parameters were added to a part that is sharded, if both `process_group` and `mesh`
             are given, or if this rank is not in the one given.
-        RuntimeError: If there is no process group yet.
+        RuntimeError: If there is no process group yet, or this torch is not supported.
 
     Example:
         On every rank, after `init_process_group`:
@@ -140,6 +140,7 @@ def prepare(
         check_units(model, selection.ignored)
         ranks = DataRanks.of(model, process_group, mesh)
         ranks.check(config)
+        check_torch()
         with no_subclass_functions():
             parts = _divide(model, selection, config)
     with no_subclass_functions():
@@ -158,9 +159,12 @@ def prepare(
             )
         for module in parts.experts.values():
             assert expert_meshes is not None
-            shard_experts(module, expert_meshes, inner_options(options), expert_plan(config))
+            plan = expert_plan(config)
+            shard_experts(module, expert_meshes, inner_options(options), plan, parts.in_float32)
         for module in reversed(parts.float32_units.values()):  # children first
             fully_shard(module, **uncast(inner_options(options)))
+        units = [*parts.experts.values(), *parts.float32_units.values()]
+        allow_unused_parameters(model, units, options["mesh"])
     return selection, options
 
 
@@ -177,7 +181,7 @@ def _shard_by_library(model: nn.Module, config: object, everyone: Ranks) -> None
         for group in everyone.groups:
             patches.enter_context(inheriting_timeout(group))
         if any(adapter.shard(model, config) for adapter in ADAPTERS):
-            return
+            return guard(model)
     raise TypeError(
         "config is a path, a mapping, a ShardConfig or transformers' DistributedConfig, "
         f"not {kind}."
@@ -205,17 +209,16 @@ def _divide(model: nn.Module, selection: Selection, config: ShardConfig) -> _Par
         experts = with_adapters(model, selection.experts, config)
         check_experts(experts, slots, config)
     done = {name for name, module in named_modules(model) if isinstance(module, FSDPModule)}
-    fresh = {p: held for p, held in slots.items() if not is_under(held[0].module_name, done)}
+    loose = {slot.tensor for slot in unmanaged_slots(model)} if done else set()
+    fresh = {
+        p: held
+        for p, held in slots.items()
+        if p in loose or not is_under(held[0].module_name, done)
+    }
     split = {parameter for module in experts.values() for parameter in expert_slots(module)}
     closed = {*selection.ignored, *experts}
 
     in_float32 = kept_in_float32(model, fresh, config.param_dtype)
-    if cast := sorted(slots[parameter][0].name for parameter in in_float32 & split):
-        warnings.warn(
-            f"The model keeps {listed(cast)} in float32, but experts that are split over ranks "
-            "are cast to param_dtype. Leave it unset, or set expert_parallel_size to 1.",
-            stacklevel=4,
-        )
     kept = {parameter: slots[parameter] for parameter in in_float32}
     own_units = float32_units(model, kept, selection, {*closed, *done})
 

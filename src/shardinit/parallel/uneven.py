@@ -1,60 +1,191 @@
-"""Lists of modules, such as experts, of which each rank may call different ones.
+"""Ranks that use different parts of a model in one step, such as task heads or experts.
 
-FSDP2 reduces only the gradients that a rank has. It would add one rank's gradient of one expert to
-another rank's of another, or hang, unless it is told to send zeros for the rest.
+Inside a unit that is allowed. FSDP2 reduces only the gradients that a rank has, so it would add one
+rank's gradient of one head to another rank's of another. So each rank sends zeros for what it did
+not use, and at the end of backward the gradients that no rank had become `None` again.
+
+Calling different units is not allowed: FSDP2 would gather half of each. The ranks compare a digest
+of their calls, and raise.
 """
 
-import warnings
-from collections.abc import Collection
-from typing import Any
+import functools
+import weakref
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
+from torch.distributed.device_mesh import DeviceMesh
 
-from shardinit._torch import child_dict, parameter_dict
-from shardinit.messages import listed
-from shardinit.model import join, named_modules, parents, without_indices
-from shardinit.parallel.blocks import is_listed_expert
-from shardinit.parallel.selection import Modules
+from shardinit._torch import (
+    FsdpGroup,
+    assert_async,
+    can_hook_reductions,
+    gradient_hooks,
+    uncompiled,
+    without_gradient_hooks,
+)
+from shardinit.model import named_modules
 
-_LISTS = nn.ModuleList | nn.ModuleDict | nn.ParameterList | nn.ParameterDict
+_DIFFERENT_UNITS = (  # CUDA prints at most 255 characters
+    "The ranks called different FSDP2 units, or in another order, so their weights or gradients "
+    "were mixed up. In sub_modules_to_wrap, list only modules that every rank calls, or put the "
+    "others in ignored_modules."
+)
 
 
-def reduce_unused(
-    model: nn.Module, units: Collection[nn.Module], experts: Modules, whole: set[Tensor]
-) -> None:
-    """Make each of `units` that holds a list, or one of `experts`, reduce all its gradients."""
-    can_reduce = hasattr(FSDPModule, "set_reduce_scatter_unused_params")  # from torch 2.13
-    sharded = {name: m for name, m in named_modules(model) if isinstance(m, FSDPModule)}
-    at_risk = []
-    for name, module in named_modules(model):
-        if not (isinstance(module, _LISTS) or name in experts) or _entries(module, whole) < 2:
-            continue
-        unit: Any = next(sharded[n] for n in (name, *parents(name)) if n in sharded)
-        if unit not in units:
-            continue
-        if can_reduce:
-            unit.set_reduce_scatter_unused_params(True, recurse=False)
-        elif is_listed_expert(join(name, "0")) and isinstance(module, _LISTS):
-            at_risk.append(without_indices(name))
-    if at_risk:
-        warnings.warn(
-            f"On torch {torch.__version__}, the gradients of {listed(dict.fromkeys(at_risk))} are "
-            "wrong unless all ranks call the same experts in each step. Use torch 2.13 or newer, "
-            "or list them in ignored_modules.",
-            stacklevel=4,
+@dataclass(eq=False)
+class _Calls:
+    """The units of one model that made collectives, as a digest of their names in order."""
+
+    mesh: DeviceMesh  # all the data-parallel ranks
+    digest: int = 0
+
+    def add(self, name: str) -> None:
+        self.digest = zlib.crc32(f"{name} ".encode(), self.digest)
+
+    def compare(self, groups: Sequence[dist.ProcessGroup], flags: Sequence[bool] = ()) -> Tensor:
+        """Raise if the ranks' digests differ, and return for each flag whether any rank set it.
+
+        One small all-reduce for each group. The host does not wait for it.
+        """
+        digest, self.digest = self.digest, 0
+        values = torch.ones(2 + len(flags), dtype=torch.int32, device=self.mesh.device_type)
+        values[0].fill_(digest // 2)
+        values[1].fill_(-(digest // 2))
+        if not all(flags):
+            values[2:].copy_(torch.tensor(flags, dtype=torch.int32, device="cpu"), True)
+        for group in groups:
+            dist.all_reduce(values, dist.ReduceOp.MAX, group)
+        assert_async(values[0] == -values[1], _DIFFERENT_UNITS)
+        return values[2:]
+
+
+@dataclass(eq=False)
+class _Usage:
+    """What this rank did with the parameters of one group, by index, since it was last synced."""
+
+    name: str
+    calls: _Calls
+    used: set[int] = field(default_factory=set)
+    zeroed: set[int] = field(default_factory=set)  # had no gradient until this rank sent zeros
+    unhooked: set[int] = field(default_factory=set)  # reduced without calling the user's hooks
+    is_pending: bool = False  # some rank may hold gradients that are not fully reduced
+
+
+# By model, whose experts are sharded before its other units.
+_REDUCTIONS: weakref.WeakKeyDictionary[nn.Module, _Calls] = weakref.WeakKeyDictionary()
+
+
+def check_torch() -> None:
+    if not can_hook_reductions():
+        raise RuntimeError(
+            f"On torch {torch.__version__}, shard cannot average the gradients of parameters that "
+            "only some ranks use. Install a torch from 2.11 to 2.16."
         )
 
 
-def _entries(container: nn.Module, whole: set[Tensor]) -> int:
-    """How many of its parameters and children the unit around it shards."""
-    own = [p for p in parameter_dict(container).values() if p is not None and p not in whole]
-    children = [
-        child
-        for child in child_dict(container).values()
-        if child is not None
-        and not isinstance(child, FSDPModule)
-        and any(parameter not in whole for parameter in child.parameters())
+def is_watched(unit: nn.Module) -> bool:
+    return any(group.note is not None for group in FsdpGroup.of(unit))
+
+
+def allow_unused_parameters(
+    model: nn.Module, units: Collection[nn.Module], mesh: DeviceMesh
+) -> None:
+    """Give `units` the gradients of one process, whichever of their parameters each rank uses."""
+    if mesh.size() == 1 or not units:
+        return
+    calls = _REDUCTIONS.setdefault(model, _Calls(mesh))
+    for unit, name in _names(model, units).items():
+        for group in FsdpGroup.of(unit):
+            group.note = usage = _Usage(name, calls)
+            group.around_reduction(functools.partial(_reduce, group, usage))
+            group.after_backward(functools.partial(_finish, group, usage))
+
+
+def refuse_different_units(
+    model: nn.Module, units: Collection[nn.Module], mesh: DeviceMesh
+) -> None:
+    """Make each forward of `model` raise if the ranks of a shard group gathered different units."""
+    inner = _names(model, set(units) - {model})
+    if mesh.shape[-1] == 1 or len(inner) < 2:
+        return
+    calls = _Calls(mesh)
+    for unit, name in inner.items():
+        for group in FsdpGroup.of(unit):
+            hook = functools.partial(_note_gather, calls, name, group)
+            unit.register_forward_pre_hook(hook, prepend=True)
+    model.register_forward_hook(functools.partial(_compare_gathers, calls))
+
+
+def _names(model: nn.Module, units: Collection[nn.Module]) -> dict[nn.Module, str]:
+    wanted = set(units)
+    return {module: name for name, module in named_modules(model) if module in wanted}
+
+
+@uncompiled
+def _note_gather(calls: _Calls, name: str, group: FsdpGroup, *_: object) -> None:
+    if not group.is_gathered:
+        calls.add(name)
+
+
+@uncompiled
+def _compare_gathers(calls: _Calls, *_: object) -> None:
+    if calls.digest:  # a model that stays gathered may generate on each rank alone
+        calls.compare([calls.mesh.get_group(calls.mesh.ndim - 1)])
+
+
+def _reduce(group: FsdpGroup, usage: _Usage, reduce: Callable[[], None]) -> None:
+    present = group.with_gradients()
+    usage.used |= present
+    usage.is_pending |= bool(present) or group.is_in_backward
+    if not (usage.is_pending and group.reduces):
+        return reduce()
+    parameters, added = group.parameters, group.add_zero_gradients()
+    if present or added:
+        usage.calls.add(usage.name)
+    usage.zeroed |= {index for index in added if parameters[index].grad is None}
+    usage.unhooked |= {index for index in added if gradient_hooks(parameters[index])}
+    usage.is_pending = not group.reduces_over_replicas
+    with without_gradient_hooks([parameters[index] for index in added]):  # they may step
+        return reduce()
+
+
+def _finish(group: FsdpGroup, usage: _Usage) -> None:
+    """The last group to finish acts for all, so that a backward ends with one all-reduce."""
+    watched = (other for other in group.under_same_root() if other.note is not None)
+    if next(watched, group).note is not usage:
+        return
+    by_model: dict[_Calls, list[FsdpGroup]] = defaultdict(list)
+    for other in (group, *watched):
+        if other.reduces:
+            by_model[other.note.calls].append(other)
+    for calls, groups in by_model.items():
+        _drop_unused(calls, groups)
+
+
+def _drop_unused(calls: _Calls, groups: list[FsdpGroup]) -> None:
+    entries = [(g.note, i, p) for g in groups for i, p in enumerate(g.parameters)]
+    flags = [index in usage.used or not p.requires_grad for usage, index, p in entries]
+    anywhere = calls.compare(calls.mesh.get_all_groups(), flags)
+    doubtful = [
+        (place, usage, index, parameter)
+        for place, (usage, index, parameter) in enumerate(entries)
+        if not flags[place] and parameter.grad is not None
+        if index in usage.zeroed or index in usage.unhooked
     ]
-    return len(own) + len(children)
+    is_used = anywhere.tolist() if doubtful else []  # only then does the host wait for the device
+    for place, usage, index, parameter in doubtful:
+        if is_used[place]:
+            for hook in gradient_hooks(parameter).values():
+                hook(parameter)
+        elif index in usage.zeroed:
+            parameter.grad = None
+    for usage in (group.note for group in groups):
+        usage.zeroed.clear()
+        usage.unhooked.clear()
+        if not usage.is_pending:
+            usage.used.clear()

@@ -3,10 +3,11 @@
 import contextlib
 import dataclasses
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
 from shardinit._torch import child_dict, inheriting_timeout, parameter_dict, wrapping_quickly
@@ -18,7 +19,7 @@ from shardinit.parallel.owners import owner, units_above
 from shardinit.parallel.recompute import recompute
 from shardinit.parallel.selection import Modules, Selection, is_under
 from shardinit.parallel.stacked import placement_of_stacks
-from shardinit.parallel.uneven import reduce_unused
+from shardinit.parallel.uneven import allow_unused_parameters, is_watched, refuse_different_units
 
 Options = Mapping[str, Any]  # the keyword arguments of `fully_shard`
 
@@ -41,11 +42,18 @@ def wrap_units(
             ignored = whole.union(*lifted.values())
             with _holding(unit, own):
                 fully_shard(unit, **{**units[unit], "ignored_params": ignored or None})
-    if mesh.size() > 1:
-        reduce_unused(model, units, selection.experts, whole)
-        guard(model, [module for module in model.modules() if isinstance(module, FSDPModule)])
+    watch_units(model, units, mesh)
     _cast_between_units(model, selection.blocks, options.get("mp_policy", MixedPrecisionPolicy()))
     _set_prefetch(model, selection.blocks, config)
+
+
+def watch_units(model: nn.Module, units: Collection[nn.Module], mesh: DeviceMesh) -> None:
+    """Add the hooks that keep `units`, which were just sharded on `mesh`, right in every step."""
+    units = [unit for unit in units if not is_watched(unit)]
+    if mesh.size() > 1:
+        allow_unused_parameters(model, units, mesh)
+        refuse_different_units(model, units, mesh)
+        guard(model)
 
 
 def inner_options(options: Options) -> Options:
