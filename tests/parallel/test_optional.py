@@ -54,6 +54,14 @@ class Branching(Holder):
         return self.text_tower(x)
 
 
+class Returning(Holder):
+    def forward(self, x, task):
+        x = x.to(self.tower_b.device)
+        if task == "a":
+            return self.tower_a(x)
+        return self.tower_b(x)
+
+
 def default_units(model):
     return list(select(model, ShardConfig()).blocks)
 
@@ -73,6 +81,7 @@ CASES = {
         lambda: nn.ModuleDict({"wte": nn.Embedding(2, 2), "h": two(), "ln": nn.LayerNorm(2)}),
         ["h.0", "h.1"],
     ),
+    "after a return": (lambda: Returning(tower_a=tower(), tower_b=tower()), []),
     "under a condition": (
         lambda: Branching(image_tower=tower(), text_tower=tower()),
         ["text_tower.0", "text_tower.1"],

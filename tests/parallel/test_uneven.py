@@ -6,7 +6,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.tensor import Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 import shardinit
 from tests.parallel import models
@@ -101,7 +104,11 @@ def built(build, config):
 
 def gradients(name, ranks):
     build, config, set_sync = CASES[name]
-    model, seen = built(build, config), []
+    return gradients_of(built(build, config), ranks, set_sync)
+
+
+def gradients_of(model, ranks, set_sync=None):
+    seen = []
     for step in STEPS:
         for index, tasks in enumerate(step, 1):
             if set_sync and dist.is_initialized():
@@ -160,3 +167,24 @@ def test_gradient_hooks_run_once_and_only_for_what_some_rank_used(by_rank):
 def test_listed_units_that_ranks_call_differently_raise(by_rank):
     for results in by_rank:
         assert all("called different FSDP2 units" in error for error in results["errors"])
+
+
+def _on_four_ranks():
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    model, ranks = shardinit.defer(Tasks), [mesh["dp"].get_local_rank()]
+    for layer in model.layers:
+        plan = {task: ColwiseParallel(output_layouts=Replicate()) for task in "abcd"}
+        parallelize_module(layer, mesh["tp"], plan)
+    shardinit.materialize(shardinit.shard(model, mesh=mesh["dp"]), seed=0)
+    hsdp = built(partial(Tasks, experts=True), EXPERTS | {"sharding_size": 2})
+    return (
+        gradients_of(model, ranks, NO_SYNC),
+        gradients_of(hsdp, ranks, FSDPModule.set_requires_all_reduce),
+    )
+
+
+@pytest.mark.sweep
+def test_tensor_parallelism_and_replicas_that_use_different_heads():
+    expected = gradients("default", [0, 1]), gradients("experts", [0, 1])
+    for results in run_ranks(4, _on_four_ranks):
+        torch.testing.assert_close(results, expected)

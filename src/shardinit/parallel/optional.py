@@ -58,7 +58,7 @@ def optional_modules(model: nn.Module) -> set[str]:
 
 
 def _holds_alternatives(
-    container: nn.Module, parts: dict[str, nn.Module], owner: type[nn.Module], attribute: str
+    container: nn.Module, parts: dict[str, nn.Module], owner: type, attribute: str
 ) -> bool:
     if len(parts) < 2 or not isinstance(container, nn.ModuleList | nn.ModuleDict | nn.Sequential):
         return False
@@ -76,14 +76,14 @@ def _holds_alternatives(
     return bool(_ALTERNATIVES.search(attribute)) or all(map(_ALTERNATIVE_CLASS.search, classes))
 
 
-def _is_branch(owner: type[nn.Module], attribute: str) -> bool:
+def _is_branch(owner: type, attribute: str) -> bool:
     """Whether this is a tower or a head that `forward` reaches only under a condition."""
     uses = _uses(owner).get(attribute) if _BRANCH.search(attribute) else None
     return bool(uses and all(use.is_conditional for use in uses))
 
 
 @functools.lru_cache(maxsize=256)
-def _uses(owner: type[nn.Module]) -> dict[str, list[_Use]]:
+def _uses(owner: type) -> dict[str, list[_Use]]:
     """By attribute, its mentions in `forward` and in the methods that `forward` calls."""
     uses: dict[str, list[_Use]] = defaultdict(list)
     waiting, seen = [("forward", _Use())], set()
@@ -98,7 +98,7 @@ def _uses(owner: type[nn.Module]) -> dict[str, list[_Use]]:
     return dict(uses)
 
 
-def _statements(owner: type[nn.Module], method: str) -> list[ast.stmt]:
+def _statements(owner: type, method: str) -> list[ast.stmt]:
     function = inspect.getattr_static(owner, method, None)
     if not inspect.isfunction(function) or function is vars(nn.Module).get(method):
         return []
@@ -113,6 +113,8 @@ def _mentions(node: ast.AST, around: _Use) -> Iterator[tuple[str, _Use]]:
         case ast.Subscript(ast.Attribute(ast.Name("self"), attribute), index):
             is_fixed = isinstance(index, ast.Slice | ast.Constant | ast.UnaryOp)
             yield attribute, _Use(around.is_conditional, around.is_in_loop, not is_fixed)
+        case ast.Attribute(_, "device" | "dtype" | "config"):
+            pass  # no call
         case ast.Attribute(ast.Name("self"), attribute):
             yield attribute, around
         case ast.If(test) | ast.IfExp(test) | ast.Match(test):
@@ -124,3 +126,5 @@ def _mentions(node: ast.AST, around: _Use) -> Iterator[tuple[str, _Use]]:
             inside = _Use(around.is_conditional, around.is_in_loop or isinstance(node, _LOOPS))
             for child in ast.iter_child_nodes(node):
                 yield from _mentions(child, inside)
+                if isinstance(child, ast.If) and isinstance(child.body[-1], ast.Return):
+                    inside = _Use(True, inside.is_in_loop)
