@@ -92,14 +92,14 @@ def test_adding_a_layer_changes_no_other_value():
     assert short.items() < long.items()
 
 
-def test_torchs_seed_and_generators_do_not_matter():
-    def build(seed):
+def test_a_seed_that_torch_got_before_defer_does_not_matter():
+    def values_after(seed):
         torch.manual_seed(seed)
-        generator = torch.Generator().manual_seed(seed)
-        return {"a": torch.randn(9, generator=generator), "b": torch.randperm(9)}
+        model = shardinit.defer(lambda: holding({"a": torch.randn(9), "b": torch.randperm(9)}))
+        shardinit.materialize(model, seed=0)
+        return model_bytes(model)
 
-    first, second = values(lambda: build(1)), values(lambda: build(2))
-    assert all(same_bits(first[name], second[name]) for name in "ab")
+    assert values_after(1) == values_after(2)
 
 
 def test_recording_and_materializing_leave_torchs_generator_alone():

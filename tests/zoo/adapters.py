@@ -42,12 +42,6 @@ _OPTIONS = {
     "VBLORA": _TARGETS | {"vector_length": 8, "num_vectors": 16},
     "WAVEFT": _TARGETS | {"n_frequency": 64},
 }
-# These draw tables from a seed of their own, and save them. Such a table gets the stream's values
-# (docs/recording.md), so the seed follows torch's here, and the judge takes the table for random.
-_SEEDS = {
-    **dict.fromkeys(["FROD", "PVERA", "RANDLORA", "VERA"], "projection_prng_key"),
-    "TINYLORA": "projection_seed",
-}
 _LORA = {
     "dora": {"use_dora": True},
     "dora_embedding": {"use_dora": True, "target_modules": ["embed_tokens", "q_proj"]},
@@ -84,8 +78,6 @@ def base(folder):
 def adapted(case, folder):
     kind, _, variant = case.partition(":")
     options = _OPTIONS.get(kind, _TARGETS) | _LORA.get(variant, {})
-    if kind in _SEEDS:
-        options[_SEEDS[kind]] = torch.initial_seed()
     if kind == "XLORA":
         experts = dict.fromkeys("01", str(folder / "expert"))
         options = {"adapters": experts, "hidden_size": WIDTH, "task_type": "CAUSAL_LM"}

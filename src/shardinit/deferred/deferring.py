@@ -221,7 +221,7 @@ def _keep_recipes(
     tensors = [tied[0].tensor for tied in groups]
     views = [View(histories.final_state(tensor), StridedRegion.of(tensor)) for tensor in tensors]
     name_draws([(tied[0].name, view) for tied, view in zip(groups, views, strict=True)])
-    if histories.seeds.writes:
+    if histories.seeds.has_seeded_draws:
         views = with_own_seeds(histories, groups, views)
     for tied, recorded in zip(groups, tensors, strict=True) if originals else ():
         tensor = originals.get(id(recorded), recorded)

@@ -21,7 +21,12 @@ class Recorded(NamedTuple):
 
 
 def record_initialiser(
-    function: Callable[[Tensor], object], shape: Sequence[int], dtype: torch.dtype, name: str
+    function: Callable[[Tensor], object],
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    name: str,
+    *,
+    is_parameter: bool = True,
 ) -> Recipe:
     """The recipe of a tensor that `function` fills in place. Its first draw is called `name`."""
     histories = StorageHistories(EarlierRecordings())
@@ -36,7 +41,7 @@ def record_initialiser(
     if (recipe.shape, recipe.dtype) != (tuple(shape), dtype):
         raise RecordingError(f"The initialiser of {name} must not change its shape or dtype.")
     name_draws([(name, recipe.view)])
-    recipe = Recipe(histories.seeds.settled([Held(name, recipe.view, is_saved=True)])[0])
+    recipe = Recipe(histories.seeds.settled([Held(recipe.view, is_parameter)])[0])
     check_written([(name, recipe)], "Its initialiser must fill all of its argument, in place.")
     return recipe
 
@@ -83,9 +88,9 @@ def record_init(
 def with_own_seeds(
     histories: StorageHistories, groups: list[list[Slot]], views: list[View]
 ) -> list[View]:
-    """`views`, with torch's exact values for the unsaved tensors that the code seeded itself."""
+    """`views`, with torch's exact values for the buffers and attributes that the code seeded."""
     held = [
-        Held(tied[0].name, view, any(slot.is_persistent for slot in tied))
+        Held(view, any(slot.kind == "parameter" or slot.is_second_reference for slot in tied))
         for tied, view in zip(groups, views, strict=True)
     ]
     return histories.seeds.settled(held)

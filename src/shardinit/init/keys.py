@@ -1,7 +1,7 @@
 """Where a draw's key comes from: the caller, a torch generator, or the recorder."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -11,27 +11,30 @@ from shardinit.errors import RecordingError
 from shardinit.layout import Layout
 from shardinit.stream import Key
 
+Listener = Callable[[Generator | None, list[Tensor]], None]
+"""Is given an initialiser's generator, and the tensors that it is about to draw."""
+
 
 class _State(threading.local):
-    deferred = False
+    listener: Listener | None = None
 
 
 _STATE = _State()
 
 
 @contextmanager
-def deferred_keys() -> Iterator[None]:
+def deferred_keys(listener: Listener = lambda generator, tensors: None) -> Iterator[None]:
     """On this thread, leave keyless draws for the recorder to name, and touch no generator."""
-    before, _STATE.deferred = _STATE.deferred, True
+    before, _STATE.listener = _STATE.listener, listener
     try:
         yield
     finally:
-        _STATE.deferred = before
+        _STATE.listener = before
 
 
 def keys_are_deferred() -> bool:
     """Whether this thread is inside `deferred_keys`."""
-    return _STATE.deferred
+    return _STATE.listener is not None
 
 
 def has_no_data(tensor: Tensor) -> bool:
@@ -50,13 +53,14 @@ def choose_key(key: Key | None, generator: Generator | None, layout: Layout) -> 
         if generator is not None:
             raise ValueError("key and generator both decide the values. Pass only one of them.")
         return key
-    if not keys_are_deferred():
+    if (listener := _STATE.listener) is None:
         return Key(read_generator(generator, layout), "")
     if not all(has_no_data(piece.tensor) for piece in layout.pieces):
         raise RecordingError(
             "A tensor that already has values cannot be drawn while recording, as the seed is "
             "not known yet. Pass key=, or initialise it outside defer."
         )
+    listener(generator, [piece.tensor for piece in layout.pieces])
     return None
 
 

@@ -17,11 +17,12 @@ and `trampoline.py` runs them on a stack of its own.
 from shardinit.recipe.blocks import blockwise
 from shardinit.recipe.calls import run_on_full_tensors
 from shardinit.recipe.coverage import unwritten_parts
-from shardinit.recipe.naming import Renamer, name_draws
+from shardinit.recipe.naming import Renamer, Reseeder, name_draws
 from shardinit.recipe.recipe import (
     Recipe,
     as_saved,
     check_scratch,
+    check_seeded_buffers,
     check_written,
     replay_,
     replay_rows,
@@ -38,6 +39,7 @@ from shardinit.recipe.steps import (
     FullTensorOp,
     Literal,
     Load,
+    Seeded,
     Step,
     TensorSpec,
     View,

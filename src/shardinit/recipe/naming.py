@@ -2,7 +2,7 @@
 
 import dataclasses
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from shardinit._torch import map_leaves
@@ -16,6 +16,8 @@ from shardinit.recipe.steps import (
     DrawName,
     Elementwise,
     FullTensorOp,
+    Literal,
+    Seeded,
     View,
     Wrapped,
     Write,
@@ -63,7 +65,10 @@ def _history(view: View) -> Iterator[Write]:
 
 
 class Renamer:
-    """Copies a graph with a prefix before each draw's name, and keeps shared nodes shared."""
+    """Copies a graph with a prefix before each draw's name, and keeps shared nodes shared.
+
+    A draw that the code seeded is not named after a tensor, and keeps its name.
+    """
 
     def __init__(self, prefix: str) -> None:
         self._prefix = prefix
@@ -81,7 +86,11 @@ class Renamer:
                 views[view] = View((yield self._write(view.state)), view.region)
             match step := write.step:
                 case Draw(key=DrawName() as draw_name):
-                    step = dataclasses.replace(step, key=self._draw_name(draw_name))
+                    key = self._draw_name(draw_name)
+                    start = step.stream.offset - draw_name.start + key.start
+                    step = Draw(step.distribution, key, step.stream._replace(offset=start))
+                case Literal():
+                    step = self._literal(step)
                 case Wrapped():
                     step = Wrapped(step.spec, {n: views[v] for n, v in step.inner.items()})
                 case Copy():
@@ -98,9 +107,27 @@ class Renamer:
         copy = dataclasses.replace(call, arguments=arguments, draw_name=draw_name)
         return self._copies.setdefault(call, copy)
 
+    def _literal(self, literal: Literal) -> Literal:
+        return literal
+
     def _draw_name(self, draw_name: DrawName) -> Any:
-        if draw_name.text is None:
+        if draw_name.text is None or draw_name.origin is not None:
             return draw_name
         return self._copies.setdefault(
             draw_name, dataclasses.replace(draw_name, text=f"{self._prefix}.{draw_name.text}")
         )
+
+
+class Reseeder(Renamer):
+    """Copies a graph with other seeded draws and literals in the place of some."""
+
+    def __init__(self, replacements: Mapping[Seeded, Seeded]) -> None:
+        super().__init__("")
+        self._replacements: Mapping[Seeded, Any] = replacements
+
+    def _literal(self, literal: Literal) -> Literal:
+        replacement: Literal = self._replacements.get(literal, literal)
+        return replacement
+
+    def _draw_name(self, draw_name: DrawName) -> Any:
+        return self._replacements.get(draw_name, draw_name)

@@ -14,6 +14,7 @@ from shardinit.checkpoint import Saved
 from shardinit.dtypes import raw_bytes
 from shardinit.errors import RecordingError, UninitializedError
 from shardinit.layout import Piece, StridedRegion
+from shardinit.messages import listed
 from shardinit.recipe.coverage import describe_unwritten, unwritten_parts
 from shardinit.recipe.describe import describe
 from shardinit.recipe.gather import gather_rows
@@ -29,6 +30,7 @@ from shardinit.recipe.steps import (
     FullTensorOp,
     Literal,
     Load,
+    Seeded,
     View,
     Write,
     reachable,
@@ -84,8 +86,15 @@ class Recipe:
         writes = reachable(self.view) if self.view.traits.is_random else ()
         return [name for write in writes if (name := write.draw_name) is not None]
 
+    def seeded(self) -> list[Seeded]:
+        """What follows from the code's own seeds, in one order for all recipes of equal digest."""
+        found = (
+            w.step if isinstance(w.step, Literal) else w.draw_name for w in reachable(self.view)
+        )
+        return [each for each in found if each is not None and each.origin is not None]
+
     def digest(self) -> bytes:
-        """Equal in two processes if the values will be."""
+        """Equal in two processes if the values will be, given the same `seeded()`."""
         writes = reachable(self.view)
         numbers = {write: number for number, write in enumerate(writes)}
 
@@ -95,25 +104,24 @@ class Recipe:
         digest = hashlib.blake2b(refer(self.view).encode(), digest_size=16)
         for write in writes:
             detail: object = None
+            name = write.draw_name
+            text = name and ("" if name.origin else name.text)
             match step := write.step:
                 case Constant():
                     detail = step.value
-                case Literal() if step.values.numel():
+                case Literal() if step.values.numel() and step.origin is None:
                     digest.update(raw_bytes(step.values.resolve_conj().resolve_neg()))
                 case Load():  # `check_same_files` compares the values
                     detail = step.saved.key, step.saved.shape
                 case Draw():
-                    detail = step.distribution, step.stream, write.draw_name or step.key
+                    start = step.stream.offset - (name.start if name else 0)
+                    key = text if name else step.key
+                    detail = step.distribution, step.stream._replace(offset=start), key
                 case Copy():
                     detail = refer(step.source)
                 case Elementwise() | BlockwiseOp() | FullTensorOp():
                     arguments = map_leaves(step.call.arguments, View, refer)
-                    detail = (
-                        str(step.call.operator),
-                        arguments,
-                        write.draw_name,
-                        getattr(step, "index", 0),
-                    )
+                    detail = str(step.call.operator), arguments, text, getattr(step, "index", 0)
             digest.update(repr((write.dtype, write.region, detail)).encode())
         return digest.digest()
 
@@ -157,6 +165,20 @@ def check_written(recipes: Iterable[tuple[str, Recipe]], advice: str) -> None:
         raise UninitializedError(
             f"{_counted(unwritten, 'is', 'are')} never fully written: {_details(unwritten)}.\n"
             + advice.format(name=next(iter(unwritten)))
+        )
+
+
+def check_seeded_buffers(recipes: Iterable[tuple[str, Recipe]]) -> None:
+    """Raise for all the named recipes that should have torch's values for a seed, and cannot."""
+    names = [name for name, r in recipes if any(draw.lacks_torchs_values for draw in r.draws())]
+    if names:
+        raise RecordingError(
+            f"The code seeds the draws of {listed(names)}. A seeded tensor that is no parameter "
+            "gets torch's own values, but these cannot be made: their generator first draws too "
+            "much, has drawn in an earlier recording or is a GPU's, or shardinit.init draws them.\n"
+            "Draw each with torch, on the CPU, from a new generator=torch.Generator()"
+            ".manual_seed(n). If any random values will do, set no seed inside defer, or pass "
+            f"rules={{{names[0]!r}: ...}}."
         )
 
 

@@ -17,11 +17,13 @@ from shardinit.stream import Distribution
 
 @dataclass(eq=False, slots=True)
 class DrawName:
-    """The name of one draw. Its text is set once, when the recording ends."""
+    """The name of one draw. Unless the code seeded it, its text is set when the recording ends."""
 
     text: str | None = None
     order: int = field(default_factory=itertools.count().__next__, repr=False)
-    seed_set_aside: bool = False  # the code gave it a generator with a seed of its own
+    origin: str | None = None  # the name of the seed that the code set for it
+    start: int = 0  # its first element's index, among the draws of one seed that share a text
+    lacks_torchs_values: bool = False  # a seeded buffer needs those, and they could not be made
 
 
 class Traits(NamedTuple):
@@ -97,6 +99,7 @@ class Literal:
     """Values that were in memory during the recording."""
 
     values: torch.Tensor
+    origin: str | None = None  # the name of the code's own seed, if torch drew them from one
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -153,6 +156,7 @@ class Wrapped:
     inner: dict[str, "View"]
 
 
+Seeded = DrawName | Literal  # with an `origin`: what follows from a seed that the code set
 OpStep = Elementwise | BlockwiseOp | FullTensorOp
 Step = Unwritten | Constant | Literal | Load | Draw | Copy | OpStep | Wrapped
 

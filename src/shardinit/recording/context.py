@@ -18,7 +18,6 @@ from shardinit._torch import (
     wrappers_on_meta,
 )
 from shardinit.adapters import ADAPTERS
-from shardinit.init import deferred_keys
 from shardinit.recording.dispatch_mode import Recorder
 from shardinit.recording.function_mode import SHOWN_DEVICE, AppearOnCpu
 from shardinit.recording.histories import StorageHistories, count_collections
@@ -54,7 +53,6 @@ def recording(histories: StorageHistories) -> Iterator[None]:
         if torch.get_default_device().type != "cpu":  # libraries ask, and skip their work on meta
             stack.enter_context(torch.device("cpu"))
         stack.enter_context(with_subclass_functions())
-        stack.enter_context(deferred_keys())
         stack.enter_context(following_seeds(histories))
         stack.enter_context(giving_values(histories))
         stack.enter_context(watching_workers(histories))

@@ -29,7 +29,6 @@ from shardinit.recipe import (
     Constant,
     Copy,
     Draw,
-    DrawName,
     Elementwise,
     FullTensorOp,
     TensorSpec,
@@ -40,7 +39,7 @@ from shardinit.recipe import (
 from shardinit.recording.decompositions import DECOMPOSITIONS
 from shardinit.recording.histories import RANDOM_INTO_REAL, StorageHistories
 from shardinit.recording.index_writes import INDEX_WRITES
-from shardinit.recording.seeded_draws import may_be_seeded, note_unknown_draw, seeded_op
+from shardinit.recording.seeded_draws import seeded_op
 from shardinit.recording.shortcuts import SHORTCUTS
 from shardinit.user_frame import in_constructor, user_line
 
@@ -84,9 +83,7 @@ class Recorder(EagerDispatchMode):
                 return op.run(arguments)[0]
             self.histories.has_drawn |= op.is_random
             record = functools.partial(self._record, op, arguments, tensors)
-            if op.is_random and may_be_seeded(self.histories, arguments.get("generator")):
-                return seeded_op(self.histories, op, arguments, record)
-            result = record()
+            result = seeded_op(self.histories, op, arguments, record) if op.is_random else record()
             on_cpu = self.histories.on_cpu
             if on_cpu and not op.written and any(s in on_cpu for s in _storages(tensors)):
                 on_cpu.update(_storages(result))
@@ -139,7 +136,8 @@ class Recorder(EagerDispatchMode):
             name: None for name in ("generator", "device", "pin_memory") if name in op.names
         }
         specs = tuple(map(_spec, results))
-        draw_name = DrawName() if op.is_random else None
+        numel = sum(result.numel() for result in results)
+        draw_name = self.histories.seeds.draw_name(numel, str(op)) if op.is_random else None
         return Call(op, recorded, specs, torch.get_default_dtype(), user_line(), draw_name)
 
     def _note(self, call: Call, results: Sequence[Tensor]) -> None:
@@ -229,12 +227,13 @@ class Recorder(EagerDispatchMode):
             self.histories.refuse(
                 "init_rows_ is for tables that have values. Call it after materialize."
             )
+        op.run(_on_meta(a))  # for its checks
         if key is None:
             self.histories.has_drawn = True
-            note_unknown_draw(self.histories)
-        op.run(_on_meta(a))  # for its checks
+            key = self.histories.seeds.draw_name(out.numel(), distribution)
+            start += key.start
         stream = StridedRegion(start, tuple(out.shape), steps)
-        self.histories.write(out, Draw(distribution, DrawName() if key is None else key, stream))
+        self.histories.write(out, Draw(distribution, key, stream))
 
     def _lift(self, op: Operator, a: Arguments) -> Tensor:
         """`torch.tensor` and `torch.from_numpy` pass their results through here."""

@@ -4,6 +4,7 @@ Many initialisers skip their work on the meta device, and some conversions never
 mode. Inside a handler this mode is off, so `is_meta` tells the truth there.
 """
 
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -23,6 +24,7 @@ _CPU = torch.device("cpu")
 _EMPTY = torch.empty
 _READ_THROUGH_POINTERS = {"ctypes", "c_void_p", "from_address"}
 SHOWN_DEVICE = _CPU  # the very object that a recorded tensor gives as its device
+_MOVES: dict[object, object] = {Tensor.cpu: "cpu", Tensor.cuda: "cuda", Tensor.xpu: "xpu"}
 _FROM_DATA = {torch.tensor: 0, torch.as_tensor: 0, torch.asarray: 0, Tensor.new_tensor: 1}
 
 
@@ -38,7 +40,10 @@ class AppearOnCpu(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
+        seeds = self.histories.seeds
         if func not in _HANDLED and not (kwargs and kwargs.get("device") is not None):
+            if seeds.follows_default or (kwargs and kwargs.get("generator") is not None):
+                return seeds.devices.run(None, lambda: func(*args, **kwargs or {}))
             return func(*args, **kwargs) if kwargs else func(*args)
         if func is _EMPTY and is_only_mode(Recorder):
             tensor = empty_undispatched(self.histories, args, kwargs or {})
@@ -47,7 +52,9 @@ class AppearOnCpu(TorchFunctionMode):
         kwargs = dict(kwargs or {})
         asked = args[1] if func is Tensor.to and len(args) > 1 else kwargs.get("device")
         is_cpu = func is Tensor.cpu or (asked is not None and _names_the_cpu(asked))
-        result = self._run(func, args, kwargs)
+        device = _MOVES.get(func, None if asked is _CPU else asked)
+        run = functools.partial(self._run, func, args, kwargs)
+        result = run() if device is None else seeds.devices.run(device, run)
         if is_cpu and isinstance(result, Tensor) and result.is_meta and has_own_data(result):
             self.histories.on_cpu.add(result.untyped_storage())
         return result

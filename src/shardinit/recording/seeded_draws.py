@@ -1,7 +1,8 @@
-"""Note each draw that may come from the constructor's own seed, so that torch can make it."""
+"""Hear of the seeds that recorded code sets, and of each draw that may come from one."""
 
 import contextlib
-from collections.abc import Callable, Hashable, Iterator, Mapping
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -15,11 +16,11 @@ from shardinit._torch import (
     replaced,
     replacing_trunc_normal,
 )
-from shardinit.init import trunc_normal_
+from shardinit.init import deferred_keys, trunc_normal_
 from shardinit.layout import StridedRegion
 from shardinit.recipe import View, evaluate
+from shardinit.recording.generators import Run, seed_name
 from shardinit.recording.histories import StorageHistories
-from shardinit.recording.seeds import Run
 
 
 class _Operand(NamedTuple):
@@ -32,11 +33,6 @@ class _Operand(NamedTuple):
         return torch.empty_strided(shape, strides, dtype=self.dtype, device="cpu")
 
 
-def may_be_seeded(histories: StorageHistories, generator: Generator | None) -> bool:
-    is_own = generator is not None or histories.seeds.follows_default
-    return is_own and not histories.in_seeded_draw
-
-
 def seeded_op(
     histories: StorageHistories,
     op: Operator,
@@ -44,6 +40,8 @@ def seeded_op(
     record: Callable[[], Any],
 ) -> Any:
     """`record()`, which records the random `op`, noted as a use of its generator."""
+    if not _start_call(histories, arguments.get("generator"), leaves(arguments, Tensor)):
+        return record()
 
     def operand(name: str, tensor: Tensor) -> _Operand:
         is_read = name not in op.unread and not (name in op.written and "bernoulli" in str(op))
@@ -53,7 +51,7 @@ def seeded_op(
     def real(operand: _Operand) -> Tensor:
         if operand.values is None:
             return operand.blank()
-        view = histories.seeds.exact(operand.values)
+        view = histories.seeds.exact(operand.values, is_read=False)
         if view.traits.needs_seed or view.traits.has_unwritten:
             raise LookupError
         return evaluate(view)
@@ -75,65 +73,77 @@ def seeded_op(
     options = {"generator": None, "pin_memory": None, "device": torch.device("cpu")}
     options |= {"dtype": results[0].dtype} if results else {}  # type: ignore[dict-item]
     noted |= {name: value for name, value in options.items() if name in noted}
-    what = str(op), repr(map_leaves(noted, _Operand, lambda operand: operand.region.shape))
-    _note(histories, arguments.get("generator"), run, what, results)
+    _note_use(histories, run, results)
     return returned
-
-
-def note_unknown_draw(histories: StorageHistories) -> None:
-    """One of our own initialisers has drawn, after which torch's default generator is not known."""
-    if may_be_seeded(histories, None):
-        histories.seeds.use(None, lambda: None, 0, None)
 
 
 @contextlib.contextmanager
 def following_seeds(histories: StorageHistories) -> Iterator[None]:
-    """Hear of `torch.manual_seed`, and record `trunc_normal_`, whose sampler loops, as one draw."""
+    """On this thread, hear of seeds, of saved and restored states, and of initialisers.
 
-    def manual_seed(seed: int) -> Any:
-        with no_modes():
-            generator = own_manual_seed(seed)
-            histories.seeds.note_manual_seed()
-        return generator
+    `trunc_normal_`, whose sampler loops, is recorded as one draw.
+    """
 
     def sample(
         tensor: Tensor, mean: float, std: float, a: float, b: float, generator: Any = None
     ) -> Tensor:
-        if not may_be_seeded(histories, generator):
+        if not _start_call(histories, generator, [tensor]):
             return trunc_normal_(tensor, mean, std, a, b, generator)
         with _in_seeded_draw(histories):
             trunc_normal_(tensor, mean, std, a, b, generator)
+        bounds = [float(bound) for bound in (mean, std, a, b)]
         with no_modes():
-            out, bounds = _Operand(StridedRegion.of(tensor), tensor.dtype), (mean, std, a, b)
-            what = out.region.shape, *map(float, bounds)
-            _note(
-                histories, generator, lambda: [own_sample(out.blank(), *what[1:])], what, [tensor]
-            )
+            out = _Operand(StridedRegion.of(tensor), tensor.dtype)
+            _note_use(histories, lambda: [own_sample(out.blank(), *bounds)], [tensor])
         return tensor
 
-    try:
-        with (
-            replaced(torch.random, "manual_seed", manual_seed) as own_manual_seed,
-            replacing_trunc_normal(sample) as own_sample,
-        ):
-            yield
-    finally:
-        if histories.seeds.writes or histories.seeds.follows_default:
+    def before_our_initialiser(generator: Generator | None, tensors: list[Tensor]) -> None:
+        if _start_call(histories, generator, tensors, takes_a_key=True):
             with no_modes():
-                histories.seeds.restore_generators()
+                histories.seeds.note_use(_take_a_key, 1, {})
+
+    with contextlib.ExitStack() as stack:
+        stack.callback(_finish, histories)
+        stack.enter_context(deferred_keys(before_our_initialiser))
+        own_sample = stack.enter_context(replacing_trunc_normal(sample))
+        for owner, name, wrapper in _WRAPPERS:
+            _wrap(stack, owner, name, functools.partial(wrapper, histories))
+        yield
 
 
-def _note(
+def _start_call(
     histories: StorageHistories,
     generator: Generator | None,
-    run: Run,
-    what: Hashable,
-    results: list[Tensor],
-) -> None:
-    use = histories.seeds.use(generator, run, sum(tensor.numel() for tensor in results), what)
-    for index, tensor in enumerate(results) if use else ():
-        if use and tensor.is_meta and tensor.numel():
-            histories.seeds.writes[histories.state(tensor)] = use, index
+    tensors: Iterable[Tensor],
+    *,
+    takes_a_key: bool = False,
+) -> bool:
+    """Say where the next draws come from. False unless they are a new use of a known generator."""
+    seeds = histories.seeds
+    if histories.in_seeded_draw:
+        return False
+    is_default = generator is None or generator is torch.default_generator
+    if is_default and not seeds.follows_default:
+        seeds.skip_call()
+        return False
+    with no_modes():
+        device_type = seeds.devices.type_for(tensors)
+    if is_default and device_type == "cuda" and seeds.devices.has_accelerator_seed:
+        histories.refuse(
+            "this draws on a GPU whose generator was seeded apart from the CPU's, which defer "
+            "cannot follow. Seed with torch.manual_seed, or pass generator=."
+        )
+    seeds.start_call(generator, device_type, takes_a_key)
+    return True
+
+
+def _note_use(histories: StorageHistories, run: Run, results: list[Tensor]) -> None:
+    writes = {n: histories.state(t) for n, t in enumerate(results) if t.is_meta and t.numel()}
+    histories.seeds.note_use(run, sum(tensor.numel() for tensor in results), writes)
+
+
+def _take_a_key() -> list[Tensor]:
+    return [torch.empty(1, dtype=torch.int64, device="cpu").random_()]
 
 
 @contextlib.contextmanager
@@ -143,3 +153,57 @@ def _in_seeded_draw(histories: StorageHistories) -> Iterator[None]:
         yield
     finally:
         histories.in_seeded_draw = False
+
+
+def _finish(histories: StorageHistories) -> None:
+    with no_modes():
+        histories.seeds.generators.finish()
+
+
+def _seed(histories: StorageHistories, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with no_modes():
+        args, kwargs = map_leaves((args, kwargs), Tensor, lambda t: histories.values(t, "A seed"))
+        result = original(*args, **kwargs)
+        histories.seeds.generators.note_default_set()
+    histories.seeds.devices.has_accelerator_seed = False
+    return result
+
+
+def _set_state(histories: StorageHistories, original: Any, /, new_state: Tensor) -> None:
+    with no_modes():
+        original(histories.values(new_state, "set_rng_state()"))
+        histories.seeds.generators.note_default_set()
+
+
+def _get_state(histories: StorageHistories, original: Any, /) -> Any:
+    with no_modes():
+        histories.seeds.generators.follow_default()
+        return original()
+
+
+def _seed_accelerator(histories: StorageHistories, original: Any, /, seed: int) -> None:
+    original(seed)
+    seeds, name = histories.seeds, seed_name(int(seed) % 2**64)
+    place = seeds.generators.default
+    if place is None or (place.origin, place.index) != (name, 0):
+        seeds.devices.has_accelerator_seed = True
+        with no_modes():
+            seeds.generators.follow_default()
+
+
+_WRAPPERS: list[tuple[object, str, Callable[..., Any]]] = [
+    (torch.random, "manual_seed", _seed),
+    (torch.random, "seed", _seed),
+    (torch.random, "set_rng_state", _set_state),
+    (torch.random, "get_rng_state", _get_state),
+    (torch.cuda, "manual_seed", _seed_accelerator),
+    (torch.cuda, "manual_seed_all", _seed_accelerator),
+]
+
+
+def _wrap(
+    stack: contextlib.ExitStack, owner: object, name: str, wrapper: Callable[..., Any]
+) -> None:
+    original: Callable[..., Any] = stack.enter_context(
+        replaced(owner, name, lambda *args, **kwargs: wrapper(original, *args, **kwargs))
+    )

@@ -1,23 +1,17 @@
-"""Torch's exact values for draws that a constructor makes from a seed of its own.
+"""The seeds that recorded code sets: they name its draws, and give its buffers torch's values.
 
-Such a draw is recorded like any other, and also noted as a *use* of its generator. Where the exact
-values are wanted, torch runs that use and those before it, and a literal takes the draw's place.
-
-A recording does not advance a generator. To tell later whether the code has seeded it again, or
-put back a state that it saved, each use leaves a state of its own there until the recording ends.
+A seeded draw is recorded like any other, under a name from its generator's place. It is also noted
+as a *use* of that generator. Where torch's values are wanted, torch runs that use and those before
+it, and a literal takes the draw's place. docs/recording.md states the rule.
 """
 
-import itertools
-import warnings
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
-from torch import Generator, Tensor
+from torch import Generator
 
-from shardinit._torch import no_modes
-from shardinit.messages import listed
 from shardinit.recipe import (
     Copy,
     DrawName,
@@ -29,200 +23,220 @@ from shardinit.recipe import (
     evaluate,
     reachable,
 )
+from shardinit.recording.asked_devices import AskedDevices
+from shardinit.recording.generators import Generators, Place, Run, Use
+from shardinit.stream import Distribution, Normal
 
-MAX_EARLIER_NUMEL = 2**27  # to draw, and drop, on the way to one that is wanted
-_STAMP = slice(2048, 2052)  # a word in the middle of the Mersenne Twister's state
-_STAMPS = itertools.count(1)
-
-Run = Callable[[], list[Tensor] | None]
-"""Makes the draw with torch's default generator. None if an operand depends on our seed."""
-
-
-@dataclass(eq=False)
-class Use:
-    before: "Use | None"
-    first_state: Tensor  # of the generator, as the code seeded it
-    run: Run
-    numel: int
-    signature: int  # equal for two uses that torch would give equal values
-    is_explicit: bool  # by `generator=`, not by `torch.manual_seed`
-    state_after: Tensor | None = None
-
-    def results(self) -> list[Tensor] | None:
-        chain = [self]
-        while (before := chain[-1].before) is not None and before.state_after is None:
-            chain.append(before)
-        if sum(use.numel for use in chain[1:]) > MAX_EARLIER_NUMEL:
-            return None
-        results = None
-        with no_modes(), torch.random.fork_rng(devices=()):
-            for use in reversed(chain):
-                state = use.first_state if use.before is None else use.before.state_after
-                assert state is not None
-                torch.set_rng_state(state)
-                if (results := use.run()) is None:
-                    return None
-                use.state_after = torch.get_rng_state()
-        return results
+_NORMAL_BLOCK = 16  # torch makes normal values in blocks, and redraws a last one that is not full
+_KEY_WORDS = 2  # what one of our own initialisers takes from a generator
 
 
 class Held(NamedTuple):
     """A tensor at the end of a recording."""
 
-    name: str
     view: View
-    is_saved: bool  # whether it belongs in the state dict
+    is_parameter: bool
+
+
+class _Result(NamedTuple):
+    """One of the tensors that a use writes."""
+
+    use: Use
+    number: int
+    origin: str
+    signature: Hashable  # equal for twins
+
+
+@dataclass
+class _RandomCall:
+    """The random op or initialiser that is being recorded."""
+
+    generator: Generator
+    device_type: str
+    takes_a_key: bool  # as our own initialisers do
+    draws: list[Hashable] = field(default_factory=list)
 
 
 class OwnSeeds:
-    """The uses of seeded generators in one recording. Call it with the modes off."""
+    """The draws from generators that one recording follows. Call it with the modes off."""
 
     def __init__(self) -> None:
-        self.follows_default = False  # whether the code has called `torch.manual_seed`
-        self.writes: dict[Write, tuple[Use, int]] = {}  # each with the number of its result
-        self._last_use: dict[int, Use | None] = {}  # by the state that a generator then has
-        self._stamped: set[Generator] = set()
+        self.generators = Generators()
+        self.devices = AskedDevices()
+        self._seeded: set[DrawName] = set()
+        self._call: _RandomCall | None = None
+        self._results: dict[Write, _Result] = {}
         self._read: set[Write] = set()
+        self._unseeded: dict[Hashable, DrawName] = {}
 
-    def note_manual_seed(self) -> None:
-        self.follows_default = True
-        self._last_use[_key(torch.get_rng_state())] = None
+    @property
+    def follows_default(self) -> bool:
+        """Whether the code has seeded the default generator, or saved its state."""
+        return self.generators.default is not None
 
-    def use(self, generator: Generator | None, run: Run, numel: int, what: Hashable) -> Use | None:
-        """Note a draw. None unless its generator is one that the code has seeded."""
-        generator = generator or torch.default_generator
-        is_explicit = generator is not torch.default_generator
-        if generator.device.type != "cpu" or not (is_explicit or self.follows_default):
-            return None
-        state = generator.get_state()
-        if (key := _key(state)) not in self._last_use and not is_explicit:
-            return None
-        before = self._last_use.get(key)
-        signature = hash((key if before is None else before.signature, what))
-        use = Use(
-            before, before.first_state if before else state, run, numel, signature, is_explicit
-        )
-        stamped = use.first_state.clone()
-        stamped[_STAMP].view(torch.int32).bitwise_xor_(next(_STAMPS))
-        generator.set_state(stamped)
-        self._last_use[_key(stamped)] = use
-        self._stamped.add(generator)
-        return use
+    @property
+    def has_seeded_draws(self) -> bool:
+        return bool(self._seeded)
 
-    def restore_generators(self) -> None:
-        for generator in self._stamped:
-            if use := self._last_use.get(_key(generator.get_state())):
-                generator.set_state(use.first_state)
+    def start_call(self, generator: Generator | None, device_type: str, takes_a_key: bool) -> None:
+        """The draws until the next call come from `generator`, or else from the default one."""
+        self._call = _RandomCall(generator or torch.default_generator, device_type, takes_a_key)
 
-    def exact(self, view: View) -> View:
-        """`view` with torch's values, if it then needs no seed. The model gets the same values."""
+    def skip_call(self) -> None:
+        """The draws until the next call come from a generator that is not followed."""
+        self._call = None
+
+    def draw_name(self, numel: int, kind: Distribution | str) -> DrawName:
+        """The name of the next draw, which is the stream's or else that of the op called `kind`."""
+        name = DrawName() if self._call is None else self._next_name(self._call, numel, kind)
+        if name.origin is not None:
+            self._seeded.add(name)
+        return name
+
+    def _next_name(self, call: _RandomCall, numel: int, kind: Distribution | str) -> DrawName:
+        if call.generator.device.type != "cpu":
+            return _on_accelerator(call.generator)
+        if (place := self._place(call)) is None:
+            return DrawName()
+        is_op = isinstance(kind, str)
+        call.draws.append((place.index, numel, kind if is_op else type(kind)))
+        count = max(numel, 1) if is_op else numel
+        if isinstance(kind, Normal) and numel % _NORMAL_BLOCK:
+            count += _NORMAL_BLOCK
+        count = _KEY_WORDS if call.takes_a_key else count
+        self._move(call, replace(place, index=place.index + count))
+        if place.origin is None:
+            return self._unseeded.setdefault((call.device_type, call.draws[-1]), DrawName())
+        if is_op or call.takes_a_key:
+            return DrawName(f"{place.origin}+{place.index}", origin=place.origin)
+        return DrawName(place.origin, origin=place.origin, start=place.index)
+
+    def note_use(self, run: Run, numel: int, results: Mapping[int, Write]) -> None:
+        """Note how torch would make this call. `results` are its writes, by their number."""
+        call = self._call
+        assert call is not None
+        if call.generator.device.type != "cpu" or call.device_type not in ("cpu", "meta"):
+            return  # an accelerator's generator has other values, and leaves the CPU's alone
+        if (place := self._place(call)) is None or place.origin is None:
+            return
+        use = Use(place.last_use, place.first_state, run, numel)
+        self._move(call, replace(place, last_use=use))
+        for number, write in results.items():
+            self._results[write] = _Result(use, number, place.origin, (place.origin, *call.draws))
+
+    def exact(self, view: View, *, is_read: bool = True) -> View:
+        """`view` with torch's values, if it then needs no seed.
+
+        If the code reads them, the model gets the same values.
+        """
         if not view.traits.needs_seed or not (found := self._behind([view])):
             return view
-        exact = View(_replaced(view.state, self._values(found)), view.region)
+        exact = View(_Replacer(self._literals(found)).state(view.state), view.region)
         if exact.traits.needs_seed:
             return view
-        self._read.update(found)
+        self._read.update(found if is_read else ())
         return exact
 
     def settled(self, tensors: Sequence[Held]) -> list[View]:
         """The final views, given that their draws have names.
 
-        A draw keeps the stream's values if a saved tensor depends on it, unless the code read it.
+        A draw keeps the stream's values if a parameter depends on it, unless the code read it.
+        Any other that torch cannot make is marked, for `materialize` to refuse if it is needed.
         """
-        if not self.writes:
+        if not self.has_seeded_draws:
             return [tensor.view for tensor in tensors]
-        set_aside: dict[Write, str] = {}
-        for name, view, _ in filter(lambda tensor: tensor.is_saved, tensors):
-            for write in self._behind([view]):
-                if write not in self._read:
-                    set_aside.setdefault(write, name)
-        self._warn_of_twins(set_aside)
-        sharing: dict[Write, list[Held]] = {}
-        for tensor in tensors:
-            sharing.setdefault(tensor.view.state, []).append(tensor)
-        states = {state: self._settled(group, set_aside) for state, group in sharing.items()}
-        for write in self.writes:
-            for earlier in reachable(View(write, write.region)):
-                if earlier.draw_name is not None:
-                    earlier.draw_name.seed_set_aside = True
-        return [View(states[tensor.view.state], tensor.view.region) for tensor in tensors]
+        streamed = _draws(tensor.view for tensor in tensors if tensor.is_parameter)
+        streamed -= _draws(map(_whole, self._read))
+        found, wanted = self._behind(tensor.view for tensor in tensors), []
+        for write in found:
+            draws = _draws([_whole(write)])  # with those of its operands
+            if any(draw.origin is None or draw in streamed for draw in draws):
+                streamed |= draws
+            else:
+                wanted.append(write)
+        literals = self._literals(wanted)
+        made = {self._results[write].signature for write in (*literals, *self._read)}
+        twins = (w for w in found if w not in literals and self._results[w].signature in made)
+        literals |= self._literals(twins)
+        self.generators.finish()
 
-    def _settled(self, group: list[Held], set_aside: Collection[Write]) -> Write:
-        name, view, _ = group[0]
-        wanted = [w for w in self._behind(held.view for held in group) if w not in set_aside]
-        if not wanted:
+        sharing: dict[Write, list[View]] = {}
+        for view, _ in tensors:
+            sharing.setdefault(view.state, []).append(view)
+        states = {state: self._settled(group, literals) for state, group in sharing.items()}
+        views = [View(states[view.state], view.region) for view, _ in tensors]
+        for draw in (_draws(views) & self._seeded) - streamed:
+            draw.lacks_torchs_values = True
+        return views
+
+    def _settled(self, group: list[View], literals: Mapping[Write, Literal]) -> Write:
+        view = group[0]
+        if not (replaced := [write for write in self._behind(group) if write in literals]):
             return view.state
-        values = self._values(wanted)
-        exact = View(_replaced(view.state, values), view.region)
-        if any(self.writes[write][0].is_explicit for write in wanted if write not in values):
-            warnings.warn(
-                f"{name} is not saved, and comes from a generator of the constructor's own, but "
-                "torch's values for it cannot be made: that generator first draws too much, or "
-                "from other random values. Give the tensor a generator to itself.",
-                stacklevel=2,
-            )
+        exact = View(_Replacer(literals).state(view.state), view.region)
         traits = exact.traits
         if len(group) > 1 or traits.is_random or traits.is_saved or traits.has_unwritten:
             return exact.state
         if not view.region.is_nested or view.region != view.state.region:
             return exact.state
-        return _literal(view.state, evaluate(exact), Write.nothing(view.dtype))  # drops operands
+        literal = Literal(evaluate(exact).contiguous(), literals[replaced[0]].origin)
+        return _copy_of(literal, view.state, Write.nothing(view.dtype))  # drops the operands
 
     def _behind(self, views: Iterable[View]) -> list[Write]:
-        writes = (write for view in views for write in reachable(view)) if self.writes else ()
-        return [write for write in dict.fromkeys(writes) if write in self.writes]
+        writes = (write for view in views for write in reachable(view)) if self._results else ()
+        return [write for write in dict.fromkeys(writes) if write in self._results]
 
-    def _values(self, writes: Iterable[Write]) -> dict[Write, Tensor]:
-        values = {}
+    def _literals(self, writes: Iterable[Write]) -> dict[Write, Literal]:
+        literals = {}
         for write in writes:
-            use, index = self.writes[write]
+            use, number, origin, _ = self._results[write]
             if (results := use.results()) is not None:
-                values[write] = results[index]
-        return values
+                literals[write] = Literal(results[number].contiguous(), origin)
+        return literals
 
-    def _warn_of_twins(self, set_aside: Mapping[Write, str]) -> None:
-        first: dict[int, tuple[Use, str]] = {}
-        twins = {}
-        for write, name in set_aside.items():
-            use = self.writes[write][0]
-            other, other_name = first.setdefault(use.signature, (use, name))
-            if other is not use and other_name != name:
-                twins[name] = f"{other_name} and {name}"
-        if twins:
-            warnings.warn(
-                f"The constructor seeds torch alike more than once, which would make twins of "
-                f"{listed(twins.values(), '; ', limit=3)}. Under defer they differ, since saved "
-                "tensors follow materialize's seed and their names. To make them equal, build one "
-                "and use copy.deepcopy.",
-                stacklevel=2,
-            )
+    def _place(self, call: _RandomCall) -> Place | None:
+        place = self.generators.place(call.generator)
+        return place.for_meta() if place and call.device_type == "meta" else place
+
+    def _move(self, call: _RandomCall, place: Place) -> None:
+        if call.device_type == "meta" and (on_cpu := self.generators.place(call.generator)):
+            place = replace(on_cpu, on_meta=place)
+        self.generators.move(call.generator, place)
 
 
 class _Replacer(Renamer):
     """Copies a graph with literals in the place of some writes, and renames nothing."""
 
-    def __init__(self, values: Mapping[Write, Tensor]) -> None:
+    def __init__(self, literals: Mapping[Write, Literal]) -> None:
         super().__init__("")
-        self._values = values
+        self._literals = literals
 
     def _write(self, write: Write) -> Task[Write]:
-        if write in self._values and write not in self._copies and write.previous is not None:
+        if write in self._literals and write not in self._copies and write.previous is not None:
             previous = yield self._write(write.previous)
-            self._copies[write] = _literal(write, self._values[write], previous)
+            self._copies[write] = _copy_of(self._literals[write], write, previous)
         return (yield from super()._write(write))
 
     def _draw_name(self, draw_name: DrawName) -> DrawName:
         return draw_name
 
 
-def _replaced(state: Write, values: Mapping[Write, Tensor]) -> Write:
-    return _Replacer(values).state(state) if values else state
+def _on_accelerator(generator: Generator) -> DrawName:
+    """An accelerator's generator has an offset, which moves on without a draw."""
+    origin = f"{generator.device.type}.manual_seed({generator.initial_seed()})"
+    offset = generator.get_offset()
+    generator.set_offset(offset + 4)  # torch takes only multiples of 4
+    return DrawName(f"{origin}+{offset}", origin=origin)
 
 
-def _literal(like: Write, values: Tensor, previous: Write) -> Write:
-    source = View.of(Literal(values.contiguous()), like.region.shape, like.dtype)
+def _copy_of(literal: Literal, like: Write, previous: Write) -> Write:
+    source = View.of(literal, like.region.shape, like.dtype)
     return Write(like.dtype, like.region, Copy(source, in_constructor=True), previous)
 
 
-def _key(state: Tensor) -> int:
-    return hash(state.numpy().tobytes())
+def _whole(write: Write) -> View:
+    return View(write, write.region)
+
+
+def _draws(views: Iterable[View]) -> set[DrawName]:
+    return {name for view in views for write in reachable(view) if (name := write.draw_name)}

@@ -9,6 +9,7 @@ from shardinit.weights.live import live_tensors
 from shardinit.weights.loading import load
 from shardinit.weights.materializing import materialize
 from shardinit.weights.plan import Init, plan_sources
+from shardinit.weights.rank_seeds import Spread
 from shardinit.weights.report import Report, ReportEntry
 from shardinit.weights.rows import init_rows_
 from shardinit.weights.rules import Rules

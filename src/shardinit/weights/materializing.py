@@ -22,6 +22,7 @@ from shardinit.weights.committing import commit, unswappable
 from shardinit.weights.filling import fill_all
 from shardinit.weights.live import overwriting, reshard
 from shardinit.weights.plan import Init, Plan, Rules, plan_sources
+from shardinit.weights.rank_seeds import Spread
 from shardinit.weights.report import Report, ReportEntry
 from shardinit.weights.unguarded import no_guard
 from shardinit.weights.wrappers import wrap
@@ -116,7 +117,7 @@ def materialize(
                 max_scratch_bytes=max_scratch_bytes,
             )
             digests = planned.digests() if ranks.groups else {}
-        agree(planned, digests, ranks, process_group)
+        planned = agree(planned, digests, ranks, process_group)
         with overwriting(target for target, _ in planned.sources), ranks.fail_together():
             plain = planned.plain()
             allocations = allocate_all(model, parameters, plain.sources, chosen)
@@ -134,7 +135,7 @@ def materialize(
             source.recipe.describe(),
             allocations[target].local_bytes,
             depends_on_device(source.recipe.view),
-            any(draw.seed_set_aside for draw in source.recipe.draws()),
+            any(draw.origin for draw in source.recipe.draws()),
         )
         for target, source in planned.sources
     )
@@ -143,13 +144,20 @@ def materialize(
 
 def agree(
     planned: Plan, digests: Mapping[str, bytes], ranks: Ranks, process_group: ProcessGroup | None
-) -> None:
-    """Raise on every rank unless all have planned one model, from one checkpoint."""
+) -> Plan:
+    """Raise on every rank unless all have planned one model, from one checkpoint.
+
+    Returns the plan, in which each global tensor has its first rank's seeds.
+    """
     if not ranks.groups:
-        return
+        return planned
     sources = planned.sources
     order = [target.name for target, _ in sources if target.slots[0].kind == "parameter"]
-    check_agreement(digests, planned.seed, ranks, same_tensors=process_group is None, order=order)
+    seeded = {t.name: (s.recipe, Spread.of(t.tensor)) for t, s in sources if s.recipe.seeded()}
+    reseeded = check_agreement(
+        digests, planned.seed, ranks, same_tensors=process_group is None, order=order, seeded=seeded
+    )
     saved = [t for _, source in sources for t in saved_in(source.recipe.view)]
     if saved or process_group is not None:  # another stage may have some
         check_same_files(saved, ranks)
+    return planned.with_recipes(reseeded) if reseeded else planned

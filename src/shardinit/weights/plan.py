@@ -17,7 +17,13 @@ from shardinit.deferred import Attributes, check_ties, recipe_of, recipes_on, re
 from shardinit.errors import RecordingError
 from shardinit.messages import listed
 from shardinit.model import ModelTensor
-from shardinit.recipe import MAX_SCRATCH_BYTES, Recipe, check_scratch, check_written
+from shardinit.recipe import (
+    MAX_SCRATCH_BYTES,
+    Recipe,
+    check_scratch,
+    check_seeded_buffers,
+    check_written,
+)
 from shardinit.stream import Key
 from shardinit.weights.late_loading import plan_loading
 from shardinit.weights.live import live_tensors
@@ -50,6 +56,12 @@ class Plan:
     def digests(self) -> dict[str, bytes]:
         """By name. They are equal on two ranks if the values will be."""
         return {target.name: source.recipe.digest() for target, source in self.sources}
+
+    def with_recipes(self, recipes: Mapping[str, Recipe]) -> "Plan":
+        """With these recipes for the tensors that they name."""
+        sources = [(t, s._replace(recipe=recipes.get(t.name, s.recipe))) for t, s in self.sources]
+        unwrapped = {t: parts for t, source in sources if (parts := unwrap(t, source))}
+        return replace(self, sources=sources, unwrapped=unwrapped)
 
     def plain(self) -> "Plan":
         """With the inner tensors of each wrapper in its place."""
@@ -110,6 +122,7 @@ def plan_sources(
     _check_names(recorded | loaded)
 
     recipes = recorded | loaded | ruled
+    check_seeded_buffers((target.name, recipe) for target, recipe in recipes.items())
     drawn = next((target.name for target, recipe in recipes.items() if recipe.is_random), None)
     if drawn is not None and seed is None:
         raise ValueError(f"seed is required, since {drawn} is random. Pass the same on every rank.")
@@ -176,11 +189,11 @@ def _needs_nothing(function: Callable[..., object]) -> bool:
 
 
 def _check_names(recipes: Mapping[ModelTensor, Recipe]) -> None:
-    """Two draws of one name would be copies of each other."""
+    """Two draws of one name would be copies of each other. Those from one seed are meant to be."""
     owners: dict[str | None, tuple[object, str]] = {}
     clashes = []
     for target, recipe in recipes.items():
-        for draw_name in recipe.draws():
+        for draw_name in (draw for draw in recipe.draws() if draw.origin is None):
             first, owner = owners.setdefault(draw_name.text, (draw_name, target.name))
             if first is not draw_name:
                 clashes.append(f"{owner} and {target.name} (both {draw_name.text!r})")

@@ -21,8 +21,8 @@ class ReportEntry:
         local_bytes: What this rank allocated for it.
         device_dependent: Whether elementwise steps ran on its device, so that another kind of
             device may round them differently.
-        seed_set_aside: Whether the constructor drew it from a seed of its own, which `seed`
-            replaces.
+        seed_set_aside: Whether the code drew it from a seed of its own, and it has the stream's
+            values for that seed and `seed`, in place of torch's.
 
     Example:
         >>> entry = shardinit.materialize(shardinit.defer(nn.Embedding, 10, 4), seed=0)["weight"]
@@ -126,4 +126,4 @@ def _values(entry: ReportEntry, fold: bool = True) -> str:
     is_key = entry.source == "checkpoint" and fold
     description = without_indices(entry.description) if is_key else entry.description
     notes = " (device-dependent)" * entry.device_dependent
-    return f"{entry.source}: {description}{notes}" + " (own seed set aside)" * entry.seed_set_aside
+    return f"{entry.source}: {description}{notes}" + " (own seed)" * entry.seed_set_aside

@@ -34,7 +34,13 @@ def apply_rules(
                     check_writable(target)
                 shape, dtype = target.tensor.shape, target.tensor.dtype
                 try:
-                    recipes[target] = record_initialiser(function, shape, dtype, target.name)
+                    recipes[target] = record_initialiser(
+                        function,
+                        shape,
+                        dtype,
+                        target.name,
+                        is_parameter=target.slots[0].kind == "parameter",
+                    )
                 except Exception as error:
                     error.add_note(f"In the rule {pattern!r}, for {target.name} {list(shape)}.")
                     raise

@@ -31,7 +31,7 @@ from shardinit.layout import Piece, Ranks, layout_of, rank_device
 from shardinit.model import join
 from shardinit.recipe import MAX_SCRATCH_BYTES, check_scratch, replay_, saved_in
 from shardinit.stream import Key
-from shardinit.weights import Init, Rules, check_agreement, check_device, materialize
+from shardinit.weights import Init, Rules, Spread, check_agreement, check_device, materialize
 
 # The others are key-value stores, which make up a row when it is first read.
 _KERNELS_IN_MEMORY = ("dense", "fused", "fused_triton", "fused_uvm", "fused_uvm_caching")
@@ -110,7 +110,7 @@ def distribute(
             _check_paths(dmp_arguments["plan"], module)
             _check_plan(dmp_arguments["plan"], tables)
             check_boundaries(dmp_arguments["plan"], sources.id_maps)
-    _check_agreement(sources, seed, ranks)
+    _agree(sources, seed, ranks)
 
     with dense_part(module, tables) as dense:
         materialize(
@@ -159,10 +159,15 @@ def _check_arguments(module: nn.Module, dmp_arguments: dict[str, Any]) -> torch.
     return check_device(dmp_arguments.get("device")) or torch.device("cpu")
 
 
-def _check_agreement(sources: Sources, seed: int, ranks: Ranks) -> None:
-    recipes = {f"table {table.draw_name!r}": recipe for table, recipe in sources.tables.items()}
+def _agree(sources: Sources, seed: int, ranks: Ranks) -> None:
+    """Raise unless all ranks have the same tables. A seeded table takes the first rank's seed."""
+    tables = {f"table {table.draw_name!r}": table for table in sources.tables}
+    recipes = {name: sources.tables[table] for name, table in tables.items()}
+    seeded = {name: (recipes[name], Spread.over(g)) for name in tables for g in ranks.groups}
     recipes |= {name: recipe for saved in sources.id_maps for name, recipe in saved.buffers.items()}
-    check_agreement({name: recipe.digest() for name, recipe in recipes.items()}, seed, ranks)
+    digests = {name: recipe.digest() for name, recipe in recipes.items()}
+    for name, recipe in check_agreement(digests, seed, ranks, seeded=seeded).items():
+        sources.tables[tables[name]] = recipe
     if saved := [saved for recipe in recipes.values() for saved in saved_in(recipe.view)]:
         check_same_files(saved, ranks)
 
