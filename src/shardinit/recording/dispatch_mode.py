@@ -29,6 +29,7 @@ from shardinit.recipe import (
     Constant,
     Copy,
     Draw,
+    DrawName,
     Elementwise,
     FullTensorOp,
     TensorSpec,
@@ -221,13 +222,14 @@ class Recorder(EagerDispatchMode):
         return a["self"]  # type: ignore[no-any-return]
 
     def _draw(self, op: Operator, a: Arguments) -> None:
-        distribution, key, start, steps, row_starts = decode_draw((), a)
+        distribution, own_key, start, steps, row_starts = decode_draw((), a)
         out = a["out"]
         if row_starts is not None:
             self.histories.refuse(
                 "init_rows_ is for tables that have values. Call it after materialize."
             )
         op.run(_on_meta(a))  # for its checks
+        key: DrawName | int | None = own_key
         if key is None:
             self.histories.has_drawn = True
             key = self.histories.seeds.draw_name(out.numel(), distribution)

@@ -99,7 +99,7 @@ class OwnSeeds:
         if (place := self._place(call)) is None:
             return DrawName()
         is_op = isinstance(kind, str)
-        call.draws.append((place.index, numel, kind if is_op else type(kind)))
+        call.draws.append((place.index, numel, kind if is_op else type(kind).__name__))
         count = max(numel, 1) if is_op else numel
         if isinstance(kind, Normal) and numel % _NORMAL_BLOCK:
             count += _NORMAL_BLOCK
