@@ -4,14 +4,15 @@ import contextlib
 import gc
 from collections.abc import Iterator
 
+from shardinit._torch import undoing
+
 
 @contextlib.contextmanager
 def paused_collector() -> Iterator[None]:
     """Each full collection walks the whole heap, which for a large model doubles our time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
+    if not gc.isenabled():
         yield
-    finally:
-        if was_enabled:
-            gc.enable()
+        return
+    with undoing(gc.enable):
+        gc.disable()
+        yield

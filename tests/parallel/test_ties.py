@@ -1,4 +1,4 @@
-"""A tied embedding under torch's `parallelize_module` stays tied, or the user is told."""
+"""A tied embedding under torch's `parallelize_module` stays tied, or is refused."""
 
 import warnings
 
@@ -69,20 +69,32 @@ def mesh():
 
 @pytest.mark.parametrize("afterwards", AFTERWARDS)
 @pytest.mark.parametrize("split", [["head"], ["embed", "head"]])
-def test_other_layouts_give_a_warning(mesh, split, afterwards):
+def test_other_layouts_are_refused(mesh, split, afterwards):
     plan = {name: ColwiseParallel() for name in split}
     model = parallelize_module(shardinit.defer(Tied), mesh["tp"], plan)
     AFTERWARDS[afterwards](model, mesh["dp"])
-    with pytest.warns(UserWarning, match=r"untied embed\.weight \(.*\) and head\.weight \("):
+    with pytest.raises(
+        shardinit.RecordingError, match=r"untied embed\.weight \(.*\) and head\.weight \("
+    ):
         shardinit.materialize(model, seed=0)
 
 
-def test_two_units_of_the_users_give_a_warning(mesh):
+def test_two_units_of_the_users_are_refused(mesh):
     model = shardinit.defer(Tied)
     for module in (model.embed, model.head, model):
         fully_shard(module, mesh=mesh["dp"])
-    with pytest.warns(UserWarning, match="one FSDP unit"):
+    with pytest.raises(shardinit.RecordingError, match="one FSDP unit"):
         shardinit.materialize(model, seed=0)
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_a_tie_may_be_given_up_on_purpose_or_be_frozen(mesh, is_frozen):
+    model = shardinit.defer(Tied).requires_grad_(not is_frozen)
+    if not is_frozen:
+        model.head.weight = nn.Parameter(model.head.weight.detach().clone())
+    parallelize_module(model, mesh["tp"], {"head": ColwiseParallel()})
+    shardinit.materialize(model, seed=0)
+    assert torch.equal(model.head.weight.to_local(), model.embed.weight[3:])
 
 
 def test_equal_values_are_no_tie(mesh):

@@ -4,6 +4,7 @@ Each says why the public interface is not enough, and `tests/_torch` fails when 
 `make lint` refuses private access outside this package.
 """
 
+from shardinit._torch.autocast import has_autocast_rule, is_autocast_on, may_autocast, run_as_on_cpu
 from shardinit._torch.compiler import (
     COMPILER_MODULE,
     is_compiler_imported,
@@ -49,14 +50,17 @@ from shardinit._torch.fsdp_backward import (
     without_gradient_hooks,
 )
 from shardinit._torch.groups import inheriting_timeout, without_splitting
+from shardinit._torch.interrupts import interrupt_safe, interrupt_safe_context, locked, undoing
 from shardinit._torch.modes import (
     EagerDispatchMode,
     TorchDispatchMode,
     is_mode_active,
     is_only_mode,
+    no_autocast,
     no_function_modes,
     no_modes,
     no_python_dispatch,
+    reset_mode_flags,
     without_overrides,
 )
 from shardinit._torch.modules import (
@@ -81,12 +85,21 @@ from shardinit._torch.operators import (
     operator,
 )
 from shardinit._torch.patches import (
+    hear_of_tensors_while_alive,
+    hearing_of_children,
     ignoring_loads_in_fsdp,
     naming_groups,
     replacing_initialisers,
     replacing_trunc_normal,
 )
-from shardinit._torch.patching import patched, replaced, rerouted
+from shardinit._torch.patching import (
+    patched,
+    replaced,
+    rerouted,
+    rerouted_on_all_threads,
+    wrap_while_alive,
+    wrapped_on_all_threads,
+)
 from shardinit._torch.pickles import unpickle_weights_only
 from shardinit._torch.pytree import flatten
 from shardinit._torch.recording_patches import (
@@ -103,9 +116,12 @@ from shardinit._torch.tensors import (
     inner_tensors,
     is_strided,
     is_view,
+    is_view_without_grad,
     is_wrapper,
     plain_like,
+    take_history_,
     version,
+    viewed_tensor,
 )
-from shardinit._torch.weight_norm import refresh_normed_weights_
+from shardinit._torch.weight_norm import recomputed_attributes, refresh_normed_weights_
 from shardinit._torch.wrapping import wrapping_quickly

@@ -7,6 +7,8 @@ from typing import Any
 
 from torch._compile import _disable_dynamo
 
+from shardinit._torch.interrupts import undoing
+
 COMPILER_MODULE = "torch._dynamo"
 
 
@@ -25,5 +27,6 @@ def keeping_inductor_setting() -> Iterator[None]:
     """Undo what `torch.use_deterministic_algorithms` does to the compiler's own setting."""
     from torch._inductor import config
 
-    with config.patch(deterministic=config.deterministic):
+    before = config.deterministic
+    with undoing(lambda: setattr(config, "deterministic", before)):
         yield

@@ -13,6 +13,8 @@ from typing import Any, ClassVar, cast
 import torch
 from torch import Tensor, nn
 
+from shardinit._torch.interrupts import undoing
+
 APPLY_ATTRIBUTE = "_apply"
 SLOT_DICTS = ("_parameters", "_buffers")
 _NEW_PARAMETER = nn.Parameter.__new__.__code__
@@ -97,14 +99,15 @@ def own_class(tensor: Tensor) -> type[Tensor]:
 def unwatched(tensors: Iterable[Tensor]) -> Iterator[None]:
     """Give the tensors their own classes for a while, so that torch treats them as ever."""
     classes = [(tensor, type(tensor)) for tensor in tensors if issubclass(type(tensor), Watched)]
-    try:
-        for tensor, _ in classes:
-            unwatch(tensor)
-        with contextlib.nullcontext() if classes else no_subclass_functions():
-            yield
-    finally:
+
+    def watch_again() -> None:
         for tensor, kind in classes:
             tensor.__class__ = kind
+
+    with undoing(watch_again) if classes else no_subclass_functions():
+        for tensor, _ in classes:
+            unwatch(tensor)
+        yield
 
 
 @functools.cache

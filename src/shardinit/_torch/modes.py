@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.utils import _python_dispatch
 from torch.utils._python_dispatch import (
     TorchDispatchMode,
     _get_current_dispatch_mode_stack,
@@ -29,20 +30,36 @@ Switch = Callable[[], contextlib.AbstractContextManager[None]]
 no_function_modes: Switch = torch._C.DisableTorchFunction
 """Turn `__torch_function__` off, so that a recorded tensor shows its true device."""
 
+no_autocast: Switch = torch._C._DisableAutocast
+"""For every type of device at once, and far quicker than `torch.autocast(enabled=False)`."""
+
 no_python_dispatch: Switch = torch._C._DisableTorchDispatch
 """Hide ops from dispatch modes and from wrappers alike. It is quicker than `no_modes`."""
 
 
 @contextlib.contextmanager
 def no_modes() -> Iterator[None]:
-    """Run ops unseen by any mode and by autograd. Torch has no public way to pause a mode."""
+    """Run ops unseen by modes, autocast and autograd. Torch has no public way to pause a mode."""
     modes = [_pop_mode() for _ in range(torch._C._len_torch_dispatch_stack())]
     try:
-        with no_function_modes(), torch.no_grad():
+        with no_function_modes(), no_autocast(), torch.no_grad():
             yield
     finally:
         for mode in reversed(modes):
             _push_mode(mode)
+
+
+def reset_mode_flags() -> None:
+    """Tell torch that no dispatch mode is on, if this thread has none.
+
+    Torch notes that in globals, which each mode puts back as it found them. Modes that overlap on
+    two threads would leave them set, and `torch.compile` would compile nothing from then on.
+    """
+    if not torch._C._len_torch_dispatch_stack():
+        _python_dispatch._is_in_torch_dispatch_mode = False
+        _python_dispatch._is_in_non_infra_torch_dispatch_mode = False
+        _python_dispatch._is_in_any_mode_without_ignore_compile_internals = False
+        torch._C._dynamo.guards.set_is_in_mode_without_ignore_compile_internals(False)
 
 
 def is_only_mode(kind: type[TorchDispatchMode]) -> bool:

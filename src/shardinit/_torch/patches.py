@@ -1,5 +1,6 @@
-"""The patches that last for one block of code, on one thread."""
+"""The patches that last for one block of code on one thread, and torch's registration hooks."""
 
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import FunctionType
@@ -9,6 +10,7 @@ import torch
 from torch.distributed import distributed_c10d
 from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 
+from shardinit._torch.interrupts import undoing
 from shardinit._torch.patching import patched, rerouted
 
 # Taken at import: libraries wrap these for a while, and their wrappers must keep working.
@@ -48,6 +50,27 @@ def naming_groups(name: str) -> AbstractContextManager[object]:
     groups, such as pipeline stages, which then wait for each other under different names.
     """
     return patched(distributed_c10d, "_process_group_name", lambda *args, **kwargs: name)
+
+
+@contextmanager
+def hearing_of_children(hook: Callable[..., None]) -> Iterator[None]:
+    """As `register_module_module_registration_hook`, whose handle an interrupt could lose."""
+    hooks: dict[Any, Any] = torch.nn.modules.module._global_module_registration_hooks
+    with undoing(lambda: hooks.pop(hook, None)):
+        hooks[hook] = hook
+        yield
+
+
+def hear_of_tensors_while_alive(holder: object, hook: Callable[..., Any]) -> None:
+    """The same for new parameters and buffers, until `holder` is freed."""
+    module, key = torch.nn.modules.module, object()
+    tables: list[dict[Any, Any]] = [
+        module._global_parameter_registration_hooks,
+        module._global_buffer_registration_hooks,
+    ]
+    for hooks in tables:
+        weakref.finalize(holder, hooks.pop, key, None)
+        hooks[key] = hook
 
 
 def ignoring_loads_in_fsdp() -> AbstractContextManager[object]:

@@ -5,17 +5,25 @@ The first user installs a switch that looks at the calling thread, and the last 
 
 import functools
 import threading
+import weakref
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
 
+from shardinit._torch.interrupts import locked, undoing
+
 Function = Callable[..., Any]
+Change = tuple[object, str, object]
+"""An owner, the name of its attribute, and a value."""
+
+_ABSENT = object()
 
 
 class _Replacements(threading.local):
     def __init__(self) -> None:
-        self.stack: list[Function] = []
+        self.stack: list[tuple[object, Function]] = []  # each with its user
 
 
 class _Switch:
@@ -24,26 +32,56 @@ class _Switch:
     def __init__(self, original: Function) -> None:
         self.original = original
         self.replacements = _Replacements()
-        self.users = 0
-        self.undo = ExitStack()
+        self.common: list[tuple[object, Function]] = []  # the replacements for all threads
+        self.users: set[object] = set()
+        self.to_install: list[Change] = []
+        self.to_remove: list[Change] = []
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        stack = self.replacements.stack
-        return (stack[-1] if stack else self.original)(*args, **kwargs)
+        stack = self.replacements.stack or self.common
+        return (stack[-1][1] if stack else self.original)(*args, **kwargs)
+
+    def plan(self, owner: object, name: str, old: object, new: object) -> None:
+        self.to_install.append((owner, name, new))
+        self.to_remove.insert(0, (owner, name, old))
 
 
-_LOCK = threading.Lock()
+_LOCK = threading.RLock()
 _SWITCHES: dict[Hashable, _Switch] = {}
 
 
 def patched(owner: object, name: str, replacement: Function) -> AbstractContextManager[Function]:
     """Make the function or method `owner.name` call `replacement`, and yield the original."""
-    return _switched((id(owner), name), lambda: _install_attribute(owner, name), replacement)
+    plan = functools.partial(_attribute_switch, owner, name)
+    return _during_block(_Patch((id(owner), name), plan, replacement))
 
 
 def rerouted(function: FunctionType, replacement: Function) -> AbstractContextManager[Function]:
     """Like `patched`, but through every reference to `function`, which must have no closure."""
-    return _switched(function, lambda: _install_code(function), replacement)
+    plan = functools.partial(_code_switch, function)
+    return _during_block(_Patch(function, plan, replacement))
+
+
+def wrapped_on_all_threads(
+    owner: object, name: str, wrapper: Function
+) -> AbstractContextManager[Function]:
+    """Make `owner.name` call `wrapper(original, ...)`."""
+    plan = functools.partial(_attribute_switch, owner, name)
+    return _during_block(_Patch((id(owner), name), plan, wrapper, True))
+
+
+def rerouted_on_all_threads(
+    function: FunctionType, wrapper: Function
+) -> AbstractContextManager[Function]:
+    """Make every call of `function`, which must have no closure, `wrapper(original, ...)`."""
+    return _during_block(_Patch(function, lambda: _code_switch(function), wrapper, True))
+
+
+def wrap_while_alive(holder: object, owner: object, name: str, wrapper: Function) -> None:
+    """On all threads, make `owner.name` call `wrapper(original, ...)` until `holder` is freed."""
+    patch = _Patch((id(owner), name), lambda: _attribute_switch(owner, name), wrapper, True)
+    weakref.finalize(holder, locked, _LOCK, patch.remove)
+    locked(_LOCK, patch.install)
 
 
 def replaced(owner: object, name: str, replacement: Function) -> AbstractContextManager[Function]:
@@ -54,66 +92,75 @@ def replaced(owner: object, name: str, replacement: Function) -> AbstractContext
     return patched(owner, name, replacement)
 
 
-@contextmanager
-def _switched(
-    place: Hashable, install: Callable[[], _Switch], replacement: Function
-) -> Iterator[Function]:
-    with _installed(place, install) as switch:
-        switch.replacements.stack.append(replacement)
-        try:
-            yield switch.original
-        finally:
-            switch.replacements.stack.pop()
+@dataclass(eq=False, slots=True)
+class _Patch:
+    """One user of a switch. Call its methods under the lock."""
+
+    place: Hashable
+    plan: Callable[[], _Switch]
+    replacement: Function
+    on_all_threads: bool = False  # then `replacement` is given the original first
+
+    def install(self) -> Function:
+        switch = _SWITCHES.get(self.place) or _SWITCHES.setdefault(self.place, self.plan())
+        switch.users.add(self)
+        if self.on_all_threads:
+            switch.common.append((self, functools.partial(self.replacement, switch.original)))
+        else:
+            switch.replacements.stack.append((self, self.replacement))
+        _apply(switch.to_install)
+        return switch.original
+
+    def remove(self) -> None:
+        if (switch := _SWITCHES.get(self.place)) is None:
+            return
+        own = switch.replacements
+        own.stack = [entry for entry in own.stack if entry[0] is not self]
+        switch.common = [entry for entry in switch.common if entry[0] is not self]
+        switch.users.discard(self)
+        if not switch.users:
+            _apply(switch.to_remove)
+            del _SWITCHES[self.place]
 
 
 @contextmanager
-def _installed(place: Hashable, install: Callable[[], _Switch]) -> Iterator[_Switch]:
-    with _LOCK:
-        if place not in _SWITCHES:
-            _SWITCHES[place] = install()
-        switch = _SWITCHES[place]
-        switch.users += 1
-    try:
-        yield switch
-    finally:
-        with _LOCK:
-            switch.users -= 1
-            if not switch.users:
-                _SWITCHES.pop(place).undo.close()
+def _during_block(patch: _Patch) -> Iterator[Function]:
+    with undoing(lambda: locked(_LOCK, patch.remove)):
+        yield locked(_LOCK, patch.install)
 
 
-def _install_attribute(owner: object, name: str) -> _Switch:
+def _apply(changes: list[Change]) -> None:
+    """Make the changes, and empty the list. After an interrupt, another call finishes the work."""
+    for owner, name, value in changes:
+        if value is not _ABSENT:
+            setattr(owner, name, value)
+        elif name in vars(owner):
+            delattr(owner, name)
+    changes.clear()
+
+
+def _attribute_switch(owner: object, name: str) -> _Switch:
     switch = _Switch(getattr(owner, name))
 
     @functools.wraps(switch.original)
     def call(*args: Any, **kwargs: Any) -> Any:  # a function, so that it binds as a method
         return switch(*args, **kwargs)
 
-    if name in vars(owner):
-        switch.undo.callback(setattr, owner, name, vars(owner)[name])
-    else:
-        switch.undo.callback(delattr, owner, name)
-    setattr(owner, name, call)
+    switch.plan(owner, name, vars(owner).get(name, _ABSENT), call)
     return switch
 
 
-def _install_code(function: FunctionType) -> _Switch:
+def _code_switch(function: FunctionType) -> _Switch:
     twin = FunctionType(function.__code__, function.__globals__, None, function.__defaults__)
-    twin.__kwdefaults__ = function.__kwdefaults__
+    twin.__kwdefaults__ = defaults = function.__kwdefaults__
     twin.__annotations__ = function.__annotations__
     switch = _Switch(twin)
     if "__wrapped__" not in vars(function):  # `inspect.signature` follows it
-        vars(function)["__wrapped__"] = twin
-        switch.undo.callback(delattr, function, "__wrapped__")
+        switch.plan(function, "__wrapped__", _ABSENT, twin)
     # The new code runs with the function's own globals, so the switch travels as a default.
     # Defaults go in before the code and come out after it: another thread may call in between.
-    changes = {
-        "__kwdefaults__": {**(function.__kwdefaults__ or {}), "_switch": switch},
-        "__code__": _call_switch.__code__,
-    }
-    for name, value in changes.items():
-        switch.undo.callback(setattr, function, name, getattr(function, name))
-        setattr(function, name, value)
+    switch.plan(function, "__kwdefaults__", defaults, {**(defaults or {}), "_switch": switch})
+    switch.plan(function, "__code__", function.__code__, _call_switch.__code__)
     return switch
 
 

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from shardinit._torch.interrupts import undoing
+
 
 def can_swap(tensor: Tensor) -> bool:
     """False while a profiler that has seen `tensor` is alive. Only a swap itself can tell."""
@@ -19,8 +21,6 @@ def can_swap(tensor: Tensor) -> bool:
 @contextlib.contextmanager
 def unprofiled() -> Iterator[None]:
     """Hide this thread's ops from profilers, which would hold on to their inputs."""
-    torch._C._autograd._enable_record_function(False)
-    try:
+    with undoing(lambda: torch._C._autograd._enable_record_function(True)):
+        torch._C._autograd._enable_record_function(False)
         yield
-    finally:
-        torch._C._autograd._enable_record_function(True)

@@ -19,6 +19,24 @@ def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
 
 
+def viewed_tensor(tensor: Tensor) -> Tensor:
+    """The tensor that autograd knows `tensor` to be a view of, if that needs a gradient."""
+    base = tensor._base
+    return base if base is not None and base.requires_grad else tensor
+
+
+def is_view_without_grad(tensor: Tensor) -> bool:
+    """Whether it is a view that was taken under `no_grad`. It has `requires_grad` all the same."""
+    autograd = torch._C._autograd
+    without = autograd.CreationMeta.NO_GRAD_MODE, autograd.CreationMeta.INFERENCE_MODE
+    return tensor._is_view() and autograd._get_creation_meta(tensor) in without
+
+
+def take_history_(tensor: Tensor, other: Tensor) -> None:
+    """Make the object `tensor` be `other`, with its place in autograd."""
+    torch._C._swap_tensor_impl(tensor, other)
+
+
 def is_strided(tensor: Tensor) -> bool:
     """False for sparse, quantised and nested tensors."""
     return tensor.layout is torch.strided and not tensor.is_quantized and not tensor.is_nested
@@ -57,7 +75,8 @@ def swap_contents_(tensor: Tensor, other: Tensor) -> None:
         tensor.on_filled()
         unwatch(tensor)
     before, after = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
-    other.requires_grad = needs_grad = tensor.requires_grad and tensor.is_leaf
+    is_own = viewed_tensor(tensor) is tensor  # `is_leaf` raises for some views of a weight
+    other.requires_grad = needs_grad = tensor.requires_grad and is_own and tensor.is_leaf
     torch._C._swap_tensor_impl(tensor, other)
     if needs_grad and before is not None:
         tensor._backward_hooks = before  # the setter attaches them to the new contents

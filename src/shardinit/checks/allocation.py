@@ -14,8 +14,12 @@ from shardinit._torch import (
     TorchDispatchMode,
     has_own_data,
     inner_tensors,
+    interrupt_safe,
+    interrupt_safe_context,
     is_mode_active,
     keeping_inductor_setting,
+    locked,
+    undoing,
 )
 
 _SETTINGS: Any = torch.utils.deterministic
@@ -51,6 +55,7 @@ class DeterministicMode:
     filled_bytes: int = 0
 
 
+@interrupt_safe
 def empty(
     *size: int | Sequence[int],
     dtype: torch.dtype | None = None,
@@ -87,7 +92,7 @@ def empty(
     return tensor
 
 
-@contextlib.contextmanager
+@interrupt_safe_context
 def deterministic(*, fill: bool = True) -> Iterator[DeterministicMode]:
     """A context with deterministic algorithms, in which torch's allocations behave like `empty`.
 
@@ -115,40 +120,44 @@ def deterministic(*, fill: bool = True) -> Iterator[DeterministicMode]:
     warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
     filled = _SETTINGS.fill_uninitialized_memory
     mode = DeterministicMode()
-    with keeping_inductor_setting():
-        try:
-            torch.use_deterministic_algorithms(True)
-            _SETTINGS.fill_uninitialized_memory = fill
-            with _FillMode(mode):
-                yield mode
-        finally:
-            _SETTINGS.fill_uninitialized_memory = filled
-            torch.use_deterministic_algorithms(enabled, warn_only=warn_only)
+
+    def restore() -> None:
+        _SETTINGS.fill_uninitialized_memory = filled
+        torch.use_deterministic_algorithms(enabled, warn_only=warn_only)
+
+    with keeping_inductor_setting(), undoing(restore):
+        torch.use_deterministic_algorithms(True)
+        _SETTINGS.fill_uninitialized_memory = fill
+        with _FillMode(mode):
+            yield mode
 
 
 class _TorchFill:
     """Torch's fill setting. The process shares it, so the last thread to leave restores it."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._inside = 0
+        self._lock = threading.RLock()
+        self._inside: set[object] = set()
         self._setting = False
 
     @contextlib.contextmanager
     def off(self) -> Iterator[bool]:
         """Turn the fill off, and yield whether torch would have filled."""
-        with self._lock:
+
+        def enter() -> None:
             if not self._inside:
                 self._setting = _SETTINGS.fill_uninitialized_memory
-                _SETTINGS.fill_uninitialized_memory = False
-            self._inside += 1
-        try:
+            self._inside.add(enter)
+            _SETTINGS.fill_uninitialized_memory = False
+
+        def leave() -> None:
+            if self._inside == {enter}:
+                _SETTINGS.fill_uninitialized_memory = self._setting
+            self._inside.discard(enter)
+
+        with undoing(lambda: locked(self._lock, leave)):
+            locked(self._lock, enter)
             yield self._setting and torch.are_deterministic_algorithms_enabled()
-        finally:
-            with self._lock:
-                self._inside -= 1
-                if not self._inside:
-                    _SETTINGS.fill_uninitialized_memory = self._setting
 
 
 _TORCH_FILL = _TorchFill()

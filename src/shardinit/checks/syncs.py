@@ -13,7 +13,14 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from shardinit._torch import OpOverload, TorchDispatchMode, operator, without_overrides
+from shardinit._torch import (
+    OpOverload,
+    TorchDispatchMode,
+    interrupt_safe_context,
+    operator,
+    undoing,
+    without_overrides,
+)
 from shardinit.checks.sync_ops import host_read_name, sync_name
 from shardinit.errors import SyncError
 from shardinit.init import read_generator
@@ -122,8 +129,8 @@ class _Forbidding(contextlib.AbstractContextManager[None]):
     def __enter__(self) -> None:
         self._block.__enter__()
 
-    def __exit__(self, *error: Any) -> bool | None:
-        return self._block.__exit__(*error)
+    def __exit__(self, *error: Any) -> None:
+        self._block.__exit__(*error)
 
     def __call__(self, function: F) -> F:
         if not callable(function):
@@ -143,7 +150,7 @@ def _refuse(sync: Sync) -> None:
     )
 
 
-@contextlib.contextmanager
+@interrupt_safe_context
 def _watching(on_sync: Callable[[Sync], None], device: _Device) -> Iterator[None]:
     default = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     watch = _Watch(on_sync, (default if device is None else torch.device(device)).type)
@@ -254,8 +261,6 @@ def _cuda_syncs(watch: _Watch) -> Iterator[None]:
         warnings.filterwarnings("always", f".*{_CUDA_WARNING}")
         warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
         warnings.showwarning = intercept
-        torch.cuda.set_sync_debug_mode(level or "warn")
-        try:
+        with undoing(lambda: torch.cuda.set_sync_debug_mode(level)):
+            torch.cuda.set_sync_debug_mode(level or "warn")
             yield
-        finally:
-            torch.cuda.set_sync_debug_mode(level)

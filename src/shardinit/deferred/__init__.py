@@ -10,6 +10,7 @@
 """
 
 from shardinit.deferred.deferring import defer, is_deferred, prefix
+from shardinit.deferred.gradients import weight_links
 from shardinit.deferred.initialisers import record_init, record_initialiser
 from shardinit.deferred.placeholders import Attributes, undone, unwritten_like
 from shardinit.deferred.renumbering import earlier_names

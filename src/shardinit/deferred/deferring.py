@@ -9,6 +9,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parameter import is_lazy
 
 from shardinit._torch import (
+    interrupt_safe,
     is_wrapper,
     leaves,
     no_function_modes,
@@ -43,6 +44,7 @@ T = TypeVar("T")
 M = TypeVar("M", bound=nn.Module)
 
 
+@interrupt_safe
 def defer(build: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
     """Build a model on the meta device, and record how each tensor gets its values.
 

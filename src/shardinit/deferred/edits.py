@@ -21,6 +21,7 @@ from shardinit._torch import (
     leaves,
     map_leaves,
     reset_versions,
+    run_as_on_cpu,
 )
 from shardinit.deferred.too_early import check_needs_no_values, too_early
 from shardinit.deferred.values import (
@@ -38,7 +39,7 @@ from shardinit.deferred.values import (
 )
 from shardinit.errors import RecordingError
 from shardinit.recipe import Recipe, Write
-from shardinit.recording import StorageHistories, recording, written_by
+from shardinit.recording import StorageHistories, is_cast, recording, written_by
 
 _DRAWN = "drawn after defer"
 _COPIES = {"to", "type", "type_as", "half", "bfloat16", "float", "double", "clone", "contiguous"}
@@ -106,9 +107,9 @@ def _write(call: Call, written: list[Tensor]) -> Any:
     if _can_record(twins) and not in_forward():
         with contextlib.suppress(RecordingError):
             result, histories = _recorded(twins)
+            reset_versions(tensor for tensor in twins.tensors() if tensor.is_meta)
             for tensor in map(plain, written):
                 _note(tensor, histories, tensor)
-            reset_versions(tensor for tensor in twins.tensors() if tensor.is_meta)
             originals = {id(plain(tensor)): tensor for tensor in written}
             return map_leaves(result, Tensor, lambda tensor: originals.get(id(tensor), tensor))
     result = call.run()
@@ -134,8 +135,14 @@ def _set_data(tensor: Tensor, data: Tensor) -> None:
             lose(tensor, REPLACED)
 
 
+def _is_cast(call: Call) -> bool:
+    """A forward on meta inputs is left as torch runs it."""
+    is_on = torch.is_autocast_enabled("cpu")
+    return is_on and is_cast(*call) and _can_record(call) and not in_forward()
+
+
 def _read(call: Call) -> Any:
-    result = call.run()
+    result = run_as_on_cpu(*call) if _is_cast(call) else call.run()
     made = list(leaves(result, Tensor))
     if all(not tensor.is_meta or contents_of(tensor) for tensor in made):  # views, at most
         return result

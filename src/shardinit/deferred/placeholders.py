@@ -16,6 +16,7 @@ from shardinit._torch import (
     no_function_modes,
     parameter_dict,
     plain_like,
+    undoing,
 )
 from shardinit.deferred.store import recipe_of
 from shardinit.deferred.values import TWIN_ATTRIBUTE, contents_of, notice_writes
@@ -48,17 +49,16 @@ def with_placeholders(
     histories: StorageHistories, found: Iterable[Slot]
 ) -> Iterator[dict[int, Tensor]]:
     """Put a plain meta tensor in each slot, and yield the originals by their placeholders' ids."""
-    originals, alive, modules = {}, [], {}
-    for tied in ties(slot for slot in found if slot.kind != "attribute"):
-        alive.append(_placeholder(histories, tied))
-        originals[id(alive[-1])] = tied[0].tensor
-        for slot in tied:
-            modules[id(slot.module)] = slot.module
-            slot.put(alive[-1])
-    try:
+    originals: dict[int, Tensor] = {}
+    alive, modules = [], dict[int, nn.Module]()
+    with undoing(lambda: restore(modules.values(), originals)):
+        for tied in ties(slot for slot in found if slot.kind != "attribute"):
+            alive.append(_placeholder(histories, tied))
+            originals[id(alive[-1])] = tied[0].tensor
+            for slot in tied:
+                modules[id(slot.module)] = slot.module
+                slot.put(alive[-1])
         yield originals
-    finally:
-        restore(modules.values(), originals)
 
 
 def untie(histories: StorageHistories, groups: Iterable[list[Slot]]) -> None:

@@ -8,9 +8,8 @@ from collections.abc import Iterator
 from weakref import WeakKeyDictionary
 
 from torch import nn
-from torch.nn.modules.module import register_module_module_registration_hook
 
-from shardinit._torch import child_dict
+from shardinit._torch import child_dict, hearing_of_children
 from shardinit.model import NAMES_ATTRIBUTE, join, named_modules
 from shardinit.recording import is_recording
 
@@ -27,7 +26,7 @@ def noting_names(roots: list[nn.Module]) -> Iterator[None]:
         if child is not None and is_recording():
             first.setdefault(child, name)
 
-    with register_module_module_registration_hook(note):
+    with hearing_of_children(note):
         yield
     for parent in (module for root in roots for module in root.modules()):
         for name, child in parent.named_children() if child_dict(parent) else ():

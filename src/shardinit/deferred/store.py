@@ -6,13 +6,17 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
-from torch.nn.modules.module import (
-    register_module_buffer_registration_hook,
-    register_module_parameter_registration_hook,
-)
 
-from shardinit._torch import intercept_apply, no_function_modes, observe_slots, version
-from shardinit.deferred.ties import Tie, warn_untied
+from shardinit._torch import (
+    hear_of_tensors_while_alive,
+    intercept_apply,
+    no_function_modes,
+    observe_slots,
+    version,
+    wrap_while_alive,
+)
+from shardinit.deferred.raw_storages import STORAGE_WRITES
+from shardinit.deferred.ties import Tie, check_still_tied
 from shardinit.deferred.values import REPLACED, contents_of, hold, is_shard_of, recipe_for
 from shardinit.deferred.watching import fill_companions, release, watch_all
 from shardinit.model import (
@@ -28,18 +32,15 @@ from shardinit.recording import is_recording
 
 
 class _Hooks:
-    """Torch's hooks for new parameters and buffers. They go with the last deferred module."""
+    """Hooks for new tensors and for writes to storages. They go with the last deferred module."""
 
     alive: Callable[[], "_Hooks | None"] = staticmethod(lambda: None)
 
     def __init__(self) -> None:
+        hear_of_tensors_while_alive(self, _on_registration)
+        for (owner, name), wrapper in STORAGE_WRITES.items():
+            wrap_while_alive(self, owner, name, wrapper)
         _Hooks.alive = weakref.ref(self)
-        hook: Callable[..., Any] = _on_registration  # torch does use what it returns
-        for register in (
-            register_module_parameter_registration_hook,
-            register_module_buffer_registration_hook,
-        ):
-            weakref.finalize(self, register(hook).remove)
 
 
 class _Whole:
@@ -73,6 +74,8 @@ class KeptTensors(dict[str, Tensor]):
         if path in self.emptied and new is not old:
             self.emptied -= {path}
         old = self.get(path) if old is None else old
+        if not isinstance(new, DTensor):
+            self.wholes.pop(path, None)
         with no_function_modes():
             if not new.is_meta:
                 self.pop(path, None)
@@ -119,6 +122,13 @@ def recipe_of(tied: Iterable[Slot]) -> Recipe | None:
     return lost
 
 
+def tensor_before_sharding(slot: Slot) -> Tensor | None:
+    """The deferred tensor that a shard has replaced in this slot, if any."""
+    kept = recipes_on(slot.module)
+    whole = kept.wholes.get(slot.path) if isinstance(kept, KeptTensors) else None
+    return None if whole is None else whole.tensor
+
+
 def was_emptied(slot: Slot) -> bool:
     """Whether `to_empty` took the tensor off the meta device, and nothing has written it since."""
     kept = recipes_on(slot.module)
@@ -151,14 +161,14 @@ def forget(modules: Iterable[nn.Module]) -> None:
 
 
 def check_ties(model: nn.Module) -> None:
-    """Warn of tied parameters that sharding has parted."""
+    """Raise for tied parameters that sharding has parted."""
     if _Whole.by_id:
         found = (
             (slot, kept.wholes.get(slot.path) or _Whole.by_id.get(id(slot.tensor)))
             for slot in registered_slots(model)
             if isinstance(kept := recipes_on(slot.module), KeptTensors)
         )
-        warn_untied((slot, whole.tie) for slot, whole in found if whole)
+        check_still_tied((slot, whole.tie) for slot, whole in found if whole)
 
 
 def _on_registration(module: nn.Module, path: str, tensor: Tensor | None) -> Tensor | None:

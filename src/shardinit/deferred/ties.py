@@ -1,15 +1,15 @@
-"""Keep a tie through sharding that gives each module a new parameter, or say that it is gone.
+"""Keep a tie through sharding that gives each module a new parameter, or raise.
 
 `parallelize_module` shards an embedding and the head that shares its weight one after the other.
 """
 
-import warnings
 from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from shardinit.errors import RecordingError
 from shardinit.messages import listed
 from shardinit.model import Slot
 
@@ -39,8 +39,8 @@ class Tie:
         return new
 
 
-def warn_untied(found: Iterable[tuple[Slot, Tie]]) -> None:
-    """Warn of parameters that were one tensor, and that sharding has made several."""
+def check_still_tied(found: Iterable[tuple[Slot, Tie]]) -> None:
+    """Raise for parameters that were one tensor, and that would train apart after sharding."""
     parts: dict[Tie, dict[int, Slot]] = {}
     for slot, tie in found:
         if slot.kind == "parameter":
@@ -48,15 +48,17 @@ def warn_untied(found: Iterable[tuple[Slot, Tie]]) -> None:
     broken = [
         " and ".join(f"{slot.name} ({_layout(slot.tensor)})" for slot in slots.values())
         for slots in parts.values()
-        if len(slots) > 1 and any(isinstance(slot.tensor, DTensor) for slot in slots.values())
+        if len(slots) > 1
+        and any(isinstance(slot.tensor, DTensor) for slot in slots.values())
+        and any(slot.tensor.requires_grad for slot in slots.values())
     ]
     if broken:
-        warnings.warn(
-            f"Sharding has untied {listed(broken, '; ')}. They start equal, and then train apart. "
-            "To keep a tie, give both modules one layout (RowwiseParallel for an embedding and "
+        raise RecordingError(
+            f"Sharding has untied {listed(broken, '; ')}, so they would train apart. To keep a "
+            "tie, give both modules one layout (RowwiseParallel for an embedding and "
             "ColwiseParallel for its head) or leave both out of the plan, and put them in one "
-            "FSDP unit.",
-            stacklevel=2,
+            "FSDP unit. To train them apart, untie them before you shard, as in "
+            "head.weight = nn.Parameter(head.weight.detach().clone())."
         )
 
 

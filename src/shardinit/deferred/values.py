@@ -81,11 +81,13 @@ def recipe_for(tensor: Tensor) -> Recipe | None:
     whole = plain(tensor)
     if whole is not tensor and whole.shape != tensor.shape:
         return Recipe.lost(tensor, REPLACED)
-    state = contents.states.get(whole.dtype)
+    state, region = contents.states.get(whole.dtype), StridedRegion.of(whole)
+    if (region.last + 1) * whole.itemsize > whole.untyped_storage().nbytes() and region.numel:
+        return Recipe.lost(tensor, "its storage was shrunk with resize_")
     if state is None or whole.is_conj() or whole.is_neg():
         view = StorageHistories(state_of).read(whole)
     else:
-        view = View(state, StridedRegion.of(whole))
+        view = View(state, region)
     recipe = Recipe(view, contents.on_cpu)
     return recipe if whole is tensor else recipe.cast(tensor.dtype)
 

@@ -12,6 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from shardinit._torch import (
     Watched,
     install_,
+    interrupt_safe,
     is_view,
     is_wrapper,
     leaves,
@@ -59,12 +60,10 @@ class Deferred(Watched):
         if function == Tensor.data.__get__:  # type: ignore[attr-defined]
             function = Tensor.detach  # which differs only in sharing the count of writes
         call = Call(function, args, kwargs or {})
-        with unwatched(_with_shards(call.tensors())):
-            if is_recording():
+        if is_recording():
+            with unwatched(_with_shards(call.tensors())):
                 return call.run()
-            result = follow(call)
-        with no_subclass_functions():
-            watch_all(filter(contents_of, leaves(result, Tensor)))
+        result = followed(call)
         if function in _CONSTANTS_LIKE and args and isinstance(result, Deferred):
             _COMPANIONS[result] = args[0]
         return result
@@ -139,6 +138,16 @@ class DeferredWrapper(Deferred):
     def __reduce_ex__(self: Any, protocol: SupportsIndex) -> Any:
         with unwatched([self]):
             return _rebuilt_wrapper, self.__reduce_ex__(protocol)
+
+
+@interrupt_safe
+def followed(call: Call) -> Any:
+    """The result of a call outside `defer`, with its new tensors watched."""
+    with unwatched(_with_shards(call.tensors())):
+        result = follow(call)
+    with no_subclass_functions():
+        watch_all(filter(contents_of, leaves(result, Tensor)))
+    return result
 
 
 def _rebuilt_wrapper(build: Callable[..., Tensor], args: tuple[Any, ...]) -> Tensor:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import torch
 from torch import Generator, Tensor
 
+from shardinit._torch import undoing
 from shardinit.errors import RecordingError
 from shardinit.layout import Layout
 from shardinit.stream import Key
@@ -25,11 +26,10 @@ _STATE = _State()
 @contextmanager
 def deferred_keys(listener: Listener = lambda generator, tensors: None) -> Iterator[None]:
     """On this thread, leave keyless draws for the recorder to name, and touch no generator."""
-    before, _STATE.listener = _STATE.listener, listener
-    try:
+    before = _STATE.listener
+    with undoing(lambda: setattr(_STATE, "listener", before)):
+        _STATE.listener = listener
         yield
-    finally:
-        _STATE.listener = before
 
 
 def keys_are_deferred() -> bool:

@@ -1,11 +1,10 @@
 """Our 14 initialisers under torch's names, and `patched_init`, which puts them in torch's place."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 
 import torch
 
-from shardinit._torch import replacing_initialisers
+from shardinit._torch import interrupt_safe_context, replacing_initialisers
 from shardinit.init import constants, draws, orthogonal, sparse
 
 INITIALISERS: dict[str, Callable[..., torch.Tensor]] = {
@@ -26,7 +25,7 @@ INITIALISERS: dict[str, Callable[..., torch.Tensor]] = {
 }
 
 
-@contextmanager
+@interrupt_safe_context
 def patched_init() -> Iterator[None]:
     """A context that sends this thread's calls of `torch.nn.init` to `shardinit.init`.
 

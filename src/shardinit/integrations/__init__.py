@@ -5,14 +5,21 @@ from types import ModuleType
 
 from shardinit.adapters import ADAPTERS
 from shardinit.integrations.diffusers import DiffusersAdapter
-from shardinit.integrations.loaders import FilesAdapter
+from shardinit.integrations.loaders import FilesAdapter, ThreadsAdapter
 from shardinit.integrations.mixins import FSDP2Mixin, WeightInitMixin
 from shardinit.integrations.peft import PeftAdapter
 from shardinit.integrations.torchrec import TorchRecAdapter
 from shardinit.integrations.transformers import TransformersAdapter
 
 ADAPTERS.extend(
-    [FilesAdapter(), TransformersAdapter(), DiffusersAdapter(), PeftAdapter(), TorchRecAdapter()]
+    [
+        FilesAdapter(),
+        ThreadsAdapter(),
+        TransformersAdapter(),
+        DiffusersAdapter(),
+        PeftAdapter(),
+        TorchRecAdapter(),
+    ]
 )
 
 

@@ -4,7 +4,6 @@ On the CPU, torch draws equal shards on every rank. It also loses a write to a s
 dim, since the slice is a copy. Here draws go to `shardinit.init`, and a lost write raises.
 """
 
-import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,11 +13,12 @@ from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 
 from shardinit import init
+from shardinit._torch import interrupt_safe_context
 from shardinit.errors import Error
 from shardinit.recording import is_recording
 
 
-@contextlib.contextmanager
+@interrupt_safe_context
 def global_writes() -> Iterator[None]:
     """Inside, in-place writes give the same global values for every layout, or raise."""
     if is_recording():  # the recorder works on global shapes

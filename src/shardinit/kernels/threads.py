@@ -5,6 +5,8 @@ from contextlib import contextmanager
 
 import torch
 
+from shardinit._torch import undoing
+
 
 @contextmanager
 def one_thread() -> Iterator[None]:
@@ -13,8 +15,6 @@ def one_thread() -> Iterator[None]:
     if threads == 1:
         yield
         return
-    torch.set_num_threads(1)
-    try:
+    with undoing(lambda: torch.set_num_threads(threads)):
+        torch.set_num_threads(1)
         yield
-    finally:
-        torch.set_num_threads(threads)

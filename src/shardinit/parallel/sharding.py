@@ -21,6 +21,7 @@ from torch.distributed.fsdp import (
 
 from shardinit._torch import (
     inheriting_timeout,
+    interrupt_safe,
     make_contiguous,
     no_subclass_functions,
     wrapping_quickly,
@@ -57,6 +58,7 @@ class _Parts:
     float32_units: Modules
 
 
+@interrupt_safe
 def shard(
     model: _Model,
     config: ConfigLike | object = None,

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
-from shardinit._torch import map_leaves
+from shardinit._torch import map_leaves, no_autocast
 from shardinit.errors import RecordingError
 from shardinit.kernels import allocate
 from shardinit.recipe.steps import Call, DrawName, TensorSpec, View
@@ -88,7 +88,8 @@ def _as_recorded(call: Call) -> Iterator[None]:
     try:
         if matters:
             torch.set_default_dtype(call.default_dtype)
-        yield
+        with no_autocast():  # its casts were recorded as steps
+            yield
     except (RuntimeError, IndexError) as error:
         raise RecordingError(f"{call.line}: {call.operator} failed on replay: {error}") from error
     finally:

@@ -9,6 +9,7 @@
   It is *adopted* if an earlier recording made it.
 """
 
+from shardinit.recording.autocast import is_cast
 from shardinit.recording.context import (
     current_recording,
     fill_escaped_constants,
@@ -19,4 +20,5 @@ from shardinit.recording.dispatch_mode import Recorder
 from shardinit.recording.histories import StorageHistories
 from shardinit.recording.saved import converted, saved_tensor, view_of
 from shardinit.recording.seeds import Held
+from shardinit.recording.turns import running_alone
 from shardinit.recording.writes import written_by

@@ -13,7 +13,10 @@ from shardinit._torch import (
     has_own_data,
     ignoring_loads_in_fsdp,
     install_,
+    interrupt_safe_context,
     no_function_modes,
+    reset_mode_flags,
+    undoing,
     with_subclass_functions,
     wrappers_on_meta,
 )
@@ -23,6 +26,7 @@ from shardinit.recording.function_mode import SHOWN_DEVICE, AppearOnCpu
 from shardinit.recording.histories import StorageHistories, count_collections
 from shardinit.recording.seeded_draws import following_seeds
 from shardinit.recording.threads import watching_workers
+from shardinit.recording.turns import taking_turn
 from shardinit.recording.value_readers import giving_values
 
 _MAX_ESCAPED_BYTES = 64 * 2**20
@@ -45,12 +49,15 @@ def is_recording() -> bool:
     return _CURRENT.histories is not None
 
 
-@contextlib.contextmanager
+@interrupt_safe_context
 def recording(histories: StorageHistories) -> Iterator[None]:
+    outer = _CURRENT.histories
     with contextlib.ExitStack() as stack:
-        stack.callback(setattr, _CURRENT, "histories", _CURRENT.histories)
+        stack.enter_context(taking_turn())
+        stack.enter_context(undoing(lambda: setattr(_CURRENT, "histories", outer)))
         _CURRENT.histories = histories
-        if torch.get_default_device().type != "cpu":  # libraries ask, and skip their work on meta
+        default_device = torch.get_default_device()
+        if default_device.type != "cpu":  # libraries ask, and skip their work on meta
             stack.enter_context(torch.device("cpu"))
         stack.enter_context(with_subclass_functions())
         stack.enter_context(following_seeds(histories))
@@ -60,7 +67,8 @@ def recording(histories: StorageHistories) -> Iterator[None]:
         for adapter in ADAPTERS:
             stack.enter_context(adapter.while_recording())
         stack.enter_context(wrappers_on_meta(SHOWN_DEVICE))
-        stack.enter_context(AppearOnCpu(histories))
+        stack.enter_context(AppearOnCpu(histories, default_device))
+        stack.callback(reset_mode_flags)
         stack.enter_context(Recorder(histories))
         yield
     if histories.refusal is not None:

@@ -13,7 +13,15 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from shardinit._torch import SOBOL_FUNCTIONS, has_own_data, is_only_mode, map_leaves, no_modes
+from shardinit._torch import (
+    SOBOL_FUNCTIONS,
+    has_own_data,
+    is_autocast_on,
+    is_only_mode,
+    map_leaves,
+    no_modes,
+)
+from shardinit.recording.autocast import is_cast, record_with_casts
 from shardinit.recording.dispatch_mode import Recorder
 from shardinit.recording.histories import RANDOM_INTO_REAL, StorageHistories
 from shardinit.recording.shortcuts import empty_undispatched
@@ -29,9 +37,10 @@ _FROM_DATA = {torch.tensor: 0, torch.as_tensor: 0, torch.asarray: 0, Tensor.new_
 
 
 class AppearOnCpu(TorchFunctionMode):
-    def __init__(self, histories: StorageHistories) -> None:
+    def __init__(self, histories: StorageHistories, default_device: torch.device) -> None:
         super().__init__()
         self.histories = histories
+        self.accelerators = {default_device.type}  # the types of device that the code asks for
 
     def __torch_function__(
         self,
@@ -42,6 +51,8 @@ class AppearOnCpu(TorchFunctionMode):
     ) -> Any:
         seeds = self.histories.seeds
         if func not in _HANDLED and not (kwargs and kwargs.get("device") is not None):
+            if is_autocast_on() and is_cast(func, args, kwargs or {}):
+                func = functools.partial(record_with_casts, self.histories, self.accelerators, func)
             if seeds.follows_default or (kwargs and kwargs.get("generator") is not None):
                 return seeds.devices.run(None, lambda: func(*args, **kwargs or {}))
             return func(*args, **kwargs) if kwargs else func(*args)
@@ -53,6 +64,8 @@ class AppearOnCpu(TorchFunctionMode):
         asked = args[1] if func is Tensor.to and len(args) > 1 else kwargs.get("device")
         is_cpu = func is Tensor.cpu or (asked is not None and _names_the_cpu(asked))
         device = _MOVES.get(func, None if asked is _CPU else asked)
+        if device is not None:
+            self.accelerators.add(_device_type(device))
         run = functools.partial(self._run, func, args, kwargs)
         result = run() if device is None else seeds.devices.run(device, run)
         if is_cpu and isinstance(result, Tensor) and result.is_meta and has_own_data(result):
@@ -87,6 +100,12 @@ def _names_the_cpu(device: object) -> bool:
     """The `.device` of a recorded tensor does not count: that means "wherever the model goes"."""
     is_named = isinstance(device, str | torch.device) and device is not _CPU
     return is_named and str(device).startswith("cpu")
+
+
+def _device_type(device: object) -> str:
+    if isinstance(device, int):
+        return (torch.accelerator.current_accelerator() or torch.device("cuda")).type
+    return str(device).partition(":")[0] if isinstance(device, str | torch.device) else "cpu"
 
 
 def _plain(mode: AppearOnCpu, func: Function, /, *args: Any, **kwargs: Any) -> Any:

@@ -13,13 +13,14 @@ from typing import Any
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from shardinit._torch import has_own_data, is_initialiser, no_function_modes, patched
+from shardinit._torch import has_own_data, is_initialiser, no_function_modes, patched, undoing
 from shardinit.recording.histories import StorageHistories
+from shardinit.recording.turns import as_worker
 from shardinit.recording.writes import written_by
 
 
 class _Worker(TorchFunctionMode):
-    def __init__(self, histories: StorageHistories, has_ended: threading.Event) -> None:
+    def __init__(self, histories: StorageHistories, has_ended: Callable[[], bool]) -> None:
         super().__init__()
         self.histories, self.has_ended = histories, has_ended
 
@@ -36,7 +37,7 @@ class _Worker(TorchFunctionMode):
         is_skipping = func == Tensor.is_meta.__get__ and caller and is_initialiser(caller)  # type: ignore[attr-defined]
         if is_skipping or func == Tensor.data.__set__:  # type: ignore[attr-defined]
             written = [args[0]]
-        if not self.has_ended.is_set() and any(map(self._is_recorded, written)):
+        if not self.has_ended() and any(map(self._is_recorded, written)):
             self.histories.refuse(
                 "another thread writes to a tensor that defer is recording. Do this on the "
                 "constructor's own thread: under defer it takes no time."
@@ -54,14 +55,18 @@ class _Worker(TorchFunctionMode):
 @contextlib.contextmanager
 def watching_workers(histories: StorageHistories) -> Iterator[None]:
     """Watch the threads that this one starts, and the jobs that it gives to any thread pool."""
-    has_ended = threading.Event()
+    has_ended = False
+
+    def end() -> None:
+        nonlocal has_ended
+        has_ended = True
 
     def watched(job: Callable[..., Any]) -> Callable[..., Any]:
         def run(*args: Any, **kwargs: Any) -> Any:
-            with _Worker(histories, has_ended):
+            with _Worker(histories, lambda: has_ended):
                 return job(*args, **kwargs)
 
-        return run
+        return as_worker(run)
 
     def start(thread: threading.Thread) -> None:
         thread.run = watched(thread.run)  # type: ignore[method-assign]
@@ -72,10 +77,8 @@ def watching_workers(histories: StorageHistories) -> Iterator[None]:
             return own_submit(pool, watched(job), *args, **kwargs)
 
     with (
+        undoing(end),
         patched(threading.Thread, "start", start) as own_start,
         patched(ThreadPoolExecutor, "submit", submit) as own_submit,
     ):
-        try:
-            yield
-        finally:
-            has_ended.set()
+        yield

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator
 import torch
 from torch import Tensor, nn
 
-from shardinit._torch import can_swap, install_, unprofiled
+from shardinit._torch import can_swap, install_, undoing, unprofiled
 from shardinit.deferred import Attributes, forget
 from shardinit.errors import RecordingError, UninitializedError
 from shardinit.messages import listed
@@ -106,10 +106,10 @@ def _uninterrupted() -> Iterator[None]:
         yield
         return
     pending = []
-    signal.signal(signal.SIGINT, lambda *arguments: pending.append(arguments))
     try:
-        yield
+        with undoing(lambda: signal.signal(signal.SIGINT, handler)):
+            signal.signal(signal.SIGINT, lambda *arguments: pending.append(arguments))
+            yield
     finally:
-        signal.signal(signal.SIGINT, handler)
         if pending:
             handler(*pending[0])

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from shardinit._torch import is_wrapper, no_modes, sole_inner
+from shardinit._torch import interrupt_safe, is_wrapper, no_modes, sole_inner
 from shardinit.checkpoint import KeyMap
 from shardinit.deferred import defer
 from shardinit.errors import CheckpointError
@@ -29,6 +29,7 @@ from shardinit.weights.wrappers import unwrap
 M = TypeVar("M", bound=nn.Module)
 
 
+@interrupt_safe
 def load(
     model: M,
     checkpoint: str | os.PathLike[str],

@@ -10,8 +10,10 @@ import torch
 from torch import nn
 from torch.distributed import ProcessGroup
 
+from shardinit._torch import interrupt_safe
 from shardinit.checkpoint import KeyMap, check_same_files
 from shardinit.collector import paused_collector
+from shardinit.deferred import weight_links
 from shardinit.errors import RecordingError
 from shardinit.layout import Ranks, ranks_of
 from shardinit.recipe import MAX_SCRATCH_BYTES, depends_on_device, saved_in
@@ -28,6 +30,7 @@ from shardinit.weights.unguarded import no_guard
 from shardinit.weights.wrappers import wrap
 
 
+@interrupt_safe
 @paused_collector()
 @no_guard()
 def materialize(
@@ -116,6 +119,7 @@ def materialize(
                 allow_missing=allow_missing,
                 max_scratch_bytes=max_scratch_bytes,
             )
+            links = weight_links(model, {t: source.recipe for t, source in planned.sources})
             digests = planned.digests() if ranks.groups else {}
         planned = agree(planned, digests, ranks, process_group)
         with overwriting(target for target, _ in planned.sources), ranks.fail_together():
@@ -126,6 +130,7 @@ def materialize(
             new = [each for each in allocations.values() if each.target.tensor.is_meta]
             replaced = unswappable(new)
         commit(model, new, replaced, planned.attributes)
+        links.restore(model)
     entries = tuple(
         ReportEntry(
             target.names,

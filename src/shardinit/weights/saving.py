@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed import ProcessGroup
 
+from shardinit._torch import interrupt_safe
 from shardinit.adapters import ADAPTERS, Folder
 from shardinit.checkpoint import (
     Contents,
@@ -32,6 +33,7 @@ from shardinit.weights.save_exchange import Exchange
 _CHUNK_BYTES = 16 * 2**20
 
 
+@interrupt_safe
 def save(
     model: nn.Module,
     folder: str | os.PathLike[str],

@@ -14,6 +14,7 @@ from shardinit.integrations.loaders import (
     refuse_options,
     without_threads,
 )
+from shardinit.recording import running_alone
 
 MODULE = "diffusers.models.modeling_utils"
 _REFUSED = {
@@ -34,6 +35,7 @@ def _from_pretrained(original: Callable[..., Any], /, *args: Any, **options: Any
     options.pop("disable_mmap", None)  # nothing is mapped, and it would read each file whole
     quantizers = sys.modules[MODULE].DiffusersAutoQuantizer
     with (
+        running_alone(),
         gate(quantizers.merge_quantization_configs, _refuse_quantised),
         without_threads(sys.modules["diffusers.models.model_loading_utils"]),
     ):

@@ -9,9 +9,10 @@ from shardinit.integrations.loaders.files import FilesAdapter, deferred_contents
 from shardinit.integrations.loaders.gates import (
     NO_DEVICE_MAP,
     NO_QUANTISER,
+    alone,
     gate,
     once_imported,
     refuse,
     refuse_options,
 )
-from shardinit.integrations.loaders.threads import without_threads
+from shardinit.integrations.loaders.threads import ThreadsAdapter, without_threads

@@ -12,6 +12,7 @@ from shardinit._torch import given_default_device, patched, rerouted
 from shardinit.integrations.loaders import (
     NO_DEVICE_MAP,
     NO_QUANTISER,
+    alone,
     deferred_contents,
     gate,
     refuse,
@@ -21,7 +22,7 @@ from shardinit.integrations.loaders import (
 from shardinit.integrations.transformers.resizing import summing_in_blocks
 from shardinit.integrations.transformers.versions import why_too_old
 from shardinit.recipe import Recipe, saved_in
-from shardinit.recording import view_of
+from shardinit.recording import running_alone, view_of
 
 MODULE = "transformers.modeling_utils"
 _SHARD = "Leave it out, and call shardinit.shard(model, DistributedConfig(...)) after defer."
@@ -42,6 +43,7 @@ def deferring_loads(library: Any) -> Iterator[None]:
         # Or transformers would shard each module as it is built, which cannot be recorded.
         gates.enter_context(gate(library.is_deepspeed_zero3_enabled, lambda original: False))
         if why_too_old() is None:
+            gates.enter_context(gate(model_class._from_config, alone))
             gates.enter_context(gate(model_class._load_pretrained_model, _load_files))
             resizing = model_class._init_added_embeddings_weights_with_mean
             gates.enter_context(gate(resizing, summing_in_blocks))
@@ -59,7 +61,7 @@ def _from_pretrained(original: Callable[..., Any], /, *args: Any, **options: Any
         "_get_resolved_distributed_checkpoint_files": _refuse_rank_files,
         "_tied_params_are_equal": _are_equal,
     }
-    with ExitStack() as patches:
+    with running_alone(), ExitStack() as patches:
         patches.enter_context(
             rerouted(library.get_torch_context_manager_or_global_device, _meta_or_none)
         )
