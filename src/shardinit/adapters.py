@@ -20,6 +20,8 @@ class Conversion:
 
     tensors: Mapping[str, Tensor]
     never_saved: Collection[str] = ()  # the model's library leaves these to the constructor
+    # Keys that fit no tensor: the name that each would have, or None if the library ignores it.
+    unmatched: Mapping[str, str | None] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@
   that the code sees the global shape.
 """
 
+from shardinit.deferred.built import Built, built_of
 from shardinit.deferred.deferring import defer, is_deferred, prefix
 from shardinit.deferred.gradients import weight_links
 from shardinit.deferred.initialisers import record_init, record_initialiser

@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 from torch import nn
 
 from shardinit._torch import child_dict, hearing_of_children
+from shardinit.deferred.built import built_of, note_child
 from shardinit.model import NAMES_ATTRIBUTE, join, named_modules
 from shardinit.recording import is_recording
 
@@ -25,11 +26,14 @@ def noting_names(roots: list[nn.Module]) -> Iterator[None]:
     def note(parent: nn.Module, name: str, child: nn.Module | None) -> None:
         if child is not None and is_recording():
             first.setdefault(child, name)
+            note_child(parent, name, child)
 
     with hearing_of_children(note):
         yield
     for parent in (module for root in roots for module in root.modules()):
         for name, child in parent.named_children() if child_dict(parent) else ():
+            if (built := built_of(parent)) and name not in built.children:
+                note_child(parent, name, child)  # `insert` runs no hook
             vars(child).setdefault(NAMES_ATTRIBUTE, (first.get(child, name), name))
 
 
@@ -42,7 +46,8 @@ def earlier_names(model: nn.Module, *, within_defer: bool) -> dict[str, str]:
     earlier = {"": ""}
     for name, module in list(modules.items())[1:]:
         parent, _, part = name.rpartition(".")
-        old = vars(module).get(NAMES_ATTRIBUTE, (part, part))[0 if within_defer else 1]
+        first = (built.first_name if (built := built_of(module)) else None) or part
+        old = vars(module).get(NAMES_ATTRIBUTE, (first, part))[0 if within_defer else 1]
         successor = modules.get(join(parent, old))
         has_moved = successor is not None or (old.isdigit() and part.isdigit())
         earlier[name] = join(

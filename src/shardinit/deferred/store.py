@@ -15,6 +15,7 @@ from shardinit._torch import (
     version,
     wrap_while_alive,
 )
+from shardinit.deferred.built import detach_record
 from shardinit.deferred.raw_storages import STORAGE_WRITES
 from shardinit.deferred.ties import Tie, check_still_tied
 from shardinit.deferred.values import REPLACED, contents_of, hold, is_shard_of, recipe_for
@@ -148,6 +149,7 @@ def forget(modules: Iterable[nn.Module]) -> None:
     """Leave no trace on modules whose tensors now have values, nor on those tensors."""
     for module in modules:
         attributes = vars(module)
+        detach_record(module)
         attributes.pop(NAMES_ATTRIBUTE, None)
         attributes.pop(UNREACHABLE_ATTRIBUTE, None)
         if (kept := attributes.pop(RECIPES_ATTRIBUTE, None)) is not None:

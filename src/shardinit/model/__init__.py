@@ -5,6 +5,7 @@
 """
 
 from shardinit.model.inventory import (
+    BUILT_ATTRIBUTE,
     NAMES_ATTRIBUTE,
     OUR_ATTRIBUTES,
     RECIPES_ATTRIBUTE,

@@ -22,7 +22,14 @@ Kind = Literal["parameter", "buffer", "attribute"]
 RECIPES_ATTRIBUTE = "_shardinit_recipes"
 UNREACHABLE_ATTRIBUTE = "_shardinit_hidden"
 NAMES_ATTRIBUTE = "_shardinit_names"
-OUR_ATTRIBUTES = {RECIPES_ATTRIBUTE, UNREACHABLE_ATTRIBUTE, NAMES_ATTRIBUTE, APPLY_ATTRIBUTE}
+BUILT_ATTRIBUTE = "_shardinit_built"
+OUR_ATTRIBUTES = {
+    BUILT_ATTRIBUTE,
+    RECIPES_ATTRIBUTE,
+    UNREACHABLE_ATTRIBUTE,
+    NAMES_ATTRIBUTE,
+    APPLY_ATTRIBUTE,
+}
 _NOT_ATTRIBUTES = {*vars(nn.Module()), *OUR_ATTRIBUTES}
 _SCALARS = {int, float, bool, str, type(None)}
 _DEPTH = 4

@@ -7,18 +7,13 @@ from torch import Tensor, nn
 
 from shardinit._torch import map_leaves
 from shardinit.checkpoint import KeyMap
-from shardinit.deferred import EarlierRecordings, earlier_names, recipe_of
+from shardinit.deferred import EarlierRecordings, recipe_of
 from shardinit.errors import CheckpointError
 from shardinit.messages import listed
-from shardinit.model import ModelTensor, join, without_indices
-from shardinit.recipe import Copy, Recipe, View, Write, name_draws, reachable, saved_in
+from shardinit.model import ModelTensor
+from shardinit.recipe import Copy, Recipe, View, Write, name_draws, reachable
 from shardinit.recording import StorageHistories, recording
-from shardinit.weights.load_plan import Loading, record_load
-
-_ADVICE = (
-    "Load before you edit: call shardinit.load(model, checkpoint) on the model as it was saved, "
-    "then make the edit inside defer, and leave checkpoint= out."
-)
+from shardinit.weights.load_plan import LOAD_FIRST, Loading, check_none_moved, record_load
 
 
 def plan_loading(
@@ -42,37 +37,11 @@ def plan_loading(
         for owner, name, value in loading.attributes
     ]
     name_draws([(target.name, view) for target, view in loading.views.items()])
-    _check_none_moved(model, loading)
+    check_none_moved(model, loading, within_defer=False)
     missing = {t: views[t] for t in views if t.is_persistent and t not in loading.views}
     if missing:
         _check_none_derived(missing, {t: views[t] for t in loading.views if t in views})
     return loading
-
-
-def _check_none_moved(model: nn.Module, loading: Loading) -> None:
-    """Raise if the checkpoint fits the model as it was before an edit moved its modules."""
-    unused = set(map(without_indices, loading.unused))
-    for within_defer in (False, True):
-        earlier = earlier_names(model, within_defer=within_defer)
-        firsts = (target.slots[0] for target in loading.views)
-        moved = {
-            s.name: join(earlier[s.module_name], s.path) for s in firsts if s.module_name in earlier
-        }
-        if not moved or not all(old in loading.names for old in moved.values()):
-            continue
-        # A constructor may reorder its own layers, but then the checkpoint has none left over.
-        keys = (
-            saved.key
-            for t, view in loading.views.items()
-            if t.name in moved
-            for saved in saved_in(view)
-        )
-        if not within_defer or not unused.isdisjoint(map(without_indices, keys)):
-            raise CheckpointError(
-                f"An edit has renamed tensors, so a key may mean another one: "
-                f"{listed((f'{new} was {old}' for new, old in moved.items()), limit=3)}. {_ADVICE} "
-                "If the checkpoint is of the edited model, call load after the edit."
-            )
 
 
 def _check_none_derived(
@@ -89,7 +58,7 @@ def _check_none_derived(
     if stale:
         raise CheckpointError(
             f"These tensors are not in the checkpoint, and were made from values that it replaces: "
-            f"{listed(stale)}. {_ADVICE}"
+            f"{listed(stale)}. {LOAD_FIRST}"
         )
 
 

@@ -2,23 +2,37 @@
 
 import os
 from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor, nn
 
-from shardinit._torch import EXTRA_STATE_KEY, no_modes
+from shardinit._torch import EXTRA_STATE_KEY, leaves, no_modes
 from shardinit.adapters import ADAPTERS, Conversion
 from shardinit.checkpoint import Checkpoint, ExtraState, KeyMap, Saved, open_saved, renamed
-from shardinit.deferred import Attributes
+from shardinit.deferred import Attributes, earlier_names
 from shardinit.errors import CheckpointError
-from shardinit.model import ModelTensor, match_tensors, named_modules, persistent_tensors
+from shardinit.messages import listed
+from shardinit.model import (
+    ModelTensor,
+    join,
+    match_tensors,
+    named_modules,
+    persistent_tensors,
+    without_indices,
+)
 from shardinit.recipe import View, saved_in
-from shardinit.recording import saved_tensor
+from shardinit.recording import saved_tensor, view_of
 from shardinit.weights.live import check_writable, present_values, snapshot_if_read
 from shardinit.weights.mismatches import dtype_message, missing_message, shape_message
 from shardinit.weights.state_dicts import written_by_load
 from shardinit.weights.tied_copies import one_of_equals
+from shardinit.weights.unplaced import unplaced_message
+
+LOAD_FIRST = (
+    "Load before you edit: call shardinit.load(model, checkpoint) on the model as it was saved, "
+    "then make the edit inside defer, and do not load again."
+)
 
 
 @dataclass(frozen=True)
@@ -52,7 +66,8 @@ def record_load(
         live = [target for target in targets if not target.tensor.is_meta]
         present = {target: present_values(target) for target in live}
 
-    found, never_saved = _state_dict(model, state, opened, key_map, wanted)
+    converted = _state_dict(model, state, opened, key_map, wanted)
+    found, never_saved = converted.tensors, converted.never_saved
     given = {name: value for name, value in found.items() if name in wanted or name not in state}
     for target in targets:
         copies = [given[name] for name in target.names if name in given]
@@ -63,7 +78,7 @@ def record_load(
             if not given.keys().isdisjoint(target.names):
                 check_writable(target)
     try:
-        written, attributes = written_by_load(
+        written, attributes, left = written_by_load(
             model, targets, given, lambda t: present[t] if t in present else values_of(t)
         )
     except RuntimeError as error:
@@ -85,9 +100,59 @@ def record_load(
     ]
     if any(problems := [missing_message(missing, unused), dtype_message(views, unused)]):
         raise CheckpointError(f"{checkpoint}: " + "\n".join(filter(None, problems)))
+    loading = Loading(views, attributes, set(found), unused)
+    check_none_moved(model, loading, within_defer=True)
+    unread = _unread(converted, [name for name in left if name not in state], attributes, used)
+    if message := unplaced_message(model, unread, opened.tensors):
+        raise CheckpointError(f"{checkpoint}: {message}")
     with no_modes():
         snapshot_if_read(present.values(), views.values())
-    return Loading(views, attributes, set(found), unused)
+    return loading
+
+
+def _unread(
+    converted: Conversion, names: Iterable[str], attributes: Attributes, used: set[str]
+) -> dict[str, str]:
+    """Of `names`, those that nothing reads or ignores: each key, and its name in the model."""
+    kept = leaves([value for *_, value in attributes], Tensor)
+    used = used | {saved.key for tensor in kept for saved in saved_in(view_of(tensor))}
+    unread = {}
+    for name in names:
+        tensor, place = converted.tensors.get(name), converted.unmatched.get(name, name)
+        if place is not None and isinstance(tensor, Tensor) and not _is_extra(name):
+            keys = [saved.key for saved in saved_in(view_of(tensor))]
+            if used.isdisjoint(keys):
+                unread |= dict.fromkeys(keys, place)
+    return unread
+
+
+def check_none_moved(model: nn.Module, loading: Loading, *, within_defer: bool) -> None:
+    """Raise if the checkpoint fits the model as it was before an edit moved its modules.
+
+    `within_defer` counts all moves since a module was built, but only where keys are left over:
+    a constructor may reorder its own layers, and a checkpoint may be of the edited model.
+    """
+    if within_defer and not loading.unused:
+        return
+    earlier = earlier_names(model, within_defer=within_defer)
+    firsts = (target.slots[0] for target in loading.views)
+    moved = {
+        s.name: join(earlier[s.module_name], s.path) for s in firsts if s.module_name in earlier
+    }
+    if not moved or not all(old in loading.names for old in moved.values()):
+        return
+    keys = (s.key for t, view in loading.views.items() if t.name in moved for s in saved_in(view))
+    if not set(map(without_indices, loading.unused)).isdisjoint(map(without_indices, keys)):
+        otherwise = "Or rename the keys of those modules with key_map, and leave the others out."
+    elif within_defer:
+        return
+    else:
+        otherwise = "If the checkpoint is of the edited model, call load after the edit."
+    raise CheckpointError(
+        f"An edit has renamed tensors, so a key may mean another one: "
+        f"{listed((f'{new} was {old}' for new, old in moved.items()), limit=3)}. {LOAD_FIRST} "
+        + otherwise
+    )
 
 
 def _state_dict(
@@ -96,8 +161,8 @@ def _state_dict(
     opened: Checkpoint,
     key_map: KeyMap | None,
     wanted: set[str],
-) -> tuple[dict[str, Any], Collection[str]]:
-    """The checkpoint under the model's names, and the names that its library never saves."""
+) -> Conversion:
+    """The checkpoint under the model's names, with its extra state."""
     contents: dict[str, Saved | ExtraState] = {**opened.tensors, **opened.extra_state}
     takers = {
         name
@@ -121,7 +186,7 @@ def _state_dict(
     conversion = Conversion(foreign)
     for adapter in ADAPTERS:
         conversion = adapter.from_saved(model, conversion, wanted - own.keys())
-    return {**conversion.tensors, **own}, conversion.never_saved
+    return replace(conversion, tensors={**conversion.tensors, **own})
 
 
 def _is_extra(key: str) -> bool:

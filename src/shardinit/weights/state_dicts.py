@@ -1,6 +1,6 @@
 """What a model's `load_state_dict` would write into its tensors. Call it while recording."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -22,18 +22,20 @@ def written_by_load(
     targets: list[ModelTensor],
     state: Mapping[str, Any],
     values_of: Callable[[ModelTensor], View],
-) -> tuple[Written, Attributes]:
-    """The new values of the targets that get any, and what hooks set. The model is not changed.
+) -> tuple[Written, Attributes, Collection[str]]:
+    """The targets' new values, what hooks set, and the keys that no hook took out of `state`.
 
-    Raises torch's `RuntimeError` for all that the modules and their hooks object to.
+    The model is not changed. Raises torch's `RuntimeError` for all that the modules and their
+    hooks object to.
     """
     histories = current_recording()
     assert histories is not None
     attributes: Attributes = []
-    if (written := _copies(histories, model, targets, state)) is None:
-        with torch.no_grad(), undone(model, attributes):
-            written = _into_placeholders(histories, model, targets, state, values_of)
-    return written, attributes
+    if (written := _copies(histories, model, targets, state)) is not None:
+        return written, attributes, state
+    with torch.no_grad(), undone(model, attributes):
+        written, unexpected = _into_placeholders(histories, model, targets, state, values_of)
+    return written, attributes, unexpected
 
 
 def _copies(
@@ -67,7 +69,7 @@ def _into_placeholders(
     targets: list[ModelTensor],
     state: Mapping[str, Any],
     values_of: Callable[[ModelTensor], View],
-) -> Written:
+) -> tuple[Written, Collection[str]]:
     before = {}
     with no_modes():
         for tied in ties(registered_slots(model)):
@@ -78,7 +80,7 @@ def _into_placeholders(
             if target.slots[0].kind != "attribute":
                 histories.adopt(target.slots[0].get(), values_of(target))
             before[target] = histories.read(target.slots[0].get()).state
-    remove_wrappers_(model).load_state_dict(dict(state), strict=False)
+    result = remove_wrappers_(model).load_state_dict(dict(state), strict=False)
 
     written: Written = {}
     for target in targets:
@@ -90,4 +92,4 @@ def _into_placeholders(
             written[target] = None
         elif view.state is not before[target] or (not view.region.numel and target.name in state):
             written[target] = view
-    return written
+    return written, getattr(result, "unexpected_keys", state)  # an override may return nothing

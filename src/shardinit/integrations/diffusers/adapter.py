@@ -1,20 +1,37 @@
 """diffusers' answers to the questions of `shardinit.adapters`."""
 
-from collections.abc import Sequence
+import re
+import sys
+from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 
 from torch import nn
 
-from shardinit.adapters import Adapter, Folder
+from shardinit.adapters import Adapter, Conversion, Folder
 from shardinit.checkpoint import Saved
 from shardinit.integrations.diffusers import pretrained
 from shardinit.integrations.diffusers.saving import pretrained_folders
 from shardinit.integrations.loaders import once_imported
+from shardinit.model import named_modules
 
 
 class DiffusersAdapter(Adapter):
     def while_recording(self) -> AbstractContextManager[object]:
         return once_imported(pretrained.MODULE, pretrained.deferring_loads)
+
+    def from_saved(
+        self, model: nn.Module, saved: Conversion, wanted: Collection[str]
+    ) -> Conversion:
+        """Mark the keys that a model's class tells `from_pretrained` to pass over."""
+        library, unmatched = sys.modules.get(pretrained.MODULE), dict(saved.unmatched)
+        for path, module in named_modules(model) if library else ():
+            if library and isinstance(module, library.ModelMixin):
+                head = f"{path}." if path else ""
+                for pattern in module._keys_to_ignore_on_load_unexpected or ():
+                    own = (key for key in saved.tensors if key.startswith(head))
+                    unmatched |= {key: None for key in own if re.search(pattern, key[len(head) :])}
+        return replace(saved, unmatched=unmatched)
 
     def to_pretrained(self, model: nn.Module, tied: Sequence[Sequence[Saved]]) -> Sequence[Folder]:
         return pretrained_folders(model, tied)

@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from shardinit._torch import child_dict
 from shardinit.adapters import Conversion
 from shardinit.checkpoint import Saved, clash
 from shardinit.errors import CheckpointError
@@ -22,10 +23,17 @@ from shardinit.model import join, persistent_tensors
 from shardinit.recipe import saved_in
 from shardinit.recording import converted, view_of
 
+_Route = tuple[str, str, Any, str | None]
+
+# What any class may find in a checkpoint and pass over: buffers that were once saved, and the
+# pooler, which a base model builds only for the heads that use it.
+_ALWAYS_IGNORED = (r"rotary_emb\.inv_freq", r"(^|\.)position_ids$", r"(^|\.)pooler\.")
+
 
 def convert(model: nn.Module, given: Conversion, wanted: Collection[str]) -> Conversion:
     """Convert the keys under each transformers model in `model`, and leave the others alone."""
     saved, tensors, never_saved = given.tensors, dict(given.tensors), set(given.never_saved)
+    unmatched = dict(given.unmatched)
     for path, outline in pretrained_models(model).items():
         if reason := why_too_old():
             raise CheckpointError(reason)
@@ -35,12 +43,15 @@ def convert(model: nn.Module, given: Conversion, wanted: Collection[str]) -> Con
             del tensors[head + key]
         state = persistent_tensors(outline)
         needed = {name for name in state if head + name in wanted}
-        for name, tensor in _converted(outline, state, own, needed):
+        routes = list(_routes(outline, state, own))
+        for key, name in _unmatched(outline, {k: n for k, n, *_ in routes if n not in state}):
+            unmatched[head + key] = name and head + name
+        for name, tensor in _converted(outline, state, own, routes, needed):
             if tensors.setdefault(head + name, tensor) is not tensor:
                 raise clash(name, _key(tensors[head + name]), _key(tensor))
         for pattern in outline._keys_to_ignore_on_load_missing or ():
             never_saved.update(join(path, name) for name in state if re.search(pattern, name))
-    return Conversion(tensors, never_saved)
+    return Conversion(tensors, never_saved, unmatched)
 
 
 def for_publishing(model: Any, entries: Sequence[Saved]) -> list[Saved]:
@@ -54,9 +65,7 @@ def for_publishing(model: Any, entries: Sequence[Saved]) -> list[Saved]:
     return converted(entries, lambda tensors: revert_weight_conversion(model, tensors))
 
 
-def _routes(
-    model: Any, state: Mapping[str, Tensor], keys: Collection[str]
-) -> Iterator[tuple[str, str, Any, str | None]]:
+def _routes(model: Any, state: Mapping[str, Tensor], keys: Collection[str]) -> Iterator[_Route]:
     """Each key, the name it leads to, and the converter on the way with the pattern it matched."""
     from transformers import conversion_mapping
     from transformers import core_model_loading as core
@@ -73,12 +82,38 @@ def _routes(
         yield key, name, by_pattern.get(pattern), pattern
 
 
+def _unmatched(model: Any, names: Mapping[str, str]) -> Iterator[tuple[str, str | None]]:
+    """Each key with the name that it would have in `model`, or with None if that ignores it.
+
+    `names` has the keys after renaming. transformers mends the base model's prefix only for a key
+    that then fits.
+    """
+    if not names:
+        return
+    own = (getattr(m, "_keys_to_ignore_on_load_unexpected", None) or () for m in model.modules())
+    ignored = re.compile("|".join(f"({pattern})" for pattern in set(_ALWAYS_IGNORED).union(*own)))
+    prefix, children = model.base_model_prefix, child_dict(model)
+    for key, name in names.items():
+        first = name.partition(".")[0]
+        if (base := children.get(prefix)) is None:
+            placed = name.removeprefix(f"{prefix}.")
+        else:
+            placed = (
+                join(prefix, name) if first not in children and first in child_dict(base) else name
+            )
+        yield key, None if any(map(ignored.search, (key, name, placed))) else placed
+
+
 def _converted(
-    model: Any, state: Mapping[str, Tensor], saved: Mapping[str, Tensor], needed: set[str]
+    model: Any,
+    state: Mapping[str, Tensor],
+    saved: Mapping[str, Tensor],
+    routes: Sequence[_Route],
+    needed: set[str],
 ) -> Iterator[tuple[str, Tensor]]:
     converters: dict[str, Any] = {}
     inputs: dict[str, list[tuple[str | None, Tensor]]] = defaultdict(list)
-    for key, name, converter, pattern in _routes(model, state, saved):
+    for key, name, converter, pattern in routes:
         if name not in state:
             yield key, saved[key]  # a hook of the model may want it
         elif converter is None:
