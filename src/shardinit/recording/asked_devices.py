@@ -19,6 +19,7 @@ class AskedDevices:
     def __init__(self) -> None:
         self.has_accelerator_seed = False  # one that the CPU's generator did not get too
         self._outer = None if (outer := _default_type()) == "meta" else outer
+        self._so_far = {self._outer}
         self._asked: str | None = None  # by the torch function that is running
         self._default: str | None = None  # around that function, where its ops cannot see it
         self._of_storage: WeakKeyDictionary[UntypedStorage, str] = WeakKeyDictionary()
@@ -28,6 +29,7 @@ class AskedDevices:
         asked = torch.device(device).type if isinstance(device, str | torch.device) else None
         asked = "cuda" if isinstance(device, int) else asked
         before, self._asked, self._default = (self._asked, self._default), asked, _default_type()
+        self._so_far.add(asked)
         try:
             result = function()
         finally:
@@ -35,6 +37,10 @@ class AskedDevices:
         if asked and isinstance(result, Tensor) and result.is_meta and has_own_data(result):
             self._of_storage[result.untyped_storage()] = asked
         return result
+
+    def accelerators(self) -> list[str]:
+        """The types of accelerator that the code has asked for so far, or has as its default."""
+        return sorted(set(filter(None, [*self._so_far, _default_type()])) - {"cpu", "meta"})
 
     def type_for(self, tensors: Iterable[Tensor]) -> str:
         """The type of device on which torch would run an op on `tensors`."""

@@ -6,14 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardinit._torch import (
-    given_default_device,
-    has_autocast_rule,
-    is_wrapper,
-    leaves,
-    may_autocast,
-    run_as_on_cpu,
-)
+from shardinit._torch import has_autocast_rule, is_wrapper, leaves, may_autocast, run_as_on_cpu
 from shardinit.recording.histories import StorageHistories
 from shardinit.recording.writes import written_by
 
@@ -30,19 +23,13 @@ def is_cast(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[s
 
 
 def record_with_casts(
-    histories: StorageHistories,
-    accelerators: set[str],
-    function: Callable[..., Any],
-    /,
-    *args: Any,
-    **kwargs: Any,
+    histories: StorageHistories, function: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
-    """`accelerators` are the types of device that the code has asked for so far.
+    """Call `function` as the CPU's autocast would.
 
-    Each has rules of its own, and a recording does not know which tensor would be on which.
+    An accelerator has other rules, and a recording does not know every tensor that is on one.
     """
-    default = given_default_device()
-    asked = sorted({*accelerators, default.type if default else "cpu"} - {"cpu", "meta"})
+    asked = histories.seeds.devices.accelerators()
     enabled = [kind for kind in ("cpu", *asked) if torch.is_autocast_enabled(kind)]
     has_wrappers = any(map(is_wrapper, leaves([args, kwargs], Tensor)))
 

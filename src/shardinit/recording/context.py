@@ -56,8 +56,7 @@ def recording(histories: StorageHistories) -> Iterator[None]:
         stack.enter_context(taking_turn())
         stack.enter_context(undoing(lambda: setattr(_CURRENT, "histories", outer)))
         _CURRENT.histories = histories
-        default_device = torch.get_default_device()
-        if default_device.type != "cpu":  # libraries ask, and skip their work on meta
+        if torch.get_default_device().type != "cpu":  # libraries ask, and skip their work on meta
             stack.enter_context(torch.device("cpu"))
         stack.enter_context(with_subclass_functions())
         stack.enter_context(following_seeds(histories))
@@ -67,7 +66,7 @@ def recording(histories: StorageHistories) -> Iterator[None]:
         for adapter in ADAPTERS:
             stack.enter_context(adapter.while_recording())
         stack.enter_context(wrappers_on_meta(SHOWN_DEVICE))
-        stack.enter_context(AppearOnCpu(histories, default_device))
+        stack.enter_context(AppearOnCpu(histories))
         stack.callback(reset_mode_flags)
         stack.enter_context(Recorder(histories))
         yield

@@ -37,10 +37,9 @@ _FROM_DATA = {torch.tensor: 0, torch.as_tensor: 0, torch.asarray: 0, Tensor.new_
 
 
 class AppearOnCpu(TorchFunctionMode):
-    def __init__(self, histories: StorageHistories, default_device: torch.device) -> None:
+    def __init__(self, histories: StorageHistories) -> None:
         super().__init__()
         self.histories = histories
-        self.accelerators = {default_device.type}  # the types of device that the code asks for
 
     def __torch_function__(
         self,
@@ -52,7 +51,7 @@ class AppearOnCpu(TorchFunctionMode):
         seeds = self.histories.seeds
         if func not in _HANDLED and not (kwargs and kwargs.get("device") is not None):
             if is_autocast_on() and is_cast(func, args, kwargs or {}):
-                func = functools.partial(record_with_casts, self.histories, self.accelerators, func)
+                func = functools.partial(record_with_casts, self.histories, func)
             if seeds.follows_default or (kwargs and kwargs.get("generator") is not None):
                 return seeds.devices.run(None, lambda: func(*args, **kwargs or {}))
             return func(*args, **kwargs) if kwargs else func(*args)
@@ -64,8 +63,6 @@ class AppearOnCpu(TorchFunctionMode):
         asked = args[1] if func is Tensor.to and len(args) > 1 else kwargs.get("device")
         is_cpu = func is Tensor.cpu or (asked is not None and _names_the_cpu(asked))
         device = _MOVES.get(func, None if asked is _CPU else asked)
-        if device is not None:
-            self.accelerators.add(_device_type(device))
         run = functools.partial(self._run, func, args, kwargs)
         result = run() if device is None else seeds.devices.run(device, run)
         if is_cpu and isinstance(result, Tensor) and result.is_meta and has_own_data(result):
@@ -100,12 +97,6 @@ def _names_the_cpu(device: object) -> bool:
     """The `.device` of a recorded tensor does not count: that means "wherever the model goes"."""
     is_named = isinstance(device, str | torch.device) and device is not _CPU
     return is_named and str(device).startswith("cpu")
-
-
-def _device_type(device: object) -> str:
-    if isinstance(device, int):
-        return (torch.accelerator.current_accelerator() or torch.device("cuda")).type
-    return str(device).partition(":")[0] if isinstance(device, str | torch.device) else "cpu"
 
 
 def _plain(mode: AppearOnCpu, func: Function, /, *args: Any, **kwargs: Any) -> Any:
