@@ -15,10 +15,11 @@ from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 from torch.utils import _python_dispatch
 
 import shardinit
+from shardinit import turns
 from shardinit._torch import patching, undoing
 from shardinit.init import keys
 from shardinit.integrations.loaders import gates
-from shardinit.recording import is_recording, turns
+from shardinit.recording import is_recording
 from tests.support.bits import model_bytes
 from tests.support.ranks import fake_rank, run_alone
 

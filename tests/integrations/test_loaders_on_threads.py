@@ -2,7 +2,7 @@
 
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 import torch
@@ -10,8 +10,8 @@ from torch import nn
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 import shardinit
+from shardinit import turns
 from shardinit.integrations.loaders import gate, once_imported
-from shardinit.recording import turns
 from tests.support.models import llama
 
 
@@ -111,6 +111,32 @@ def test_plain_recordings_overlap_and_leave_no_flag_set():
 
     overlapping(build, build)
     assert not is_in_torch_dispatch_mode()
+
+
+def test_a_replay_in_another_default_dtype_waits_for_recordings():
+    def table():
+        model = nn.Module()
+        model.register_buffer("table", torch.arange(4) / 3)
+        return model
+
+    torch.set_default_dtype(torch.float64)
+    try:
+        model = shardinit.defer(table)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        submit, jobs = pool.submit, []
+
+        def build():
+            jobs.append(submit(shardinit.materialize, model))
+            while all(turn.is_running for turn in list(turns._TURNS)):
+                assert not wait(jobs, 0.001).done
+            return nn.Linear(2, 2)
+
+        assert shardinit.defer(build).weight.dtype == torch.float32
+        jobs[0].result()
+    assert model.table.tolist() == [n / 3 for n in range(4)]
 
 
 def test_a_constructors_worker_does_not_wait_for_it():

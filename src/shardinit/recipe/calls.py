@@ -6,11 +6,12 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
-from shardinit._torch import map_leaves, no_autocast
+from shardinit._torch import map_leaves, no_autocast, undoing
 from shardinit.errors import RecordingError
 from shardinit.kernels import allocate
 from shardinit.recipe.steps import Call, DrawName, TensorSpec, View
 from shardinit.stream import key_value
+from shardinit.turns import running_alone, taking_turn
 
 CPU = torch.device("cpu")
 LANES = 128  # a multiple of every unrolled vector loop in torch's CPU kernels
@@ -81,17 +82,25 @@ def wide(dtype: torch.dtype) -> torch.dtype:
 @contextlib.contextmanager
 def _as_recorded(call: Call) -> Iterator[None]:
     """Restore the default dtype where it could matter, and name the user's line in any error."""
-    current = torch.get_default_dtype()
-    matters = current != call.default_dtype and not any(
-        view.dtype.is_floating_point for view in call.inputs
-    )
+    matters = not any(view.dtype.is_floating_point for view in call.inputs)
     try:
-        if matters:
-            torch.set_default_dtype(call.default_dtype)
-        with no_autocast():  # its casts were recorded as steps
+        # Autocast's casts were recorded as steps.
+        with (
+            no_autocast(),
+            _default_dtype(call.default_dtype) if matters else contextlib.nullcontext(),
+        ):
             yield
     except (RuntimeError, IndexError) as error:
         raise RecordingError(f"{call.line}: {call.operator} failed on replay: {error}") from error
-    finally:
-        if matters:
-            torch.set_default_dtype(current)
+
+
+@contextlib.contextmanager
+def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    """The whole process shares it, so other threads must neither record nor replay meanwhile."""
+    with taking_turn():
+        if (current := torch.get_default_dtype()) == dtype:
+            yield
+            return
+        with running_alone(), undoing(lambda: torch.set_default_dtype(current)):
+            torch.set_default_dtype(dtype)
+            yield

@@ -20,5 +20,4 @@ from shardinit.recording.dispatch_mode import Recorder
 from shardinit.recording.histories import StorageHistories
 from shardinit.recording.saved import converted, saved_tensor, view_of
 from shardinit.recording.seeds import Held
-from shardinit.recording.turns import running_alone
 from shardinit.recording.writes import written_by

@@ -26,8 +26,8 @@ from shardinit.recording.function_mode import SHOWN_DEVICE, AppearOnCpu
 from shardinit.recording.histories import StorageHistories, count_collections
 from shardinit.recording.seeded_draws import following_seeds
 from shardinit.recording.threads import watching_workers
-from shardinit.recording.turns import taking_turn
 from shardinit.recording.value_readers import giving_values
+from shardinit.turns import taking_turn
 
 _MAX_ESCAPED_BYTES = 64 * 2**20
 _MAX_SAVED_BYTES = 64 * 2**10  # a state dict that is left lying about must not be read

@@ -15,8 +15,8 @@ from torch.overrides import TorchFunctionMode
 
 from shardinit._torch import has_own_data, is_initialiser, no_function_modes, patched, undoing
 from shardinit.recording.histories import StorageHistories
-from shardinit.recording.turns import as_worker
 from shardinit.recording.writes import written_by
+from shardinit.turns import as_worker
 
 
 class _Worker(TorchFunctionMode):

@@ -14,7 +14,7 @@ from shardinit.integrations.loaders import (
     refuse_options,
     without_threads,
 )
-from shardinit.recording import running_alone
+from shardinit.turns import running_alone
 
 MODULE = "diffusers.models.modeling_utils"
 _REFUSED = {

@@ -17,7 +17,8 @@ from shardinit._torch import (
     undoing,
     wrapped_on_all_threads,
 )
-from shardinit.recording import Recorder, current_recording, running_alone
+from shardinit.recording import Recorder, current_recording
+from shardinit.turns import running_alone
 
 Patch = Callable[[ModuleType], AbstractContextManager[object]]
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from shardinit._torch import patched
 from shardinit.adapters import Adapter
 from shardinit.integrations.loaders.gates import gate, once_imported
-from shardinit.recording import running_alone
+from shardinit.turns import running_alone
 
 T = TypeVar("T")
 

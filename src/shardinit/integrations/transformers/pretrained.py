@@ -22,7 +22,8 @@ from shardinit.integrations.loaders import (
 from shardinit.integrations.transformers.resizing import summing_in_blocks
 from shardinit.integrations.transformers.versions import why_too_old
 from shardinit.recipe import Recipe, saved_in
-from shardinit.recording import running_alone, view_of
+from shardinit.recording import view_of
+from shardinit.turns import running_alone
 
 MODULE = "transformers.modeling_utils"
 _SHARD = "Leave it out, and call shardinit.shard(model, DistributedConfig(...)) after defer."

@@ -2,7 +2,7 @@
 
 A loader such as `from_pretrained` changes classes and the default dtype for the whole process, and
 then puts back what it found. A model that another thread builds meanwhile is wrong, and two loaders
-that overlap put back each other's changes for good.
+that overlap put back each other's changes for good. A replay that sets the default dtype waits too.
 """
 
 import contextlib
@@ -19,7 +19,7 @@ PATIENCE_SECONDS = 1800.0  # a loader may be downloading
 
 @dataclass(eq=False)
 class _Turn:
-    """One thread's recording."""
+    """One thread's recording, or one replayed op."""
 
     parents: tuple["_Turn", ...]  # the recordings that this thread works for, which wait for it
     is_running: bool = False
@@ -39,7 +39,7 @@ _TURNS: set[_Turn] = set()
 
 @contextlib.contextmanager
 def taking_turn() -> Iterator[None]:
-    """Start a recording, once no other thread is in a loader."""
+    """Start work that reads process-wide settings, once no other thread is changing them."""
     if _THREAD.turn is not None:
         yield
         return
@@ -58,7 +58,7 @@ def taking_turn() -> Iterator[None]:
 
 @contextlib.contextmanager
 def running_alone() -> Iterator[None]:
-    """Inside a recording, wait until every other thread's has ended, or waits here too."""
+    """Inside a turn, wait until every other thread's has ended, or waits here too."""
     turn = _THREAD.turn
     if turn is None or turn.is_alone:
         yield
