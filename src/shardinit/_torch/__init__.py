@@ -42,7 +42,7 @@ from shardinit._torch.edit_guard import (
     watch,
     with_subclass_functions,
 )
-from shardinit._torch.fsdp import FsdpShard, fsdp_shards
+from shardinit._torch.fsdp import FsdpShard, fsdp_mesh, fsdp_shards
 from shardinit._torch.fsdp_backward import (
     FsdpGroup,
     can_hook_reductions,

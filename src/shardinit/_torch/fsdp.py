@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
 
 
@@ -45,6 +46,12 @@ class FsdpShard:
 def param_groups(state: Any) -> list[Any]:
     several = getattr(state, "_fsdp_param_groups", None)  # torch 2.11 has one at most
     return list(filter(None, [state._fsdp_param_group] if several is None else several))
+
+
+def fsdp_mesh(unit: nn.Module) -> DeviceMesh | None:
+    """A unit's data-parallel mesh. One without parameters of its own takes an inner unit's."""
+    states = (m._get_fsdp_state() for m in unit.modules() if isinstance(m, FSDPModule))
+    return next((group.mesh_info.mesh for state in states for group in param_groups(state)), None)
 
 
 def fsdp_shards(model: nn.Module) -> dict[int, FsdpShard]:

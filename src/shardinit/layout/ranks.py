@@ -18,6 +18,13 @@ from shardinit._torch import may_have_context
 T = TypeVar("T")
 
 
+@dataclass
+class AnyRank:
+    """A flag that `fail_together` shares at no cost. Set in its block, it is set on all ranks."""
+
+    is_set: bool = False
+
+
 @dataclass(frozen=True)
 class Ranks:
     """The ranks that this one reaches through `groups`, one for each mesh axis.
@@ -61,6 +68,13 @@ class Ranks:
             values, lambda part, group: dist.broadcast(part, group=group, group_src=0)
         )
 
+    def first_object(self, value: T) -> T:
+        """The first rank's `value`. It travels as a pickle."""
+        box = [value]
+        for group in self._shared_groups():
+            dist.broadcast_object_list(box, group=group, group_src=0, device=self.device_for(group))
+        return box[0]
+
     def gather(self, value: T) -> list[tuple[int, T]]:
         """Every rank's `value` with its global rank, sorted by rank. Values travel as pickles."""
         known = {self.global_rank(): value}
@@ -98,29 +112,32 @@ class Ranks:
         return {key: values for key, values in holders.items() if len(values) > 1}
 
     @contextlib.contextmanager
-    def fail_together(self) -> Iterator[None]:
+    def fail_together(self) -> Iterator[AnyRank]:
         """If the block raises on any rank, raise the lowest such rank's error on all of them.
 
         Ctrl-C counts, and comes before any error. The block must make no collective that a failing
         rank could miss.
         """
+        flag = AnyRank()
         try:
-            yield
+            yield flag
         except (Exception, KeyboardInterrupt) as error:
             if not self._shared_groups():
                 raise
-            self._raise_first(error)
+            self._raise_first(error, flag)
         else:
             if self._shared_groups():
-                self._raise_first(None)
+                self._raise_first(None, flag)
 
     @staticmethod
     def global_rank() -> int:
         """This process's rank in the default group, or 0 if there is none."""
         return dist.get_rank() if dist.is_initialized() else 0
 
-    def _raise_first(self, error: BaseException | None) -> None:
-        if not self.max(torch.tensor([error is not None], dtype=torch.int64, device="cpu")):
+    def _raise_first(self, error: BaseException | None, flag: AnyRank) -> None:
+        flags = torch.tensor([error is not None, flag.is_set], dtype=torch.int64, device="cpu")
+        has_failed, flag.is_set = map(bool, self.max(flags).tolist())
+        if not has_failed:
             return
         mine = None if error is None else _portable(error)
         failures = [(rank, theirs) for rank, theirs in self.gather(mine) if theirs is not None]

@@ -1,8 +1,13 @@
-"""Apply FSDP2, HSDP and expert parallelism as a config says. Nothing here changes a value."""
+"""Apply FSDP2, HSDP and expert parallelism as a config says. Keep replicas equal."""
 
 from shardinit.parallel.blocks import is_norm
 from shardinit.parallel.clip import clip_grad_norm_
 from shardinit.parallel.config import ConfigLike, ShardConfig, as_config
+from shardinit.parallel.first_replica import (
+    sharded_replicas,
+    take_first_replica_,
+    unsharded_replicas,
+)
 from shardinit.parallel.mesh import calling_ranks
 from shardinit.parallel.selection import select
 from shardinit.parallel.sharding import prepare, shard

@@ -34,6 +34,7 @@ from shardinit.parallel.adapted import with_adapters
 from shardinit.parallel.agreement import check_agreement
 from shardinit.parallel.config import ConfigLike, ShardConfig, as_config, expert_plan, settings
 from shardinit.parallel.experts import check_experts, expert_slots, shard_experts
+from shardinit.parallel.first_replica import take_first_replica_, unsharded_replicas
 from shardinit.parallel.latecomers import check_units, guard, unmanaged_slots
 from shardinit.parallel.mesh import DataRanks, calling_ranks
 from shardinit.parallel.owners import Slots, owner, units_above
@@ -67,12 +68,13 @@ def shard(
     mesh: DeviceMesh | None = None,
     strict: bool = True,
 ) -> _Model:
-    """Apply FSDP2 to `model` in place. No value changes, and no weight is sent.
+    """Apply FSDP2 to `model` in place.
 
     The ranks compare their configs and models in five small all-reduces. If one fails, all raise.
+    Parameters and buffers that have values take the first rank's, and are sent only if they differ.
 
     Args:
-        model: A deferred model, or one that has the same values on every rank.
+        model: A deferred model, or one that has values.
         config: A YAML path, a mapping or a `ShardConfig`. By default, each repeated block is
             sharded over all ranks. transformers' `DistributedConfig` applies that library's own
             plans, over all ranks.
@@ -136,8 +138,9 @@ def prepare(
     Returns the selected modules, and the keyword arguments of `fully_shard` for the units.
     """
     everyone = calling_ranks(process_group, mesh)
-    with everyone.fail_together():
+    with everyone.fail_together() as has_live:
         _check_model(model)
+        has_live.is_set = bool(live := unsharded_replicas(model, everyone))
         selection = select(model, config, None if strict else warnings.warn)
         check_units(model, selection.ignored)
         ranks = DataRanks.of(model, process_group, mesh)
@@ -147,6 +150,8 @@ def prepare(
             parts = _divide(model, selection, config)
     with no_subclass_functions():
         check_agreement({**settings(config), "device": ranks.device_type}, parts.synced, everyone)
+    if has_live.is_set:
+        take_first_replica_(live, everyone)
 
     options = _options(config, ranks.dense_mesh(config))
     expert_meshes = ranks.expert_meshes(config) if parts.experts else None
@@ -173,12 +178,15 @@ def prepare(
 def _shard_by_library(model: nn.Module, config: object, everyone: Ranks) -> None:
     """Offer the config to each adapter. A library makes its own meshes, from all ranks."""
     kind = type(config).__name__
-    with everyone.fail_together():
+    with everyone.fail_together() as has_live:
         _check_model(model)
+        has_live.is_set = bool(live := unsharded_replicas(model, everyone))
         check_units(model)
     fields = vars(config) if dataclasses.is_dataclass(config) else {}
     plain = {k: v for k, v in fields.items() if isinstance(v, int | str | dict | list | None)}
     check_agreement({"kind": kind, **plain}, parameter_slots(model), everyone)
+    if has_live.is_set and fields:  # any other config is refused below
+        take_first_replica_(live, everyone)
     with wrapping_quickly(), ExitStack() as patches:
         for group in everyone.groups:
             patches.enter_context(inheriting_timeout(group))

@@ -16,6 +16,7 @@ from shardinit.collector import paused_collector
 from shardinit.deferred import weight_links
 from shardinit.errors import RecordingError
 from shardinit.layout import Ranks, ranks_of
+from shardinit.parallel import sharded_replicas, take_first_replica_
 from shardinit.recipe import MAX_SCRATCH_BYTES, depends_on_device, saved_in
 from shardinit.recording import is_recording
 from shardinit.weights.agreement import check_agreement
@@ -51,7 +52,7 @@ def materialize(
 
     A tensor takes its values from the first of `rules` that matches it, else from `checkpoint`,
     else from what `defer` or `init` recorded. Rules and the checkpoint also overwrite tensors that
-    have values, in place. Nothing else does.
+    have values, in place. Otherwise those only take the values of their first replica.
 
     Every rank of the model's meshes, and of `process_group`, must call this. It makes a few small
     all-reduces on each of their groups. If any rank fails, all raise, and no model is changed,
@@ -107,7 +108,8 @@ def materialize(
     with contextlib.suppress(RuntimeError, TypeError):  # a bad device raises on all ranks, below
         ranks = ranks.on(device)
     with torch.inference_mode(False), torch.no_grad():
-        with ranks.fail_together():
+        with ranks.fail_together() as has_live:
+            has_live.is_set = bool(live := sharded_replicas(model, ranks))
             chosen = check_device(device, process_group)
             planned = plan_sources(
                 model,
@@ -131,6 +133,8 @@ def materialize(
             replaced = unswappable(new)
         commit(model, new, replaced, planned.attributes)
         links.restore(model)
+        if has_live.is_set:
+            take_first_replica_(live, ranks)
     entries = tuple(
         ReportEntry(
             target.names,

@@ -1,0 +1,177 @@
+"""Give all replicas of a live tensor the first rank's values, as DDP does when it starts.
+
+Deferred tensors need none of this, since their recipes are compared. Live ones may come from each
+rank's own generator. The ranks compare checksums, and send only the tensors that differ.
+"""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
+from torch.nn.parameter import is_lazy
+
+from shardinit._torch import (
+    fsdp_mesh,
+    has_own_data,
+    inner_tensors,
+    is_meta,
+    local_tensor,
+    no_subclass_functions,
+    own_class,
+)
+from shardinit.checks import window_sum
+from shardinit.dtypes import as_bits
+from shardinit.errors import RecordingError
+from shardinit.layout import Chunk, Ranks, chunks
+from shardinit.messages import listed
+from shardinit.model import Slot, named_modules, own_slots, parents, registered_slots, ties
+
+_BUCKET_BYTES = 32 * 2**20
+_ALIGNMENT = 16  # the largest itemsize
+
+
+class Replica(NamedTuple):
+    """A live tensor, and the groups whose ranks hold copies of this rank's part of it."""
+
+    name: str
+    tensor: Tensor
+    groups: Sequence[ProcessGroup]
+
+
+class _Part(NamedTuple):
+    """What ranks must have in common to be copies of each other."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    shard: tuple[int, ...]  # a DTensor's index on each mesh axis that splits it
+    needs_scales: bool  # integer codes, whose scales a subclass keeps where no copy reaches them
+
+
+def unsharded_replicas(model: nn.Module, data_parallel: Ranks) -> list[Replica]:
+    """The live parameters and buffers outside FSDP2's units, which `data_parallel` all have."""
+    units = {name for name, module in named_modules(model) if isinstance(module, FSDPModule)}
+    return [
+        Replica(slot.name, slot.tensor, data_parallel.groups)
+        for slot in _live_slots(model)
+        if units.isdisjoint((slot.module_name, *parents(slot.module_name)))
+    ]
+
+
+def sharded_replicas(model: nn.Module, ranks: Ranks) -> list[Replica]:
+    """The live DTensors along their `Replicate` axes, and the live buffers of FSDP2's units.
+
+    A plain parameter may be this rank's own part, as in Megatron, and so may the buffers beside it.
+    """
+    found = _live_slots(model) if ranks.groups else []
+    units = {n: m for n, m in named_modules(model) if isinstance(m, FSDPModule)} if found else {}
+    replicas = [Replica(slot.name, slot.tensor, _replica_groups(slot, units)) for slot in found]
+    return [replica for replica in replicas if any(group.size() > 1 for group in replica.groups)]
+
+
+def take_first_replica_(replicas: Sequence[Replica], ranks: Ranks) -> None:
+    """Overwrite each tensor with the first rank's, on one group of `ranks` after the other.
+
+    Every rank calls it, even with no `replicas`. It makes two small all-reduces on each group.
+    Where ranks differ, it adds three small collectives, and a broadcast for each 32 MiB to send.
+    """
+    with torch.inference_mode(), no_subclass_functions():  # that mode may write to any tensor
+        for group in ranks.groups:
+            if group.size() > 1:
+                parts = (_parts(r.name, r.tensor) for r in replicas if group in r.groups)
+                held = {part: values for pairs in parts for part, values in pairs}
+                _take_first_(held, Ranks((group,), ranks.device))
+
+
+def _live_slots(model: nn.Module) -> list[Slot]:
+    with no_subclass_functions():
+        live = [slot for slot in registered_slots(model) if not is_meta(slot.tensor)]
+    return [first for first, *_ in ties(live) if not is_lazy(first.tensor)]
+
+
+def _replica_groups(slot: Slot, units: Mapping[str, nn.Module]) -> Sequence[ProcessGroup]:
+    if isinstance(tensor := slot.tensor, DTensor):
+        mesh, placements = tensor.device_mesh, enumerate(tensor.placements)
+        if mesh.get_coordinate() is None:
+            return ()
+        return [mesh.get_group(axis) for axis, placement in placements if placement.is_replicate()]
+    parameters = (s.tensor for s in own_slots(slot.module) if s.kind == "parameter")
+    if not all(isinstance(parameter, DTensor) for parameter in parameters):
+        return ()
+    around = (units[n] for n in (slot.module_name, *parents(slot.module_name)) if n in units)
+    unit_mesh = next((mesh for mesh in map(fsdp_mesh, around) if mesh is not None), None)
+    return () if unit_mesh is None else unit_mesh.get_all_groups()
+
+
+def _parts(
+    name: str, tensor: Tensor, shard: tuple[int, ...] = ()
+) -> Iterator[tuple[_Part, Tensor]]:
+    """The plain tensors in which `tensor` keeps this rank's values, as integers."""
+    if isinstance(tensor, DTensor):
+        axes = zip(tensor.device_mesh.get_coordinate() or (), tensor.placements, strict=False)
+        shard = tuple(index for index, placement in axes if not placement.is_replicate())
+        yield from _parts(name, local_tensor(tensor), shard)
+    elif not has_own_data(tensor):
+        for number, inner in enumerate(inner_tensors(tensor)):
+            yield from _parts(f"{name}.{number}", inner, shard)
+    elif tensor.numel():
+        stored = tensor.detach().conj() if tensor.is_conj() else tensor.detach()
+        once = tuple(slice(None if stride else 1) for stride in tensor.stride())  # if expanded
+        values = as_bits(stored[once])
+        needs_scales = own_class(tensor).to is not Tensor.to and not tensor.is_floating_point()
+        yield _Part(name, tuple(values.shape), tensor.dtype, shard, needs_scales), values
+
+
+def _take_first_(held: Mapping[_Part, Tensor], ranks: Ranks) -> None:
+    """A part that the first rank lacks, or has in another shape, is left alone."""
+    with ranks.fail_together():
+        mine = {part: window_sum(values) for part, values in held.items()}
+    if ranks.all_equal(mine):
+        return
+    first = ranks.first_object(mine)
+    if not first:
+        return
+    differs = [mine.get(part, checksum) != checksum for part, checksum in first.items()]
+    anywhere = ranks.max(torch.tensor(differs, dtype=torch.int64, device="cpu")).tolist()
+    sent = list(itertools.compress(first, anywhere))
+    if quantised := [part.name for part in sent if part.needs_scales]:
+        raise RecordingError(
+            f"The ranks have different values in {listed(quantised)}, which are quantised, and "
+            "cannot be copied from the first rank. Call torch.manual_seed with one seed on all "
+            "ranks before you build them."
+        )
+    (group,) = ranks.groups
+    for size, bucket in _buckets(sent):
+        buffer = torch.empty(size, dtype=torch.uint8, device=ranks.device_for(group))
+        pairs = [
+            (held[part][chunk.slices], buffer[place].view(held[part].dtype).view(chunk.shape))
+            for part, chunk, place in bucket
+            if part in held
+        ]
+        for values, packed in pairs if group.rank() == 0 else ():
+            packed.copy_(values)
+        dist.broadcast(buffer, group=group, group_src=0)
+        for values, packed in pairs if group.rank() != 0 else ():
+            values.copy_(packed)
+
+
+def _buckets(parts: Iterable[_Part]) -> Iterator[tuple[int, list[tuple[_Part, Chunk, slice]]]]:
+    """The size of each broadcast in bytes, and the chunks in it with their places."""
+    size = 0
+    bucket: list[tuple[_Part, Chunk, slice]] = []
+    for part in parts:
+        for chunk in chunks(part.shape, _BUCKET_BYTES // part.dtype.itemsize):
+            nbytes = torch.Size(chunk.shape).numel() * part.dtype.itemsize
+            if bucket and size + nbytes > _BUCKET_BYTES:
+                yield size, bucket
+                size, bucket = 0, []
+            bucket.append((part, chunk, slice(size, size + nbytes)))
+            size += -(-nbytes // _ALIGNMENT) * _ALIGNMENT
+    if bucket:
+        yield size, bucket
