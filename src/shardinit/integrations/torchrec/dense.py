@@ -40,7 +40,8 @@ def dense_part(module: nn.Module, tables: list[Table]) -> Iterator[nn.Module]:
         dense = _Absent() if isinstance(module, _SPARSE) else module
         names = {id(parameter): name for name, parameter in dense.named_parameters()}
         for table in tables:
-            if tied := names.get(id(table.holder.weight)):
+            own = f"Table {table.draw_name!r}"
+            if (tied := names.setdefault(id(table.holder.weight), own)) != own:
                 raise ConfigError(
                     f"{tied} is tied to table {table.name!r}, and TorchRec's sharding would untie "
                     "them. Give it a parameter of its own."

@@ -1,4 +1,4 @@
-"""Choose each table's source: the checkpoint, else an earlier `load`, else its `init_fn`.
+"""Choose each table's source: the checkpoint, else what was written to it, else its `init_fn`.
 
 Only headers are read, and the model is not changed.
 """
@@ -15,7 +15,7 @@ from torch import nn
 
 from shardinit.checkpoint import KeyMap
 from shardinit.deferred import Attributes, recipe_of
-from shardinit.errors import CheckpointError
+from shardinit.errors import CheckpointError, RecordingError
 from shardinit.integrations.torchrec.dense import dense_part
 from shardinit.integrations.torchrec.id_maps import (
     SavedIdMap,
@@ -24,20 +24,13 @@ from shardinit.integrations.torchrec.id_maps import (
     saved_id_maps,
 )
 from shardinit.integrations.torchrec.tables import Table
+from shardinit.integrations.torchrec.torchrec_internals import has_ids
+from shardinit.integrations.torchrec.written import WrittenTables
+from shardinit.messages import listed
 from shardinit.model import ModelTensor, Slot, match_tensors, registered_slots, ties
-from shardinit.recipe import (
-    Copy,
-    Literal,
-    Load,
-    Recipe,
-    View,
-    Write,
-    check_written,
-    reachable,
-    unwritten_parts,
-)
+from shardinit.recipe import Copy, Literal, Recipe, View, Write, check_written, unwritten_parts
 from shardinit.recording import view_of
-from shardinit.weights import Rules, meta_tensors, plan_loading
+from shardinit.weights import Rules, live_tensors, meta_tensors, plan_loading
 
 _Path = str | os.PathLike[str]
 
@@ -45,6 +38,7 @@ _Path = str | os.PathLike[str]
 @dataclass(frozen=True)
 class Sources:
     tables: dict[Table, Recipe]
+    written: WrittenTables
     id_maps: list[SavedIdMap]
     dense_options: dict[str, Any]  # with which `materialize` loads the dense parts
     attributes: Attributes  # extra state, if `materialize` does not set it
@@ -62,8 +56,9 @@ def plan_sources(
     if checkpoint is None and (key_map is not None or patterns):
         raise ValueError("key_map and allow_missing are for loading. Pass checkpoint= too.")
     weights, id_slots = _weights(model, tables), id_map_slots(model)
-    recipes = {table: _after_load(table, weight) for table, weight in weights.items()}
-    ids = {s.name: r for s in id_slots if (r := recipe_of([s])) and r.view.traits.is_saved}
+    written = WrittenTables(weights)
+    recipes = {table: written.recipe(table) for table in tables}
+    ids = {slot.name: recipe for slot in id_slots if (recipe := _loaded_ids(slot))}
     options: dict[str, Any] = {}
     attributes: Attributes = []
     if checkpoint is not None:
@@ -88,8 +83,27 @@ def plan_sources(
             attributes = loading.attributes
         else:
             options = {"checkpoint": checkpoint, "key_map": key_map, "allow_missing": patterns}
-    check_written(((w.name, recipes[t]) for t, w in weights.items()), "Use shardinit.defer.")
-    return Sources(recipes, saved_id_maps(id_slots, ids), options, attributes)
+    _check_tables_written({weight.name: recipes[table] for table, weight in weights.items()})
+    return Sources(recipes, written, saved_id_maps(id_slots, ids), options, attributes)
+
+
+def _loaded_ids(slot: Slot) -> Recipe | None:
+    """The values of an id map's buffer, if it has been loaded. Sharding builds an empty map."""
+    if not (tensor := slot.tensor).is_meta:
+        values = View.of(Literal(tensor.cpu().contiguous()), tuple(tensor.shape), tensor.dtype)
+        return Recipe(values) if has_ids(slot.module) else None
+    recipe = recipe_of([slot])
+    return recipe if recipe and recipe.view.traits.is_saved else None
+
+
+def _check_tables_written(recipes: Mapping[str, Recipe]) -> None:
+    gaps = ((name, gap) for name, recipe in recipes.items() for gap in unwritten_parts(recipe.view))
+    if lost := {name: f"{name} ({gap.reason})" for name, gap in gaps if gap.reason}:
+        raise RecordingError(
+            f"Sharding would lose a write to these tables: {listed(lost.values())}. Build the "
+            "model and make the write inside shardinit.defer, or put it in the table's init_fn."
+        )
+    check_written(recipes.items(), "Build the model with shardinit.defer.")
 
 
 def _weights(model: nn.Module, tables: list[Table]) -> dict[Table, ModelTensor]:
@@ -103,44 +117,11 @@ def _weights(model: nn.Module, tables: list[Table]) -> dict[Table, ModelTensor]:
 def _dense_targets(model: nn.Module, tables: list[Table], rules: Rules | None) -> list[ModelTensor]:
     """Those that `materialize` will look for in the checkpoint."""
     with dense_part(model, tables) as dense:
-        targets = meta_tensors(dense)
+        targets = [*meta_tensors(dense), *live_tensors(dense)]
         names = {name for target in targets for name in target.names}
         patterns = rules if isinstance(rules, Mapping) else ()
         ruled = set().union(*(match_tensors(p, dense, names, strict=False) for p in patterns))
     return [target for target in targets if ruled.isdisjoint(target.names)]
-
-
-def _after_load(table: Table, weight: ModelTensor) -> Recipe:
-    """The table's writes since it first got saved or given values, on top of its `init_fn`."""
-    kept = recipe_of(weight.slots)
-    if kept is not None and any(part.reason for part in unwritten_parts(kept.view)):
-        return kept  # an edit was lost, and with it perhaps a load: `check_written` says so
-    if kept is None:
-        return table.recipe
-    writes, state = [], kept.view.state
-    while state.previous is not None:
-        writes.append(state)
-        state = state.previous
-    own = _inputs(table.recipe.view)  # the constructor may have run `init_fn` too
-    while writes and _inputs(View(writes[-1], writes[-1].region)) <= own:
-        writes.pop()
-    if not writes:
-        return table.recipe
-    state = Write(kept.dtype, kept.view.region, Copy(table.recipe.view), Write.nothing(kept.dtype))
-    for write in reversed(writes):
-        state = Write(write.dtype, write.region, write.step, state)
-    return Recipe(View(state, kept.view.region)).cast(table.recipe.dtype)
-
-
-def _inputs(view: View) -> set[object]:
-    """The values that come from outside the code. A loader gives a small file as a literal."""
-    found: set[object] = set()
-    for step in (write.step for write in reachable(view)):
-        if isinstance(step, Load):
-            found.add((step.saved.key, step.saved.stamp))
-        elif isinstance(step, Literal) and step.values.numel() > 1:
-            found.add(step.values.shape)
-    return found
 
 
 def _take_rows(

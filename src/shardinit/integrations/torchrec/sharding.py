@@ -29,6 +29,7 @@ from shardinit.integrations.torchrec.torchrec_internals import (
 from shardinit.kernels import allocate
 from shardinit.layout import Piece, Ranks, layout_of, rank_device
 from shardinit.model import join
+from shardinit.parallel import take_first_replica_, unsharded_replicas
 from shardinit.recipe import MAX_SCRATCH_BYTES, check_scratch, replay_, saved_in
 from shardinit.stream import Key
 from shardinit.weights import Init, Rules, Spread, check_agreement, check_device, materialize
@@ -51,10 +52,11 @@ def distribute(
 ) -> DistributedModelParallel:
     """Shard a model with TorchRec, and fill each shard in place.
 
-    Each table gets its rows from `checkpoint` or an earlier `load`, or else the values of its
-    `init_fn` under `Key(seed, table name)`, whatever the plan. Tables that share a name have their
-    collection's path before it. Dense meta tensors go through `materialize`, whose errors pass
-    through. Every rank must call this, and all raise if a table is refused on any.
+    Each table gets its rows from `checkpoint`, or else the values of its `init_fn` under
+    `Key(seed, table name)` with all that deferred code or `load` has written over them, whatever
+    the plan. Tables that share a name have their collection's path before it. The dense parts go
+    through `materialize`, whose errors pass through, and those with values take the first rank's.
+    Every rank must call this, and all raise if a table is refused on any.
 
     Args:
         module: A model whose tables are on the meta device, as after `defer`.
@@ -78,8 +80,8 @@ def distribute(
             uses `legacy_trunc_normal_`; or the plan has an unknown path or table, or a kernel
             whose rows cannot be filled in advance.
         CheckpointError: If the checkpoint cannot be read, or does not fit the model or the plan.
-        RecordingError: If the ranks disagree on the seed or a table, or an `init_fn` cannot be
-            replayed or needs over `max_scratch_bytes`.
+        RecordingError: If the ranks disagree on the seed or a table, a write to a table was not
+            recorded, or an `init_fn` cannot be replayed or needs over `max_scratch_bytes`.
         UninitializedError: If an `init_fn` or the plan leaves elements with no values.
         TypeError: If an argument is unknown, or has the wrong type.
         ValueError: If `device` is meta, or `key_map` or `allow_missing` has no `checkpoint`.
@@ -113,6 +115,7 @@ def distribute(
     _agree(sources, seed, ranks)
 
     with dense_part(module, tables) as dense:
+        sources.written.update_readers(dense)
         materialize(
             dense,
             seed=seed,
@@ -123,6 +126,9 @@ def distribute(
             process_group=group,
             **sources.dense_options,
         )
+        # TorchRec's DDP sends no buffers. A wrapper of the user's may keep parts apart on purpose.
+        if dmp_arguments.get("data_parallel_wrapper") is None:
+            take_first_replica_(unsharded_replicas(dense, ranks), ranks)
     for owner, name, value in sources.attributes:
         object.__setattr__(owner, name, value)
 

@@ -1,7 +1,7 @@
 """A model's embedding tables before sharding: find them, check them, and record their `init_fn`."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,8 +29,9 @@ class Table:
     draw_name: str
     paths: tuple[str, ...]  # of the collection
     collection: nn.Module
-    holder: nn.Module  # the collection's child that has the table as its `weight`
-    recipe: Recipe
+    holder: Any  # the collection's child that has the table as its `weight`
+    init_fn: Callable[[Tensor], object]
+    recipe: Recipe  # of `init_fn`
 
 
 def record_tables(model: nn.Module, max_scratch_bytes: int) -> list[Table]:
@@ -46,9 +47,8 @@ def record_tables(model: nn.Module, max_scratch_bytes: int) -> list[Table]:
         # Tables of one name would be copies. All others keep the values that their name gives.
         name = join(paths[collection][0], config.name) if counts[config.name] > 1 else config.name
         recipe = _record(config, name, holder.weight, max_scratch_bytes)
-        tables.append(
-            Table(config.name, name, tuple(paths[collection]), collection, holder, recipe)
-        )
+        where, init_fn = tuple(paths[collection]), config.init_fn or _default(config)
+        tables.append(Table(config.name, name, where, collection, holder, init_fn, recipe))
     return tables
 
 

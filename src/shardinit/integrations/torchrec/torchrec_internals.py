@@ -21,6 +21,8 @@ _STATE_PREFIXES = {
     ShardedEmbeddingBagCollection: "embedding_bags",
     ShardedEmbeddingCollection: "embeddings",
 }
+# For each kind of ZCH module: the tensor of its ids, and the value that marks a free row.
+_FREE_ROWS = {"_mch_sorted_raw_ids": torch.iinfo(torch.int64).max, "_hash_zch_identities": -1}
 
 
 @contextmanager
@@ -78,3 +80,11 @@ def lookups_of(collection: Any) -> Iterator[Any]:
     """The modules that hold a sharded collection's kernels. Each has `flush` and `purge`."""
     for lookup in collection._lookups:  # noqa: SLF001
         yield lookup.module if isinstance(lookup, DistributedDataParallel) else lookup
+
+
+def has_ids(id_map: nn.Module) -> bool:
+    """Whether a ZCH module with values has given any row to an id."""
+    for name, free in _FREE_ROWS.items():
+        if (ids := getattr(id_map, name, None)) is not None and not ids.is_meta:
+            return bool((ids != free).any())
+    return False
