@@ -6,6 +6,7 @@ import threading
 
 import pytest
 import torch
+import transformers
 from torch import nn
 
 import shardinit
@@ -71,6 +72,9 @@ def _after_our_initialiser():
 
 
 TABLES = {
+    "op_without_generator": lambda: _forked(
+        lambda: seeded(3, lambda: torch.native_dropout(torch.ones(9), 0.5, True)[0] + torch.rand(9))
+    ),
     "after_draws_on_meta": _after_draws_on_meta,
     "after_our_initialiser": _after_our_initialiser,
     "randperm": lambda: torch.randperm(64, generator=own())[:8],
@@ -202,6 +206,9 @@ _STATES = [_used(count).get_state() for count in (1, 2, 1)]
 _SEEDS = (1, 2, 1)
 DRAWS = {
     "manual_seed": lambda: [seeded(seed, torch.randn, 8) for seed in _SEEDS],
+    "default_generator": lambda: [
+        (torch.default_generator.manual_seed(seed), torch.randn(8))[1] for seed in (0, 1, 0, 0)
+    ],
     "one_after_another": lambda: seeded(1, lambda: [torch.randn(8), torch.randn(8)]),
     "generators": lambda: [*(torch.rand(8, generator=own(s)) for s in _SEEDS), torch.rand(8)],
     "both_ways": lambda: [torch.rand(8, generator=own(0)), seeded(0, torch.rand, 8)],
@@ -288,6 +295,19 @@ def test_a_generator_that_drew_only_buffers_is_left_as_torch_leaves_it():
     generator = own()
     shardinit.defer(with_buffer(lambda: torch.rand(5, generator=generator)))
     assert torch.equal(generator.get_state(), _used(5).get_state())
+
+
+def test_a_recording_changes_no_number_that_a_generator_gives():
+    generator = own()
+    shardinit.defer(lambda: nn.ParameterList([torch.rand(5, generator=generator)]))
+    assert torch.equal(torch.rand(2000, generator=generator), torch.rand(2000, generator=own()))
+
+
+def test_set_seed_is_a_seed():
+    def build():
+        return nn.ModuleList((transformers.set_seed(s), nn.Linear(4, 4))[1] for s in _SEEDS)
+
+    assert _twins(layer.weight for layer in materialized(build)) == [0, 1, 0]
 
 
 def test_an_init_may_seed():

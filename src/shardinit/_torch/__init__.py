@@ -95,6 +95,7 @@ from shardinit._torch.patches import (
 from shardinit._torch.patching import (
     patched,
     replaced,
+    replaced_on_all_threads,
     rerouted,
     rerouted_on_all_threads,
     wrap_while_alive,

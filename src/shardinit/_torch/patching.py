@@ -92,6 +92,16 @@ def replaced(owner: object, name: str, replacement: Function) -> AbstractContext
     return patched(owner, name, replacement)
 
 
+def replaced_on_all_threads(
+    owner: object, name: str, wrapper: Function
+) -> AbstractContextManager[Function]:
+    """Like `replaced`, with `wrapper(original, ...)`, for threads that have no replacement."""
+    function = getattr(owner, name)
+    if isinstance(function, FunctionType) and function.__closure__ is None:
+        return rerouted_on_all_threads(function, wrapper)
+    return wrapped_on_all_threads(owner, name, wrapper)
+
+
 @dataclass(eq=False, slots=True)
 class _Patch:
     """One user of a switch. Call its methods under the lock."""

@@ -2,10 +2,12 @@
 
 A generator's *place* says how it was seeded, and how far the recorded draws have moved it. After
 each draw, the generator gets a state that is *stamped* with a new number. Code that saves, restores
-or clones the state then carries the place along, and code that seeds the generator wipes it.
+or clones the state then carries the place along, and code that seeds the generator wipes it. A
+stamp changes none of the numbers that the generator gives.
 """
 
 import itertools
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -15,12 +17,12 @@ from torch import Generator, Tensor
 from shardinit._torch import no_modes
 
 MAX_EARLIER_NUMEL = 2**27  # to draw, and drop, on the way to one that is wanted
-# Two words in the middle of the Mersenne Twister's state.
-_STAMP, _FINAL_STAMP = slice(2048, 2052), slice(2056, 2060)
+_STAMP = slice(24, 28)  # the Mersenne Twister's first word, whose low 31 bits it never reads again
+_FINAL = 2**30  # marks a stamp that outlives its recording
 _STAMPS = itertools.count(1)
 
-Run = Callable[[], list[Tensor] | None]
-"""Makes a draw with torch's default generator, and returns its results. None if it cannot."""
+Run = Callable[[Generator], list[Tensor] | None]
+"""Makes a draw with torch, and returns its results. None if it cannot."""
 
 
 @dataclass(eq=False)
@@ -40,19 +42,14 @@ class Use:
             chain.append(before)
         if sum(use.numel for use in chain[1:]) > MAX_EARLIER_NUMEL:
             return None
-        results, generator = None, torch.default_generator
+        results, generator = None, Generator()
         with no_modes():
-            original = generator.get_state()
-            try:
-                for use in reversed(chain):
-                    state = use.first_state if use.before is None else use.before.state_after
-                    assert state is not None
-                    generator.set_state(state)
-                    if (results := use.run()) is None:
-                        return None
-                    use.state_after = generator.get_state()
-            finally:
-                generator.set_state(original)
+            for use in reversed(chain):
+                state = use.first_state if use.before is None else use.before.state_after
+                assert state is not None
+                if (results := use.run(generator.set_state(state))) is None:
+                    return None
+                use.state_after = generator.get_state()
         return results
 
 
@@ -69,11 +66,12 @@ class Place:
 
     def without_uses(self) -> "Place":
         """The same place, which keeps no recording alive. Torch's values from here are unknown."""
-        unknown = self.last_use and Use(None, self.first_state, lambda: None, 0)
+        unknown = self.last_use and Use(None, self.first_state, lambda generator: None, 0)
         return replace(self, last_use=unknown, on_meta=self.on_meta and self.on_meta.without_uses())
 
 
 _LEFT_BY_RECORDINGS: dict[int, Place] = {}  # so that the next one goes on from there
+_WATCHING: "dict[Generators, int]" = {}  # each with its thread
 
 
 class Generators:
@@ -83,6 +81,25 @@ class Generators:
         self.default: Place | None = None  # until the code seeds that generator or saves its state
         self._places: dict[int, Place] = {}  # by stamped state
         self._stamped: set[Generator] = set()
+        self._last_seen = b""  # the default generator's state
+
+    def watch_default(self) -> None:
+        """From now until `finish`, notice calls of the default generator's own `manual_seed`.
+
+        That method cannot be patched. It shows only as a state that was just seeded.
+        """
+        _WATCHING[self] = threading.get_ident()
+        if _is_just_seeded(generator := torch.default_generator):  # so that the same seed shows
+            self._stamp(generator, Place(None, generator.get_state()))
+
+    def follows_default(self) -> bool:
+        """Whether the code has seeded the default generator, or saved its state."""
+        state = torch.default_generator.get_state().numpy().tobytes()
+        if state != self._last_seen:
+            self._last_seen = state
+            if _is_just_seeded(torch.default_generator) and self in _WATCHING:
+                self.note_default_set()
+        return self.default is not None
 
     def place(self, generator: Generator) -> Place | None:
         is_default = generator is torch.default_generator
@@ -93,17 +110,16 @@ class Generators:
         return known or (self.default if is_default else _first_place(generator))
 
     def move(self, generator: Generator, place: Place) -> None:
-        state = _stamped(place.first_state, _STAMP, next(_STAMPS))
-        generator.set_state(state)
-        self._places[_key(state)] = place
-        self._stamped.add(generator)
+        self._stamp(generator, place)
         if generator is torch.default_generator:
-            self.default = place
+            self.default, self._last_seen = place, b""
 
     def follow_default(self) -> None:
         """Stamp the default generator where it is, without counting that as a seed."""
+        self.follows_default()
         generator = torch.default_generator
-        self.move(generator, self.place(generator) or Place(None, generator.get_state()))
+        known = self.place(generator) or self._places.get(_key(generator.get_state()))
+        self.move(generator, known or Place(None, generator.get_state()))
 
     def note_default_set(self) -> None:
         """Note that the code has just seeded the default generator, or set its state."""
@@ -116,6 +132,9 @@ class Generators:
 
         Call it again once torch has made more of their draws.
         """
+        _WATCHING.pop(self, None)
+        if torch.default_generator in self._stamped:
+            hide_seeding_from_other_threads()
         for generator in self._stamped:
             if place := self._places.get(_key(generator.get_state())):
                 if generator is torch.default_generator or place.origin is None:
@@ -124,33 +143,52 @@ class Generators:
                     generator.set_state(state := _final_state(place))
                     self._places[_key(state)] = place
 
+    def _stamp(self, generator: Generator, place: Place) -> None:
+        state = _stamped(place.first_state, next(_STAMPS) % _FINAL)
+        self._places[_key(state)] = place
+        self._stamped.add(generator)
+        generator.set_state(state)
+
+
+def hide_seeding_from_other_threads() -> None:
+    """This thread is about to set the default generator. Other recordings did not ask for that."""
+    for generators, thread in list(_WATCHING.items()):
+        if thread != threading.get_ident():
+            _WATCHING.pop(generators, None)
+
 
 def seed_name(seed: int) -> str:
     return f"manual_seed({seed})"
 
 
 def _first_place(generator: Generator) -> Place:
-    state, seed = generator.get_state(), generator.initial_seed()
+    state = generator.get_state()
     if left := _LEFT_BY_RECORDINGS.get(_key(state)):
         return left
-    if torch.equal(state, Generator().manual_seed(seed).get_state()):
-        return Place(seed_name(seed), state)
+    if _is_just_seeded(generator):
+        return Place(seed_name(generator.initial_seed()), state)
     number = torch.empty((), dtype=torch.int64, device="cpu")
     return Place(f"state({number.random_(generator=generator.clone_state()).item()})", state)
 
 
+def _is_just_seeded(generator: Generator) -> bool:
+    seeded = Generator().manual_seed(generator.initial_seed())
+    return _key(generator.get_state()) == _key(seeded.get_state())
+
+
 def _final_state(place: Place) -> Tensor:
-    """Torch's own state if it is known. Either way the same in every run, as code may draw on."""
+    """Torch's own state if it is known. Otherwise one that a later recording knows."""
     if place.on_meta is None and place.last_use and place.last_use.state_after is not None:
         return place.last_use.state_after
-    state = _stamped(place.first_state, _FINAL_STAMP, hash((place.index, place.for_meta().index)))
+    number = hash((place.index, place.for_meta().index)) % _FINAL
+    state = _stamped(place.first_state, _FINAL | number)
     _LEFT_BY_RECORDINGS[_key(state)] = place.without_uses()
     return state
 
 
-def _stamped(state: Tensor, word: slice, number: int) -> Tensor:
+def _stamped(state: Tensor, number: int) -> Tensor:
     stamped = state.clone()
-    stamped[word].view(torch.int32).bitwise_xor_(number % 2**31)
+    stamped[_STAMP].view(torch.int32).bitwise_xor_(number)
     return stamped
 
 

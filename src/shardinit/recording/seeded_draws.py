@@ -14,12 +14,13 @@ from shardinit._torch import (
     map_leaves,
     no_modes,
     replaced,
+    replaced_on_all_threads,
     replacing_trunc_normal,
 )
 from shardinit.init import deferred_keys, trunc_normal_
 from shardinit.layout import StridedRegion
 from shardinit.recipe import View, evaluate
-from shardinit.recording.generators import Run, seed_name
+from shardinit.recording.generators import Run, hide_seeding_from_other_threads, seed_name
 from shardinit.recording.histories import StorageHistories
 
 
@@ -56,9 +57,9 @@ def seeded_op(
             raise LookupError
         return evaluate(view)
 
-    def run() -> list[Tensor] | None:
+    def run(generator: Generator) -> list[Tensor] | None:
         try:
-            return op.run(map_leaves(noted, _Operand, real))[1]
+            return _run_with(generator, op, map_leaves(noted, _Operand, real))
         except LookupError:
             return None
 
@@ -94,7 +95,9 @@ def following_seeds(histories: StorageHistories) -> Iterator[None]:
         bounds = [float(bound) for bound in (mean, std, a, b)]
         with no_modes():
             out = _Operand(StridedRegion.of(tensor), tensor.dtype)
-            _note_use(histories, lambda: [own_sample(out.blank(), *bounds)], [tensor])
+            _note_use(
+                histories, lambda g: [own_sample(out.blank(), *bounds, generator=g)], [tensor]
+            )
         return tensor
 
     def before_our_initialiser(generator: Generator | None, tensors: list[Tensor]) -> None:
@@ -108,6 +111,10 @@ def following_seeds(histories: StorageHistories) -> Iterator[None]:
         own_sample = stack.enter_context(replacing_trunc_normal(sample))
         for owner, name, wrapper in _WRAPPERS:
             _wrap(stack, owner, name, functools.partial(wrapper, histories))
+        for name in ("manual_seed", "seed", "set_rng_state"):
+            stack.enter_context(replaced_on_all_threads(torch.random, name, _set_default))
+        with no_modes():
+            histories.seeds.generators.watch_default()
         yield
 
 
@@ -123,10 +130,10 @@ def _start_call(
     if histories.in_seeded_draw:
         return False
     is_default = generator is None or generator is torch.default_generator
-    if is_default and not seeds.follows_default:
-        seeds.skip_call()
-        return False
     with no_modes():
+        if is_default and not seeds.generators.follows_default():
+            seeds.skip_call()
+            return False
         device_type = seeds.devices.type_for(tensors)
     if is_default and device_type == "cuda" and seeds.devices.has_accelerator_seed:
         histories.refuse(
@@ -142,8 +149,22 @@ def _note_use(histories: StorageHistories, run: Run, results: list[Tensor]) -> N
     histories.seeds.note_use(run, sum(tensor.numel() for tensor in results), writes)
 
 
-def _take_a_key() -> list[Tensor]:
-    return [torch.empty(1, dtype=torch.int64, device="cpu").random_()]
+def _run_with(generator: Generator, op: Operator, arguments: dict[str, Any]) -> list[Tensor]:
+    if op.with_generator is not None:
+        return op.with_generator.run(arguments | {"generator": generator})[1]
+    original = torch.default_generator.get_state()
+    hide_seeding_from_other_threads()
+    try:
+        torch.default_generator.set_state(generator.get_state())
+        results = op.run(arguments)[1]
+        generator.set_state(torch.default_generator.get_state())
+    finally:
+        torch.default_generator.set_state(original)
+    return results
+
+
+def _take_a_key(generator: Generator) -> list[Tensor]:
+    return [torch.empty(1, dtype=torch.int64, device="cpu").random_(generator=generator)]
 
 
 @contextlib.contextmanager
@@ -160,10 +181,15 @@ def _finish(histories: StorageHistories) -> None:
         histories.seeds.generators.finish()
 
 
+def _set_default(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    hide_seeding_from_other_threads()
+    return original(*args, **kwargs)
+
+
 def _seed(histories: StorageHistories, original: Any, /, *args: Any, **kwargs: Any) -> Any:
     with no_modes():
         args, kwargs = map_leaves((args, kwargs), Tensor, lambda t: histories.values(t, "A seed"))
-        result = original(*args, **kwargs)
+        result = _set_default(original, *args, **kwargs)
         histories.seeds.generators.note_default_set()
     histories.seeds.devices.has_accelerator_seed = False
     return result
@@ -171,7 +197,7 @@ def _seed(histories: StorageHistories, original: Any, /, *args: Any, **kwargs: A
 
 def _set_state(histories: StorageHistories, original: Any, /, new_state: Tensor) -> None:
     with no_modes():
-        original(histories.values(new_state, "set_rng_state()"))
+        _set_default(original, histories.values(new_state, "set_rng_state()"))
         histories.seeds.generators.note_default_set()
 
 

@@ -71,7 +71,7 @@ class OwnSeeds:
 
     @property
     def follows_default(self) -> bool:
-        """Whether the code has seeded the default generator, or saved its state."""
+        """Whether the default generator was followed at the last draw, or has been since."""
         return self.generators.default is not None
 
     @property

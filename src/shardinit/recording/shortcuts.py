@@ -63,7 +63,7 @@ def _draw(
     second: float = 1.0,
     generator: torch.Generator | None = None,
 ) -> Tensor | None:
-    if generator is not None or histories.seeds.follows_default or not _is_usual(out):
+    if generator is not None or histories.seeds.generators.follows_default() or not _is_usual(out):
         return None
     distribution = _checked(kind, first, second, out.dtype)
     histories.has_drawn = True
