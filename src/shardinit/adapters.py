@@ -32,7 +32,7 @@ class Folder:
     texts: Mapping[str, str] = field(default_factory=dict)  # by file name
     stem: str = "model"  # of the weights' file names
     subfolder: str = ""
-    is_one_file: bool = False  # the library reads no index
+    is_adapter: bool = False  # so it has no base model, and its library reads no index
     metadata: Mapping[str, str] = field(default_factory=dict)  # for each file's header
     clashes: Collection[str] = ()  # files that would make the library open something else
 

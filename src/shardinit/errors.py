@@ -1,8 +1,13 @@
 """The exceptions that shardinit raises, beside `TypeError` and `ValueError` for bad arguments."""
 
+from shardinit.redaction import redacted
+
 
 class Error(Exception):
-    """The base of shardinit's own exceptions."""
+    """The base of shardinit's own exceptions. No message shows a URL's password or signature."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(redacted(each) if isinstance(each, str) else each for each in args))
 
 
 class ConfigError(Error, ValueError):

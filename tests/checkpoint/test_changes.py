@@ -17,7 +17,7 @@ from torch import nn
 
 import shardinit
 from shardinit import CheckpointError
-from shardinit.checkpoint import agreement, check_same_files, open_saved
+from shardinit.checkpoint import check_same_files, open_saved
 from shardinit.layout import Ranks
 from tests.support.ranks import run_alone, run_ranks
 
@@ -152,9 +152,6 @@ def compare_copies(root):
         "body": outcome(("a.safetensors", "a.safetensors", "body.safetensors")[rank]),
         "teacher": outcome(("a.pt", "head.safetensors", "a.pt")[rank], "a.safetensors"),
     }
-    with mock.patch.object(agreement, "MAX_COMPARED_BYTES", 2**19):
-        outcomes["huge copies"] = outcome(("a.safetensors", "a.pt", "a.pt")[rank])
-        outcomes["huge head"] = outcome(("head.safetensors", "a.pt", "a.pt")[rank])
     model = shardinit.shard(shardinit.defer(lambda: nn.ParameterDict({"head": torch.zeros(3, 3)})))
     with pytest.raises(CheckpointError, match="copies of the checkpoint differ"):
         shardinit.materialize(model, checkpoint=root / ("a.pt", "a.pt", "head.safetensors")[rank])
@@ -182,7 +179,5 @@ def test_ranks_compare_their_copies_only_if_they_have_several(tmp_path):
     assert seen["one file"] == seen["stages"] == seen["caches"] == [0, 0, 0]
     assert seen["copies"][0] + seen["copies"][1] == seen["copies"][2] == size
     assert min(seen["formats"]) >= size
-    assert max(seen["huge copies"]) < size / 3
     assert all("values of body (ranks 0 and 2):" in message for message in seen["body"])
-    for case in ("teacher", "huge head"):
-        assert all("values of head (ranks 0 and 1):" in message for message in seen[case])
+    assert all("values of head (ranks 0 and 1):" in message for message in seen["teacher"])

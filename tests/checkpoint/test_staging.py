@@ -87,7 +87,7 @@ def test_a_lone_file_beside_the_same_config_is_replaced_in_one_step(tmp_path, mo
         with staging_in(tmp_path, 0, force=True) as staging:
             staged(staging, "config.json").write_text("same")
             staged(staging, "weights").write_text(weights)
-            publish(staging, ["config.json", "weights"], ["weights"])
+            publish(staging, ["config.json", "weights"], {"weights": ["weights"]})
 
     put("old")
     real, moves = Path.replace, []

@@ -4,6 +4,7 @@ import json
 import os
 import resource
 import signal
+from pathlib import Path
 
 import pytest
 import torch
@@ -74,6 +75,62 @@ def test_force_replaces_the_weights_and_nothing_else(tmp_path):
     files = write(tmp_path, 2.0, count=2, force=True)
     assert sorted(os.listdir(tmp_path)) == sorted([*files, "tokenizer.json"])
     assert load_file(tmp_path / files[0])["w0"][0] == 2
+
+
+def test_force_deletes_only_what_the_index_names_and_the_standard_names(tmp_path):
+    theirs = [
+        "model-best-of-run.safetensors",
+        "model-3-of-10.safetensors",
+        "model-00001-of-00002.fp16.safetensors",
+        "model.fp16-00001-of-00002.safetensors",
+        "notes.txt",
+    ]
+    (folder := tmp_path / "run").mkdir()
+    for name in [
+        *theirs,
+        "part1.safetensors",
+        "model-00009-of-00009.safetensors",
+        "../b.safetensors",
+    ]:
+        (folder / name).touch()
+    homes = {"a": "part1.safetensors", "b": "../b.safetensors", "c": "notes.txt"}
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": homes}))
+    files = write(folder, 1.0, force=True)
+    assert sorted(os.listdir(folder)) == sorted([*files, *theirs])
+    assert (tmp_path / "b.safetensors").exists()
+    (folder / files[-1]).write_text("{ a broken index")
+    files = write(folder, 1.0, count=2, force=True)
+    assert sorted(os.listdir(folder)) == sorted([*files, *theirs])
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o664])
+def test_new_files_have_the_permissions_of_those_that_they_replace(tmp_path, mode):
+    def modes(paths):
+        return {path.stat().st_mode & 0o777 for path in paths}
+
+    for name, own in {"model.safetensors": mode, "config.json": 0o640}.items():
+        (tmp_path / name).touch()
+        (tmp_path / name).chmod(own)
+    (tmp_path / "usual").touch()
+    staged = set()
+    files = write(
+        tmp_path,
+        1.0,
+        texts={"config.json": "{}", "new.json": "{}"},
+        force=True,
+        advance=lambda _: staged.update(modes(tmp_path.glob(".*/model*"))),
+    )
+    assert staged == {0o600}
+    assert modes(tmp_path / name for name in files[2:]) == {mode}
+    assert modes([tmp_path / "config.json"]) == {0o640}
+    assert modes([tmp_path / "new.json"]) == modes([tmp_path / "usual"])
+
+
+def test_a_url_is_no_local_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(CheckpointError, match=r"s3:/bucket/run is a URL"):
+        write(Path("s3://bucket/run?sig=SECRET"), 1.0)
+    assert not os.listdir(tmp_path)
 
 
 def write_past_a_size_limit(folder):

@@ -287,6 +287,60 @@ def test_the_last_block_of_float8_may_be_short(block, stated, tmp_path):
     model = shardinit.defer(from_config, tmp_path)
     assert shardinit.materialize(model, checkpoint=tmp_path).unused == ()
     assert all(torch.equal(model.get_parameter(key), meant[key]) for key in meant)
+    shardinit.materialize(model := shardinit.defer(Causal.from_pretrained, tmp_path))
+    assert all(torch.equal(model.get_parameter(key), meant[key]) for key in meant)
+    assert not hasattr(model.config, "quantization_config")
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "config"),
+    [
+        ("weight_scale", lambda rows: (), {"quant_method": "fp8"}),
+        ("weight_scale", lambda rows: (rows, 1), None),
+        ("weight_scale_inv", lambda rows: (rows,), {"quant_method": "fp8"}),
+    ],
+)
+def test_float8_experts_with_a_scale_for_each_tensor_or_row(name, shape, config, tmp_path):
+    model, meant = mixtral(), {}
+    for folder in ("float8", "plain"):
+        model.save_pretrained(tmp_path / folder)
+
+    def edit(state):
+        for key in [key for key in state if re.search(r"(proj|w\d)\.weight", key)]:
+            scales = torch.rand(shape(len(state[key]))) / 99 + 1e-3
+            state[key] = (state[key] / scales.view(-1, 1)).to(torch.float8_e4m3fn)
+            state[key.replace("weight", name)] = scales
+            state[key.replace("weight", "input_scale")] = torch.tensor(7.0)
+            meant[key] = state[key].float() * scales.view(-1, 1)
+
+    rewrite(tmp_path / "float8", edit, **({"quantization_config": config} if config else {}))
+    rewrite(tmp_path / "plain", lambda state: state.update(meant))
+    shardinit.materialize(model := shardinit.defer(Causal.from_pretrained, tmp_path / "float8"))
+    assert model_bytes(model) == model_bytes(Causal.from_pretrained(tmp_path / "plain"))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "beside", "config", "message"),
+    [
+        (torch.float8_e4m3fn, ["odd_scale"], None, "a cast would change the meaning"),
+        (torch.int8, ["weight_scale"], None, "a cast would change the meaning"),
+        (torch.int8, ["weight_scale_inv"], {"quant_method": "fp8"}, "has scales, but is"),
+        (torch.float8_e4m3fn, [], {"quant_method": "fp8"}, "there are none for"),
+        (torch.float8_e4m3fn, ["weight_scale", "weight_zero_point"], None, "also depend on"),
+    ],
+)
+def test_codes_that_cannot_be_decoded_are_refused(dtype, beside, config, message, tmp_path):
+    def edit(state):
+        module = "model.layers.0.mlp.up_proj"
+        state[f"{module}.weight"] = state[f"{module}.weight"].to(dtype)
+        state.update({f"{module}.{name}": torch.tensor(2.0) for name in beside})
+
+    llama().save_pretrained(tmp_path)
+    rewrite(tmp_path, edit, **({"quantization_config": config} if config else {}))
+    with pytest.raises(CheckpointError, match=message):
+        shardinit.defer(Causal.from_pretrained, tmp_path)
+    with pytest.raises(CheckpointError, match=message):
+        shardinit.load(shardinit.defer(from_config, tmp_path), tmp_path)
 
 
 def test_blocks_of_an_unknown_size_are_refused(tmp_path):
@@ -294,6 +348,11 @@ def test_blocks_of_an_unknown_size_are_refused(tmp_path):
     quantise(tmp_path, 16, stated=False)  # 20 rows in 2 blocks: of 16 and 4, or of 10 and 10
     with pytest.raises(CheckpointError, match="weight_block_size"):
         shardinit.load(shardinit.defer(from_config, tmp_path), tmp_path)
+    rewrite(
+        tmp_path, dict, quantization_config={"quant_method": "fp8", "weight_block_size": [4, 4]}
+    )
+    with pytest.raises(CheckpointError, match="not blocks of 4"):
+        shardinit.defer(Causal.from_pretrained, tmp_path)
 
 
 HUB = {

@@ -113,13 +113,30 @@ def test_bad_input_is_refused_and_writes_nothing(
     assert not os.listdir(tmp_path)
 
 
-def test_extra_state_is_not_dropped_in_silence(tmp_path):
-    class Counting(nn.Linear):
-        def get_extra_state(self):
-            return {"calls": 3}
+class Counting(nn.Linear):
+    calls = None
 
-    with pytest.warns(UserWarning, match="get_extra_state of 0"):
-        shardinit.save(nn.Sequential(Counting(2, 2)), tmp_path)
+    def get_extra_state(self):
+        return self.calls
+
+    def set_extra_state(self, state):
+        self.calls = state
+
+
+def test_extra_state_is_saved_if_it_is_a_tensor_and_else_refused(tmp_path):
+    model = nn.Sequential(Counting(2, 2))
+    model[0].calls = {"calls": 3}
+    with pytest.raises(CheckpointError, match=r"get_extra_state of 0 .*drop_extra_state=True"):
+        shardinit.save(model, tmp_path)
+    assert not os.listdir(tmp_path)
+    shardinit.save(model, tmp_path, drop_extra_state=True)
+    assert load_file(tmp_path / "model.safetensors").keys() == {"0.weight", "0.bias"}
+    for calls in (torch.tensor([3, 4]), torch.empty(0, dtype=torch.uint8)):
+        model[0].calls = calls
+        shardinit.save(model, tmp_path, force=True)
+        again = shardinit.defer(lambda: nn.Sequential(Counting(2, 2)))
+        shardinit.materialize(again, checkpoint=tmp_path)
+        assert torch.equal(again[0].calls, calls)
 
 
 def fsdp(model, mesh, **options):

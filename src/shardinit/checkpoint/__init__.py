@@ -5,13 +5,14 @@ A *run* is a range of bytes in a file. A *request* is the runs that one thread f
 """
 
 from shardinit.checkpoint.agreement import check_same_files
-from shardinit.checkpoint.hub import is_hub_name
+from shardinit.checkpoint.hub import hub_failure, is_hub_name
 from shardinit.checkpoint.keys import KeyMap, clash, renamed, suggest_key_map
 from shardinit.checkpoint.locate import open_pickle, open_safetensors, open_saved
 from shardinit.checkpoint.reads import Reads, queueing_into
 from shardinit.checkpoint.saved import Checkpoint, ExtraState, Saved, expect, in_memory
-from shardinit.checkpoint.staging import check_destination, staging_in
+from shardinit.checkpoint.staging import check_clashes, check_destination, staging_in
 from shardinit.checkpoint.stored import InFiles
+from shardinit.checkpoint.urls import is_url
 from shardinit.checkpoint.writer import (
     MAX_FILE_BYTES,
     Contents,

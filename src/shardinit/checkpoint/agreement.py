@@ -15,7 +15,6 @@ from shardinit.errors import CheckpointError
 from shardinit.layout import Chunk, Ranks, chunks, identify
 from shardinit.messages import listed
 
-MAX_COMPARED_BYTES = 8 * 2**30  # on one rank. Past it, blocks are skipped evenly.
 _BLOCK_BYTES = 2**18
 _BATCH = 64  # blocks
 
@@ -38,20 +37,14 @@ def check_same_files(tensors: Iterable[Saved], ranks: Ranks) -> None:
     for rank, theirs in copy_of.items():
         sharers[theirs].append(rank)
     place, team = sharers[copy].index(ranks.global_rank()), len(sharers[copy])
-    sizes = {name: (saved.stamp, saved.nbytes) for name, saved in mine.items()}
-    copies = {copy_of[r]: held for r, held in ranks.gather(None if place else sizes) if held}
-    if not (doubted := _with_several_stamps(copies.values())):
+    copies = [held for _, held in ranks.gather(None if place else stamps) if held]
+    if not (doubted := _with_several_stamps(copies)):
         return
-    share = max(
-        sum(held[name][1] for name in doubted & held.keys()) // len(sharers[each])
-        for each, held in copies.items()
-    )
     with ranks.fail_together():
         compared = {name: mine[name] for name in sorted(doubted & mine.keys())}
-        every = 1 + share // MAX_COMPARED_BYTES
-        count = sum(1 for _ in _blocks(compared, every))
+        count = sum(1 for _ in _blocks(compared))
         first, last = (count * (place + step) // team for step in (0, 1))
-        sums = _checksums(itertools.islice(_blocks(compared, every), first, last))
+        sums = _checksums(itertools.islice(_blocks(compared), first, last))
     totals: dict[_Name, Counter[int]] = defaultdict(Counter)
     for rank, theirs_by_name in ranks.gather(sums):
         for name, checksum in theirs_by_name.items():
@@ -77,21 +70,21 @@ def _by_name(tensors: Iterable[Saved]) -> dict[_Name, Saved]:
     return named
 
 
-def _with_several_stamps(copies: Iterable[Mapping[_Name, tuple[bytes, int]]]) -> set[_Name]:
+def _with_several_stamps(copies: Iterable[Mapping[_Name, bytes]]) -> set[_Name]:
     first: dict[_Name, bytes] = {}
     return {
         name
         for held in copies
-        for name, (stamp, _) in held.items()
+        for name, stamp in held.items()
         if first.setdefault(name, stamp) != stamp
     }
 
 
-def _blocks(tensors: Mapping[_Name, Saved], every: int) -> Iterator[tuple[_Name, Saved, Chunk]]:
+def _blocks(tensors: Mapping[_Name, Saved]) -> Iterator[tuple[_Name, Saved, Chunk]]:
     for name, saved in tensors.items():
         if saved.nbytes:
             blocks = chunks(saved.shape, _BLOCK_BYTES // saved.dtype.itemsize)
-            yield from ((name, saved, block) for block in itertools.islice(blocks, 0, None, every))
+            yield from ((name, saved, block) for block in blocks)
 
 
 def _checksums(blocks: Iterator[tuple[_Name, Saved, Chunk]]) -> Counter[_Name]:

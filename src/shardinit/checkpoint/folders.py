@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from shardinit.checkpoint.index import weight_map
 from shardinit.checkpoint.safetensors_reader import INDEX_NAME, SINGLE_NAME
-from shardinit.checkpoint.urls import Location, Url
+from shardinit.checkpoint.urls import AccessDeniedError, Location, Url
 from shardinit.errors import CheckpointError
 from shardinit.messages import listed
 
@@ -56,17 +56,23 @@ def rank_metadata(names: Sequence[str]) -> list[str]:
 
 
 def _names_in(folder: Location) -> list[str]:
-    def usual() -> list[str]:  # a web server need not list its folders, or their hidden files
-        names = (SINGLE_NAME, INDEX_NAME, _DCP_NAME, PICKLE_NAME, PICKLE_INDEX_NAME)
-        return [name for name in names if isinstance(folder, Url) and (folder / name).exists()]
-
+    """A web server need not list its folders, or their hidden files."""
     try:
         names = sorted(path.name for path in folder.iterdir())
-    except (OSError, CheckpointError):
-        if names := usual():
+    except (FileNotFoundError, AccessDeniedError):
+        if names := _probed(folder):
             return names
         raise
-    return names if any(map(is_file_name, names)) else names + usual()
+    return names if any(map(is_file_name, names)) else names + _probed(folder)
+
+
+def _probed(folder: Location) -> list[str]:
+    """The usual names of the best format that exists behind a URL."""
+    formats = (SINGLE_NAME, INDEX_NAME), (_DCP_NAME,), (PICKLE_NAME, PICKLE_INDEX_NAME)
+    for names in formats if isinstance(folder, Url) else ():
+        if found := [name for name in names if (folder / name).exists()]:
+            return found
+    return []
 
 
 def _ending(names: Sequence[str], *suffixes: str) -> list[str]:

@@ -58,7 +58,7 @@ def open_pickle(path: str | os.PathLike[str], convert: Convert | None = None) ->
 
 
 def _is_folder(path: Location) -> bool:
-    if isinstance(path, Url) and path.path.startswith("http"):  # there, asking means downloading
+    if isinstance(path, Url) and path.is_web:  # there, asking means downloading
         return not is_file_name(path.name)
     return path.is_dir()
 

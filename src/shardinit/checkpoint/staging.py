@@ -3,14 +3,15 @@
 import contextlib
 import fcntl
 import filecmp
-import fnmatch
 import os
+import re
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from urllib.parse import quote
 
+from shardinit.checkpoint.permissions import inherit_permissions
 from shardinit.errors import CheckpointError
 from shardinit.messages import listed
 
@@ -18,10 +19,15 @@ _HIDDEN = ".shardinit-"
 _PARTIAL = f"{_HIDDEN}partial-"  # new files
 _PREVIOUS = f"{_HIDDEN}previous-"  # the files that they replace, while the two change places
 _LOCK = "lock"
+_URL_AS_PATH = re.compile(r"(\w+::)*[A-Za-z][\w+.-]+:/")  # `Path` makes one slash of the two
 
 
 def check_destination(folder: Path, *, force: bool) -> None:
     """Raise unless `folder` is new or empty, or may be overwritten."""
+    if _URL_AS_PATH.match(str(folder)):
+        raise CheckpointError(
+            f"{folder} is a URL. Name a folder in a mounted file system, and upload that."
+        )
     if folder.exists() and not folder.is_dir():
         raise CheckpointError(f"{folder} is a file. Name a folder.")
     if folder.exists() and not force:
@@ -31,6 +37,15 @@ def check_destination(folder: Path, *, force: bool) -> None:
                 f"{folder} is not empty ({listed(names)}). To replace its weights, pass force=True "
                 "(on the command line, --force)."
             )
+
+
+def check_clashes(folder: Path, clashes: Iterable[str]) -> None:
+    """Raise if `folder` has one of the files that would make a library open another model."""
+    if found := [name for name in clashes if (folder / name).exists()]:
+        raise CheckpointError(
+            f"{folder} holds {listed(found)}, which would change what the model's library opens "
+            "there. Remove that, or name another folder."
+        )
 
 
 @contextlib.contextmanager
@@ -73,20 +88,26 @@ def staged(staging: Path, name: str) -> Path:
     return staging / f"{quote(name, safe='')}.partial"
 
 
-def publish(staging: Path, names: Sequence[str], outdated: Sequence[str]) -> None:
+def publish(staging: Path, names: Sequence[str], replaces: Mapping[str, Sequence[str]]) -> None:
     """Move the staged files into the folder, in the order of `names`, or change nothing.
 
-    First the files of those names step aside, after those that match the `outdated` patterns. So
-    old and new files never mix, and no old one is deleted until every new one is in place.
+    `replaces` has the old weights that a name stands in for. Those step aside first, and then the
+    files of the same names. So old and new files never mix, and no old one is deleted until every
+    new one is in place.
     """
     folder = staging.parent
     with writing(folder):
         if taken := [name for name in names if (folder / name).is_dir()]:
             raise CheckpointError(f"{folder / taken[0]} is a folder. Move it away.")
-        matches = [name for pattern in outdated for name in _matching(folder, pattern)]
+        matches = list(dict.fromkeys(name for old in replaces.values() for name in old))
         # A config that has not changed stays, so that replacing a lone weights file is one step.
         new = [name for name in names if name in matches or not _is_there(staging, name)]
         old = [name for name in dict.fromkeys(matches + new) if os.path.lexists(folder / name)]
+        for name in new:
+            is_there = (folder / name).exists()
+            models = [folder / each for each in ([name] if is_there else replaces.get(name, ()))]
+            # The lock has the permissions that the system gives any new file.
+            inherit_permissions(staged(staging, name), models, staged(staging, _LOCK))
         moves = [(staged(staging, name), folder / name) for name in new]
         if len(new) > 1 or old != new:
             previous = folder / staging.name.replace(_PARTIAL, _PREVIOUS)
@@ -96,13 +117,6 @@ def publish(staging: Path, names: Sequence[str], outdated: Sequence[str]) -> Non
         _sync_folder(parent)
     for replaced in folder.glob(f"{_PREVIOUS}*"):
         shutil.rmtree(replaced, ignore_errors=True)
-
-
-def _matching(folder: Path, pattern: str) -> list[str]:
-    """Only the last part of `pattern` has wildcards."""
-    parent = (folder / pattern).parent
-    names = fnmatch.filter(os.listdir(parent), Path(pattern).name) if parent.is_dir() else []
-    return [(parent / name).relative_to(folder).as_posix() for name in sorted(names)]
 
 
 def _is_there(staging: Path, name: str) -> bool:
@@ -115,7 +129,7 @@ def _move_all(moves: Sequence[tuple[Path, Path]]) -> None:
         for source, target in moves:
             for parent in reversed([path for path in target.parents if not path.exists()]):
                 undo.callback(_remove_if_empty, parent)
-                parent.mkdir()
+                parent.mkdir(0o700 if parent.name.startswith(_HIDDEN) else 0o777)
             if len(moves) > 1:  # a lone move has replaced the old file, and must stand
                 undo.callback(_move_back, source, target)
             source.replace(target)

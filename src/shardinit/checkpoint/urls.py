@@ -1,20 +1,26 @@
 """Checkpoints behind fsspec URLs, read by ranges."""
 
 import contextlib
+import errno
 import os
 import posixpath
 import re
 import tempfile
 import threading
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 from shardinit.checkpoint.files import File, LocalFile
 from shardinit.errors import CheckpointError
+from shardinit.redaction import redacted
+
+T = TypeVar("T")
 
 _SCHEME = re.compile(r"(\w+::)*[A-Za-z][\w+.-]+://")
+_WEB = re.compile(r"(^|::)https?://")
+_ABSENT, _DENIED = (404, 410), (401, 403, 405)  # HTTP statuses
 # What file systems call the facts that change when a file is written.
 _VERSION_FIELDS = frozenset(
     "size etag content-md5 digest last-modified lastmodified last_modified versionid generation "  # noqa: SIM905
@@ -22,42 +28,81 @@ _VERSION_FIELDS = frozenset(
 )
 
 
-@dataclass(frozen=True)
+class AccessDeniedError(CheckpointError):
+    """A store refused a request, and would refuse it again."""
+
+
+@dataclass(frozen=True, repr=False)
 class Url:
-    """The part of `pathlib.Path` that finding a checkpoint needs."""
+    """The part of `pathlib.Path` that finding a checkpoint needs.
+
+    fsspec's own `exists` and `isdir` take any failure for a no, so they are not used.
+    """
 
     system: Any  # fsspec's
     path: str
+    given: str  # the whole URL that the user passed, with its secrets
 
-    def __str__(self) -> str:
-        return str(self.system.unstrip_protocol(self.path.partition("?")[0]))  # a query may sign it
+    def __repr__(self) -> str:
+        return redacted(self.without_query)
 
     def __truediv__(self, name: str) -> "Url":
-        path, mark, query = self.path.partition("?")
-        return Url(self.system, posixpath.join(path, name) + mark + query)
+        path, query = self._split()
+        return replace(self, path=posixpath.join(path, name) + query)
+
+    @property
+    def is_web(self) -> bool:
+        return bool(_WEB.match(self.path))
+
+    @property
+    def without_query(self) -> str:
+        return str(self.system.unstrip_protocol(self._split()[0]))
 
     @property
     def name(self) -> str:
-        return posixpath.basename(self.path.partition("?")[0].rstrip("/"))
+        return posixpath.basename(self._split()[0].rstrip("/"))
 
     @property
     def parent(self) -> "Url":
-        path, mark, query = self.path.partition("?")
-        return Url(self.system, posixpath.dirname(path.rstrip("/")) + mark + query)
+        path, query = self._split()
+        return replace(self, path=posixpath.dirname(path.rstrip("/")) + query)
 
     def exists(self) -> bool:
-        with _asking(self):
-            return bool(self.system.exists(self.path))
+        return self._type() is not None
 
     def is_dir(self) -> bool:
-        with _asking(self):
-            return bool(self.system.isdir(self.path))
+        return self._type() == "directory"
 
     def iterdir(self) -> Iterator["Url"]:
-        with _asking(self):
-            self.system.invalidate_cache(self.path)
-            for path in self.system.ls(self.path, detail=False):
-                yield self / Url(self.system, path).name
+        for path in self._ask_afresh(lambda: self.system.ls(self.path, detail=False)):
+            yield self / replace(self, path=path).name
+
+    def info(self) -> dict[str, Any]:
+        return dict(self._ask_afresh(lambda: self.system.info(self.path)))
+
+    def read(self, start: int, end: int) -> bytes:
+        # By keyword: s3fs takes a version before the range.
+        return bytes(self._ask(lambda: self.system.cat_file(self.path, start=start, end=end)))
+
+    def _split(self) -> tuple[str, str]:
+        """The path, and its query or fragment. In a bucket, `#` is an ordinary letter."""
+        path = re.split("[?#]" if self.is_web else "[?]", self.path)[0]
+        return path, self.path[len(path) :]
+
+    def _type(self) -> str | None:
+        try:
+            return str(self.info().get("type"))
+        except FileNotFoundError:
+            return None
+
+    def _ask(self, request: Callable[[], T]) -> T:
+        return _answer(request, str(self), self.given)
+
+    def _ask_afresh(self, request: Callable[[], T]) -> T:
+        self._ask(lambda: self.system.invalidate_cache(self.path))
+        with contextlib.suppress(KeyError):  # adlfs would still answer from the folder's listing
+            del self.system.dircache[self.parent.path]
+        return self._ask(request)
 
 
 Location = Path | Url
@@ -77,10 +122,10 @@ def location(where: str | os.PathLike[str] | Url) -> Location:
     from fsspec.implementations.local import LocalFileSystem
 
     try:
-        system, path = url_to_fs(where)
-    except (ImportError, ValueError) as error:  # they name the package or the unknown protocol
-        raise CheckpointError(f"Cannot open {where.partition('?')[0]}: {error}") from error
-    return Path(path) if isinstance(system, LocalFileSystem) else Url(system, path)
+        system, path = _answer(lambda: url_to_fs(where), redacted(where), where)
+    except FileNotFoundError as error:  # a chain opens its archive at once
+        raise CheckpointError(f"The checkpoint {where} does not exist.") from error
+    return Path(path) if isinstance(system, LocalFileSystem) else Url(system, path, where)
 
 
 def open_file(where: Location, *, open_now: bool = True) -> File:
@@ -100,7 +145,7 @@ class RemoteFile(File):
     max_read = 2**20  # each request in flight holds its answer in memory
 
     def __init__(self, url: Url) -> None:
-        self.name, self._url = str(url), url
+        self.name, self._url = url.without_query, url
         self._version = self._current_version()
         if (size := self._version.get("size")) is None:
             raise CheckpointError(f"The server does not tell the size of {url}. Download it first.")
@@ -133,13 +178,12 @@ class RemoteFile(File):
     def _fetch(self, offset: int, count: int) -> bytes:
         if self._copy is None:
             try:
-                with _asking(self._url):
-                    data = self._url.system.cat_file(self._url.path, offset, offset + count)
+                data = self._url.read(offset, offset + count)
             except FileNotFoundError as error:
                 raise self.changed() from error
             if not count < len(data) == self.size:
                 self._has_ranges = count < self.size
-                return bytes(data)
+                return data
             # The server ignores ranges, and would send the whole file for each.
             self._copy = tempfile.TemporaryFile()  # noqa: SIM115 (it closes with this object)
             self._copy.write(data)
@@ -147,17 +191,47 @@ class RemoteFile(File):
         return self._copy.read(count)
 
     def _current_version(self) -> dict[str, Any]:
-        with _asking(self._url):
-            self._url.system.invalidate_cache(self._url.path)
-            info = self._url.system.info(self._url.path)
+        info = self._url.info()
         return {key: value for key, value in info.items() if key.lower() in _VERSION_FIELDS}
 
 
-@contextlib.contextmanager
-def _asking(url: Url) -> Iterator[None]:
+def _answer(request: Callable[[], T], name: str, given: str) -> T:
+    """The result of a call of fsspec. Only a real "not found" raises `FileNotFoundError`."""
     try:
-        yield
-    except FileNotFoundError:
-        raise
+        return request()
     except Exception as error:  # each file system has exceptions of its own
-        raise CheckpointError(f"Cannot read {url}: {type(error).__name__}: {error}") from error
+        failure = _translated(error, name, given)
+    raise failure  # out here it is not chained to `error`, which may show the URL's secrets
+
+
+def _translated(error: BaseException, name: str, given: str) -> Exception:
+    if isinstance(error, FileNotFoundError):
+        cause = error.__cause__
+        while isinstance(cause, FileNotFoundError):
+            cause = cause.__cause__
+        if cause is None or not _is_failure(cause, is_web=bool(_WEB.search(given))):
+            return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), name)
+        error = cause
+    message = f"Cannot read {name}: {type(error).__name__}: {redacted(error, given)}"
+    if isinstance(error, PermissionError) or _status(error) in _DENIED:
+        return AccessDeniedError(
+            f"{message}\nCheck the credentials. If you may read files there but not list them, a "
+            "store such as S3 also denies those that do not exist: then pass the URL of the "
+            "weights file or of its index, not of the folder."
+        )
+    return CheckpointError(message)
+
+
+def _is_failure(cause: BaseException, *, is_web: bool) -> bool:
+    """Whether the cause of a `FileNotFoundError` is something else, as any may be over HTTP."""
+    if (status := _status(cause)) is not None:
+        return status not in _ABSENT
+    return is_web or isinstance(cause, OSError)
+
+
+def _status(error: BaseException) -> int | None:
+    """The HTTP status, where aiohttp, Azure and the hub each keep it."""
+    response = getattr(error, "response", None)
+    places = (error, "status"), (error, "status_code"), (response, "status_code")
+    found = (getattr(owner, name, None) for owner, name in places)
+    return next((status for status in found if isinstance(status, int)), None)

@@ -10,6 +10,7 @@ import json
 import math
 import os
 import posixpath
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -20,6 +21,8 @@ import torch
 from torch import Tensor
 
 from shardinit.adapters import Folder
+from shardinit.checkpoint.index import weight_map
+from shardinit.checkpoint.permissions import open_privately
 from shardinit.checkpoint.safetensors_reader import DTYPES, FORMAT_KEY, FORMAT_VERSION
 from shardinit.checkpoint.saved import Saved
 from shardinit.checkpoint.staging import publish, staged, staging_in, writing
@@ -55,7 +58,7 @@ class Contents:
     texts: dict[str, str] = field(default_factory=dict)
     files: list[WeightsFile] = field(default_factory=list)
     indexes: dict[str, str] = field(default_factory=dict)
-    outdated: list[str] = field(default_factory=list)  # patterns for the files that these replace
+    stems: dict[str, str] = field(default_factory=dict)  # of the weights' files and indexes
 
     @property
     def names(self) -> list[str]:
@@ -105,7 +108,7 @@ def contents_of(
     for folder in folders:
         if odd := [f"{t.key} ({t.dtype})" for t in folder.tensors if t.dtype not in _CODES]:
             raise CheckpointError(f"safetensors cannot store the dtypes of {listed(odd)}.")
-        groups = _split(folder.tensors, math.inf if folder.is_one_file else max_file_bytes)
+        groups = _split(folder.tensors, math.inf if folder.is_adapter else max_file_bytes)
         stem = posixpath.join(folder.subfolder, folder.stem)
         index, single = f"{stem}.safetensors.index.json", f"{stem}.safetensors"
         is_indexed = always_indexed or len(groups) > 1
@@ -118,7 +121,7 @@ def contents_of(
         contents.files.extend(files)
         for name, text in folder.texts.items():
             contents.texts[posixpath.join(folder.subfolder, name)] = text
-        contents.outdated.extend([index, single, f"{stem}-*-of-*.safetensors"])
+        contents.stems.update(dict.fromkeys([index, *(file.name for file in files)], stem))
     return contents
 
 
@@ -146,7 +149,31 @@ def finish_folder(staging: Path, contents: Contents) -> None:
     for name, text in (contents.texts | contents.indexes).items():
         with _created(staging, name) as stream:
             stream.write(text.encode())
-    publish(staging, contents.names, contents.outdated)
+    with writing(staging.parent):
+        old = {stem: _weights_in(staging.parent, stem) for stem in set(contents.stems.values())}
+    publish(staging, contents.names, {name: old[stem] for name, stem in contents.stems.items()})
+
+
+def _weights_in(folder: Path, stem: str) -> list[str]:
+    """The files of the model that is saved under `stem`, with what a loader looks for first."""
+    subfolder, stem = posixpath.split(stem)
+    place, index, single = (
+        folder / subfolder,
+        f"{stem}.safetensors.index.json",
+        f"{stem}.safetensors",
+    )
+    present = (
+        {path.name for path in place.iterdir() if not path.is_dir()} if place.is_dir() else set()
+    )
+    numbered = re.compile(rf"{re.escape(stem)}-\d{{5,}}-of-\d{{5,}}\.safetensors")
+    shards = set(filter(numbered.fullmatch, present))
+    if index in present:
+        with contextlib.suppress(CheckpointError, FileNotFoundError):  # a broken one names nothing
+            named = set(weight_map(place / index).values())
+            if single in named or single not in present:  # else it is left from an earlier model
+                shards |= {name for name in named if name.endswith(".safetensors")}
+    names = dict.fromkeys([index, single, *sorted(shards)])
+    return [posixpath.join(subfolder, name) for name in names if name in present]
 
 
 def _split(tensors: Sequence[Saved], max_file_bytes: float) -> list[list[Saved]]:
@@ -182,7 +209,10 @@ def _batches(
 
 @contextlib.contextmanager
 def _created(staging: Path, name: str) -> Iterator[BinaryIO]:
-    with writing(staging.parent), staged(staging, name).open("xb") as stream:
+    with (
+        writing(staging.parent),
+        open(staged(staging, name), "xb", opener=open_privately) as stream,
+    ):
         yield stream
         stream.flush()
         os.fsync(stream.fileno())  # some file systems report a full disk only now

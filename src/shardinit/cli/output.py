@@ -13,6 +13,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from shardinit.errors import Error
+from shardinit.redaction import redacted
 
 # The library raises ValueError for a bad argument, and here the arguments are the user's.
 MISTAKES = (Error, ValueError, OSError)
@@ -38,8 +39,8 @@ def run(work: Callable[[], _R], show: Callable[[_R, Console], None], as_json: bo
             result = work()
     except MISTAKES as error:
         if as_json:
-            print(json.dumps({"ok": False, "error": str(error)}))
-        print(f"Error: {error}", file=sys.stderr)
+            print(json.dumps({"ok": False, "error": redacted(error)}))
+        print(f"Error: {redacted(error)}", file=sys.stderr)
         raise typer.Exit(1) from error
     if as_json:
         print(json.dumps(dataclasses.asdict(result), indent=2))

@@ -145,10 +145,11 @@ def persistent_tensors(model: nn.Module) -> dict[str, Tensor]:
     return {slot.name: slot.tensor for slot in registered_slots(model) if slot.is_persistent}
 
 
-def state_dict_tensors(model: nn.Module) -> dict[str, Tensor]:
-    """The tensors of `model.state_dict()`, without extra state, as if no wrapper were there.
+def state_dict_tensors(model: nn.Module, *, extra_state: bool = False) -> dict[str, Tensor]:
+    """The tensors of `model.state_dict()`, as if no wrapper were there.
 
     Going through `state_dict` makes FSDP2 reshard, and TorchRec hand out its `ShardedTensor`s.
+    What `get_extra_state` returns counts only with `extra_state`.
     """
     data_parallel = [
         canonical(path)
@@ -161,7 +162,9 @@ def state_dict_tensors(model: nn.Module) -> dict[str, Tensor]:
         for path in reversed(data_parallel):  # Inner ones first: their paths name the outer ones.
             if name.startswith(prefix := join(path, "module.")):
                 name = join(path, name.removeprefix(prefix))
-        if isinstance(value, Tensor) and name.rpartition(".")[2] != EXTRA_STATE_KEY:
+        if isinstance(value, Tensor) and (
+            extra_state or name.rpartition(".")[2] != EXTRA_STATE_KEY
+        ):
             tensors[name] = value
     return tensors
 

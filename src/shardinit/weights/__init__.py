@@ -8,6 +8,7 @@ from shardinit.weights.late_loading import plan_loading
 from shardinit.weights.live import live_tensors
 from shardinit.weights.loading import load
 from shardinit.weights.materializing import materialize
+from shardinit.weights.mismatches import dtype_message
 from shardinit.weights.plan import Init, plan_sources
 from shardinit.weights.rank_seeds import Spread
 from shardinit.weights.report import Report, ReportEntry

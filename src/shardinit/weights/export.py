@@ -7,7 +7,7 @@ from pathlib import Path
 from torch import nn
 
 from shardinit.adapters import ADAPTERS, Folder
-from shardinit.checkpoint import MAX_FILE_BYTES, Saved, in_memory, write_folder
+from shardinit.checkpoint import MAX_FILE_BYTES, Saved, check_clashes, in_memory, write_folder
 from shardinit.errors import ConfigError
 from shardinit.model import persistent_tensors
 from shardinit.recipe import as_saved
@@ -40,6 +40,7 @@ def export_weights(
         raise ConfigError(f"{name} has no parameter or persistent buffer to export.")
     contents = next(filter(None, (adapter.to_saved(model, tied) for adapter in ADAPTERS)), None)
     contents = contents or Folder([names[0] for names in tied])
+    check_clashes(folder, contents.clashes)
     total = sum(tensor.nbytes for tensor in contents.tensors)
     files = write_folder(
         folder,

@@ -24,6 +24,7 @@ from shardinit.recipe import (
     check_seeded_buffers,
     check_written,
 )
+from shardinit.redaction import redacted
 from shardinit.stream import Key
 from shardinit.weights.late_loading import plan_loading
 from shardinit.weights.live import live_tensors
@@ -115,8 +116,9 @@ def plan_sources(
     kind, recorded, attributes = _find_recipes(model, unfilled, init)
     if init is not None and loaded and not any(target.is_persistent for target in recorded):
         warnings.warn(
-            f"{checkpoint} has every weight, so none gets its values from init=. To edit loaded "
-            "weights, call shardinit.load(model, checkpoint), then shardinit.defer(init, model).",
+            f"{redacted(checkpoint)} has every weight, so none gets its values from init=. To edit "
+            "loaded weights, call shardinit.load(model, checkpoint), then "
+            "shardinit.defer(init, model).",
             stacklevel=3,
         )
     _check_names(recorded | loaded)

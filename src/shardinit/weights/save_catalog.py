@@ -48,7 +48,7 @@ def catalog_of(model: nn.Module, ranks: Ranks, members: frozenset[int]) -> Catal
     Where several ranks or meshes hold a name, the one with the lowest rank gives it.
     """
     with ranks.fail_together():
-        tensors = state_dict_tensors(model)
+        tensors = state_dict_tensors(model, extra_state=True)
         _check_values(tensors)
         layouts = {name: layout_of(tensor) for name, tensor in tensors.items()}
         in_mesh = functools.cache(lambda mesh: frozenset(mesh.mesh.flatten().tolist()))

@@ -3,7 +3,6 @@
 import contextlib
 import math
 import os
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -17,6 +16,7 @@ from shardinit.adapters import ADAPTERS, Folder
 from shardinit.checkpoint import (
     Contents,
     Saved,
+    check_clashes,
     contents_of,
     finish_folder,
     staging_in,
@@ -27,6 +27,7 @@ from shardinit.layout import Ranks, identify, ranks_of
 from shardinit.messages import listed
 from shardinit.model import named_modules
 from shardinit.recording import is_recording
+from shardinit.redaction import redacted
 from shardinit.weights.save_catalog import catalog_of
 from shardinit.weights.save_exchange import Exchange
 
@@ -40,6 +41,7 @@ def save(
     *,
     max_file_mb: float = 5000,
     force: bool = False,
+    drop_extra_state: bool = False,
     process_group: ProcessGroup | None = None,
 ) -> None:
     """Write a model, sharded or not, as the folder that its own library opens.
@@ -53,13 +55,16 @@ def save(
         folder: Where to write. It is made if it does not exist.
         max_file_mb: The most that the tensors of one file take, in million bytes, unless there is
             only one. Each file has one writer, so smaller files put more ranks to work.
-        force: Whether a folder that is not empty may be written to. Its weights and configs are
-            replaced, and its other files stay.
+        force: Whether a folder that is not empty may be written to. The model in it and its
+            configs are replaced, with their permissions kept. Its other files stay.
+        drop_extra_state: Whether to leave out, rather than refuse, what `get_extra_state` returns
+            if that is no tensor.
         process_group: The ranks that call `save`, and hold the model between them. By default, all.
 
     Raises:
         CheckpointError: If the folder is in use or cannot be written, the ranks disagree, or
-            safetensors cannot hold a tensor. Like the others, it is raised on every rank.
+            safetensors cannot hold a tensor or an extra state. Like the others, it is raised on
+            every rank.
         UninitializedError: If the model is still deferred.
         RecordingError: If this is called inside `defer`.
         TypeError: If an argument has the wrong type.
@@ -83,8 +88,10 @@ def save(
     with torch.inference_mode(False), torch.no_grad():
         exchange = Exchange(catalog_of(model, ranks, frozenset(members)), ranks)
         with ranks.fail_together():
-            contents = contents_of(_folders(model, exchange.tied_tensors(), path), max_file_bytes)
-            _warn_of_extra_state(model)
+            folders = _folders(model, exchange.tied_tensors(), path)
+            contents = contents_of(folders, max_file_bytes)
+            if not drop_extra_state:
+                _check_extra_state(model, has_base=not folders[0].is_adapter)
         _check_same_files(contents, ranks)
         _write(
             path,
@@ -102,7 +109,9 @@ def _checked(model: object, folder: object, max_file_mb: object) -> tuple[Path, 
     if not isinstance(folder, str | os.PathLike):
         raise TypeError(f"folder must be a path, not {type(folder).__name__}.")
     if folder == "" or "://" in os.fspath(folder):
-        raise ValueError(f"folder must be a path in a mounted file system, not {folder!r}.")
+        raise ValueError(
+            f"folder must be a path in a mounted file system, not {redacted(folder)!r}."
+        )
     if isinstance(max_file_mb, bool) or not isinstance(max_file_mb, int | float):
         raise TypeError(f"max_file_mb must be a number, such as 5000, not {max_file_mb!r}.")
     if not 0 < max_file_mb < math.inf:
@@ -125,24 +134,23 @@ def _folders(model: nn.Module, tied: Sequence[Sequence[Saved]], path: Path) -> S
             f"{type(model).__name__} has no parameter or persistent buffer to save."
         )
     folders = next(filter(None, (adapter.to_pretrained(model, tied) for adapter in ADAPTERS)), ())
-    if found := [name for each in folders for name in each.clashes if (path / name).exists()]:
-        raise CheckpointError(
-            f"{path} holds {listed(found)}, which would change what the model's library opens "
-            "there. Remove that, or name another folder."
-        )
+    check_clashes(path, (name for each in folders for name in each.clashes))
     return folders or [Folder([names[0] for names in tied])]
 
 
-def _warn_of_extra_state(model: nn.Module) -> None:
+def _check_extra_state(model: nn.Module, *, has_base: bool) -> None:
+    """Without the base model, only the modules that are trained count."""
     if names := [
         name or type(module).__name__
         for name, module in named_modules(model)
         if type(module).get_extra_state is not nn.Module.get_extra_state
+        and (has_base or any(each.requires_grad for each in module.parameters(recurse=False)))
+        and not isinstance(module.get_extra_state(), torch.Tensor | None)
     ]:
-        warnings.warn(
-            f"save leaves out the get_extra_state of {listed(names)}. To keep it, save with "
-            "torch.distributed.checkpoint.",
-            stacklevel=3,
+        raise CheckpointError(
+            f"The get_extra_state of {listed(names)} returns something other than a tensor, which "
+            "safetensors cannot hold. To keep it, return a tensor, or save model.state_dict() with "
+            "torch.distributed.checkpoint. To leave it out, pass drop_extra_state=True."
         )
 
 

@@ -1,5 +1,6 @@
 """Run diffusers' own `from_pretrained` while recording. It ends in `load_file` or `torch.load`."""
 
+import inspect
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -9,7 +10,10 @@ from shardinit._torch import refresh_normed_weights_
 from shardinit.integrations.loaders import (
     NO_DEVICE_MAP,
     NO_QUANTISER,
+    decoding,
+    deferred_contents,
     gate,
+    may_be_quantised,
     refuse,
     refuse_options,
     without_threads,
@@ -33,16 +37,32 @@ def deferring_loads(library: Any) -> AbstractContextManager[object]:
 def _from_pretrained(original: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
     refuse_options(options, _REFUSED)
     options.pop("disable_mmap", None)  # nothing is mapped, and it would read each file whole
-    quantizers = sys.modules[MODULE].DiffusersAutoQuantizer
+    library = sys.modules[MODULE]
+    quantizers = library.DiffusersAutoQuantizer
     with (
         running_alone(),
         gate(quantizers.merge_quantization_configs, _refuse_quantised),
+        gate(library.ModelMixin._load_pretrained_model, _load_files),
         without_threads(sys.modules["diffusers.models.model_loading_utils"]),
     ):
         loaded = original(*args, **options)
     # The constructor computed these from parameters that diffusers had left without values.
     refresh_normed_weights_(loaded[0] if isinstance(loaded, tuple) else loaded)
     return loaded
+
+
+def _load_files(original: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+    """Decode all the files as one, since a weight's scales may be in another than the weight."""
+    call = inspect.signature(original).bind(*args, **options)
+    model, saved = call.arguments["model"], call.arguments["state_dict"]
+    if saved is not None and not may_be_quantised(saved):
+        return original(*args, **options)
+    paths = call.arguments["resolved_model_file"]
+    saved = {key: tensor for path in paths for key, tensor in deferred_contents(path).items()}
+    with decoding(model, saved) as state:
+        model._fix_state_dict_keys_on_load(state)
+        call.arguments.update(state_dict=state, loaded_keys=list(state))
+        return original(*call.args, **call.kwargs)
 
 
 def _refuse_quantised(original: object, cls: type, saved: dict[str, Any], asked: object) -> None:

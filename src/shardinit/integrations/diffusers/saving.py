@@ -43,6 +43,6 @@ def _lora_folder(model: Any, tied: Sequence[Sequence[Saved]], name: str, is_alon
         tensors,
         stem="pytorch_lora_weights",
         subfolder="" if is_alone or name == "default" else name,
-        is_one_file=True,
+        is_adapter=True,
         metadata={"lora_adapter_metadata": config},
     )

@@ -6,6 +6,7 @@ gates, so they are few, and each makes its other patches when it is called.
 """
 
 from shardinit.integrations.loaders.files import FilesAdapter, deferred_contents
+from shardinit.integrations.loaders.float8 import FLOAT8_METHODS, dequantised
 from shardinit.integrations.loaders.gates import (
     NO_DEVICE_MAP,
     NO_QUANTISER,
@@ -15,4 +16,5 @@ from shardinit.integrations.loaders.gates import (
     refuse,
     refuse_options,
 )
+from shardinit.integrations.loaders.quantised import decoding, may_be_quantised
 from shardinit.integrations.loaders.threads import ThreadsAdapter, without_threads

@@ -15,6 +15,7 @@ from shardinit._torch import no_modes
 from shardinit.adapters import Adapter
 from shardinit.checkpoint import Saved, open_pickle, open_safetensors
 from shardinit.errors import CheckpointError
+from shardinit.integrations.loaders import hub
 from shardinit.integrations.loaders.gates import gate, once_imported
 from shardinit.recipe import Copy
 from shardinit.recording import current_recording, saved_tensor, view_of
@@ -27,7 +28,11 @@ Loader = Callable[..., Any]
 class FilesAdapter(Adapter):
     @contextmanager
     def while_recording(self) -> Iterator[None]:
-        with once_imported("torch", _gate_torch), once_imported("safetensors.torch", _gate_file):
+        with (
+            once_imported("torch", _gate_torch),
+            once_imported("safetensors.torch", _gate_file),
+            once_imported(hub.MODULE, hub.refusing_failures),
+        ):
             yield
 
 

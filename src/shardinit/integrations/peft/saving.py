@@ -43,7 +43,7 @@ def pretrained_folders(model: nn.Module, tied: Sequence[Sequence[Saved]]) -> Seq
 
 def _folder(tensors: Sequence[Saved], texts: Mapping[str, str], name: str) -> Folder:
     subfolder = "" if name == "default" else name
-    return Folder(tensors, texts, stem="adapter_model", subfolder=subfolder, is_one_file=True)
+    return Folder(tensors, texts, stem="adapter_model", subfolder=subfolder, is_adapter=True)
 
 
 def adapter_tensors(

@@ -9,14 +9,14 @@ from torch import nn
 
 from shardinit.adapters import Adapter, Conversion, Folder
 from shardinit.checkpoint import Saved
-from shardinit.integrations.loaders import once_imported
+from shardinit.integrations.loaders import dequantised, once_imported
 from shardinit.integrations.transformers import pretrained
 from shardinit.integrations.transformers.configs import config_text, published
 from shardinit.integrations.transformers.conversion import convert
 from shardinit.integrations.transformers.distributed import shard_by_config
-from shardinit.integrations.transformers.float8 import dequantised
 from shardinit.integrations.transformers.outline import float32_parameters, pretrained_models
-from shardinit.integrations.transformers.saving import pretrained_folders
+from shardinit.integrations.transformers.quantisation import is_float8, stated_quantisation
+from shardinit.integrations.transformers.saving import CLASHES, pretrained_folders
 
 
 class TransformersAdapter(Adapter):
@@ -41,13 +41,15 @@ class TransformersAdapter(Adapter):
     def from_saved(
         self, model: nn.Module, saved: Conversion, wanted: Collection[str]
     ) -> Conversion:
-        plain = replace(saved, tensors=dequantised(model, saved.tensors, wanted))
-        return convert(model, plain, wanted)
+        stated = stated_quantisation(model)
+        tensors = dequantised(saved.tensors, wanted, stated if is_float8(stated) else None)
+        return convert(model, replace(saved, tensors=tensors), wanted)
 
     def to_saved(self, model: nn.Module, tied: Sequence[Sequence[Saved]]) -> Folder | None:
         if (outline := pretrained_models(model).get("")) is None:
             return None
-        return Folder(published(outline, tied), {"config.json": config_text(outline)})
+        texts = {"config.json": config_text(outline)}
+        return Folder(published(outline, tied), texts, clashes=CLASHES)
 
     def to_pretrained(self, model: nn.Module, tied: Sequence[Sequence[Saved]]) -> Sequence[Folder]:
         return pretrained_folders(model, tied)

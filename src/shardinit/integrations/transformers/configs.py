@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardinit.checkpoint import Saved, is_hub_name
+from shardinit.checkpoint import Saved, is_hub_name, is_url
 from shardinit.errors import ConfigError
 from shardinit.integrations.transformers.conversion import for_publishing
 from shardinit.messages import did_you_mean
@@ -45,6 +45,8 @@ def builder_from_config(source: str, dtype: torch.dtype | None) -> Callable[[], 
 
 
 def _load(source: str) -> Any:
+    if is_url(source):
+        raise ConfigError(f"{source} is a URL. Download the config first. {_FORMS}")
     path = Path(source).expanduser()
     if not is_hub_name(source):
         path = path / "config.json" if path.is_dir() else path

@@ -9,15 +9,23 @@ from typing import Any
 import torch
 
 from shardinit._torch import given_default_device, patched, rerouted
+from shardinit.errors import RecordingError
 from shardinit.integrations.loaders import (
     NO_DEVICE_MAP,
     NO_QUANTISER,
     alone,
+    decoding,
     deferred_contents,
     gate,
     refuse,
     refuse_options,
     without_threads,
+)
+from shardinit.integrations.transformers.quantisation import (
+    forget_quantisation_,
+    is_float8,
+    quantisation_of,
+    stated_quantisation,
 )
 from shardinit.integrations.transformers.resizing import summing_in_blocks
 from shardinit.integrations.transformers.versions import why_too_old
@@ -32,7 +40,6 @@ _REFUSED = {
     "gguf_file": "Open it outside defer once, and load what save_pretrained then writes.",
     **dict.fromkeys(["distributed_config", "device_mesh", "tp_plan", "tp_size"], _SHARD),
 }
-_FLOAT8 = ("fp8", "mxfp8")
 
 
 @contextmanager
@@ -68,7 +75,12 @@ def _from_pretrained(original: Callable[..., Any], /, *args: Any, **options: Any
         )
         for name in replacements.keys() & vars(library).keys():
             patches.enter_context(patched(library, name, replacements[name]))
-        return original(*args, **options)
+        try:
+            return original(*args, **options)
+        except OSError as error:  # it reports whatever stops its search for files as a wrong name
+            if not isinstance(refusal := error.__cause__, RecordingError):
+                raise
+    raise refusal
 
 
 def _meta_or_none() -> torch.device | None:
@@ -87,27 +99,32 @@ def _load_files(original: Callable[..., Any], /, *args: Any, **options: Any) -> 
         call.arguments["state_dict"] = {
             key: tensor for path in paths for key, tensor in deferred_contents(path).items()
         }
-    with without_threads(sys.modules["transformers.core_model_loading"]):
+    model, saved = call.arguments["model"], call.arguments["state_dict"]
+    stated = stated_quantisation(model)
+    with ExitStack() as stack:
+        if is_float8(stated):
+            call.arguments["state_dict"] = stack.enter_context(decoding(model, saved, stated))
+            forget_quantisation_(model)
+        elif saved and not stated:  # else the user has asked transformers to dequantise
+            call.arguments["state_dict"] = stack.enter_context(decoding(model, saved))
+        stack.enter_context(without_threads(sys.modules["transformers.core_model_loading"]))
         return original(*call.args, **call.kwargs)
 
 
-def _only_dequantising(config: Any, asked: Any, *args: Any, **options: Any) -> Any:
-    """Float8 is dequantised on every machine, as transformers does where it finds no GPU."""
-    from transformers import FineGrainedFP8Config
+def _only_dequantising(config: Any, asked: Any, device_map: Any, *args: Any, **options: Any) -> Any:
+    """Float8 gets no quantiser: `_load_files` decodes it, on every machine."""
     from transformers.quantizers.auto import get_hf_quantizer
 
-    saved = getattr(config, "quantization_config", None) or getattr(
-        config.get_text_config(decoder=True), "quantization_config", None
-    )
+    saved = quantisation_of(config) or quantisation_of(config.get_text_config(decoder=True))
     if asked is not None and not (saved and getattr(asked, "dequantize", False)):
         refuse(f"from_pretrained(quantization_config=...) cannot be deferred. {NO_QUANTISER}")
+    if is_float8(saved):
+        return None, config, device_map
     if saved and asked is None:
-        method = (saved if isinstance(saved, dict) else saved.to_dict()).get("quant_method")
-        if method not in _FLOAT8:
-            name = getattr(method, "value", method)
-            refuse(f"weights that are quantised with {name} cannot be deferred. {NO_QUANTISER}")
-        asked = FineGrainedFP8Config(dequantize=True)
-    return get_hf_quantizer(config, asked, *args, **options)
+        method = saved.get("quant_method")
+        name = getattr(method, "value", method)
+        refuse(f"weights that are quantised with {name} cannot be deferred. {NO_QUANTISER}")
+    return get_hf_quantizer(config, asked, device_map, *args, **options)
 
 
 def _are_equal(first: torch.Tensor, second: torch.Tensor) -> bool:

@@ -14,6 +14,8 @@ from shardinit.integrations.transformers.configs import saved_config, untied
 from shardinit.integrations.transformers.outline import pretrained_models
 from shardinit.recording import converted
 
+CLASHES = ("adapter_config.json",)  # `from_pretrained` would apply that adapter
+
 
 def pretrained_folders(model: nn.Module, tied: Sequence[Sequence[Saved]]) -> Sequence[Folder]:
     """Nothing, unless `model` is a `PreTrainedModel`. One with adapters is left to peft."""
@@ -30,7 +32,7 @@ def pretrained_folders(model: nn.Module, tied: Sequence[Sequence[Saved]]) -> Seq
     ignored = outline._keys_to_ignore_on_save or ()
     entries = [entry for entry in untied(outline, tied) if entry.key not in ignored]
     tensors = converted(entries, lambda state: revert_weight_conversion(outline, state))
-    return [Folder(tensors, _texts(outline), clashes=["adapter_config.json"])]
+    return [Folder(tensors, _texts(outline), clashes=CLASHES)]
 
 
 def texts_of(write: Callable[[str], object]) -> dict[str, str]:
