@@ -122,11 +122,11 @@ def test_a_hub_that_fails_does_not_choose_the_cached_pickle(tmp_path, monkeypatc
     (repository / "refs").mkdir()
     (repository / "refs/main").write_text(commit)
     (absent := repository / ".no_exist" / commit).mkdir(parents=True)
-    (absent / "adapter_config.json").touch()
+    (absent / "model.safetensors").touch()
 
     class Forbidding(Ranges):
         def do_GET(self):
-            self.send_error(403)
+            self.send_error(404 if self.path.endswith("adapter_config.json") else 403)
 
         do_HEAD = do_GET
 
@@ -142,7 +142,7 @@ def test_a_hub_that_fails_does_not_choose_the_cached_pickle(tmp_path, monkeypatc
         assert "403" in refusal(open_saved, "someone/tiny")
         opening = shardinit.defer, type(model).from_pretrained, "someone/tiny"
         message = refusal(*opening, kind=RecordingError)
-        assert "has model.safetensors" in message
+        assert "has model.safetensors.index.json" in message
         assert "403" in message
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)  # as the errors advise
         assert open_saved("someone/tiny").tensors.keys() == model.state_dict().keys()

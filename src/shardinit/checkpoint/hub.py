@@ -4,6 +4,7 @@ import contextlib
 import fnmatch
 import re
 from functools import partial
+from http import HTTPStatus
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -38,8 +39,10 @@ def hub_failure(error: BaseException | None) -> str | None:
     """What to say if the hub was reached, and failed. With no connection, a machine is offline."""
     from huggingface_hub.errors import HfHubHTTPError
 
-    # Its releases use three HTTP clients, which share no class but this name.
-    if not (isinstance(error, HfHubHTTPError) or type(error).__name__ == "ReadTimeout"):
+    if isinstance(error, HfHubHTTPError):
+        if error.response.status_code == HTTPStatus.NOT_FOUND:  # a mirror gives it no other class
+            return None
+    elif type(error).__name__ != "ReadTimeout":  # its three HTTP clients share only this name
         return None
     return (
         f"{type(error).__name__}: {error}\nCheck the name and your token, or try again. To use "

@@ -22,7 +22,7 @@ def _download(original: Callable[..., Any], /, *args: Any, **options: Any) -> An
 
     try:
         return original(*args, **options)
-    except LocalEntryNotFoundError as error:  # a real "not found" is another class
+    except LocalEntryNotFoundError as error:
         asked = inspect.signature(original).bind(*args, **options).arguments
         if not (failure := hub_failure(error.__cause__)) or _is_known_as_absent(asked):
             raise
