@@ -124,11 +124,11 @@ def test_an_override_chooses_the_units(by_rank):
     assert "embed.weight" not in trained["own wrapping, meta"]["grads"]
 
 
-def test_fully_shard_refuses_before_it_changes_the_model(tmp_path):
+def test_fully_shard_refuses_before_it_changes_the_model():
     with fake_rank(0, 2):
         for error, message, model, arguments in [
             (TypeError, "sead", on_meta(Model), {"sead": 0}),
-            (ValueError, "already has its values", Model(), {"checkpoint": tmp_path}),
+            (ValueError, "already has its values", Model(), {"init": print}),
             (shardinit.ConfigError, "unknown key", Model(), {"fsdp2_config_path": {"a": 1}}),
             (TypeError, "must also inherit", FSDP2Mixin(), {}),
         ]:

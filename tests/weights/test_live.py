@@ -1,5 +1,7 @@
 """A checkpoint or a rule overwrites tensors that have values, in place."""
 
+import copy
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -25,6 +27,10 @@ class Net(nn.Module):
 
     def forward(self, tokens):
         return self.head(self.norm(self.up(self.embed(tokens))))
+
+
+class WithMixin(Net, shardinit.FSDP2Mixin):
+    pass
 
 
 def trained():
@@ -164,6 +170,30 @@ def test_a_rule_gives_a_live_tensor_what_it_gives_a_deferred_one(build):
     assert same_bits(model.up.bias, bias)
 
 
+def test_init_may_not_change_what_has_values_unless_a_rule_replaces_it():
+    def init(model):
+        model.norm.reset_parameters()  # to the values that it has
+        model.up.reset_parameters()
+
+    model = with_a_live_layer()
+    with pytest.raises(RecordingError, match=r"have values already: up\.weight, up\.bias\. "):
+        shardinit.materialize(model, seed=0, init=init)
+    shardinit.materialize(model, seed=0, init=init, rules={"up": "nn.init.zeros_"})
+    assert not model.up.weight.any()
+
+
+def test_a_rule_does_not_make_copies_of_parts_that_are_filled_one_by_one():
+    rules = {"weight": "nn.init.normal_"}
+    deferred = shardinit.defer(lambda: nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)))
+    for first, second in (copy.deepcopy(deferred), deferred):
+        for _ in range(2):
+            shardinit.materialize(first, seed=0, rules=rules)
+        with pytest.raises(RecordingError, match=r"weight would be a copy .* a seed of its own"):
+            shardinit.materialize(second, seed=0, rules=rules)
+        shardinit.materialize(second, seed=1, rules=rules)
+        assert not same_bits(first.weight, second.weight)
+
+
 def train_load_and_train(path):
     def step(model, optimizer):
         optimizer.zero_grad()
@@ -185,6 +215,10 @@ def train_load_and_train(path):
     step(model, optimizer)
     step(expected, torch.optim.SGD(expected.parameters(), lr=0.1))
     torch.testing.assert_close(model.up.weight.full_tensor(), expected.up.weight)
+
+    (own := WithMixin()).fully_shard(checkpoint=path, rules={"up.bias": "nn.init.zeros_"})
+    assert model_bytes(own.norm) == model_bytes(trained().norm)
+    assert not own.up.bias.full_tensor().any()
 
     mixed = with_a_live_layer()
     for module in (mixed.up, mixed.norm, mixed):

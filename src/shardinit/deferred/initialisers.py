@@ -18,6 +18,7 @@ from shardinit.recording import Held, StorageHistories, fill_escaped_constants, 
 class Recorded(NamedTuple):
     recipes: dict[int, Recipe]  # by the id of each meta tensor
     attributes: Attributes
+    left_out: dict[int, View]  # what it wrote to tensors that have values, by their ids
 
 
 def record_initialiser(
@@ -59,7 +60,7 @@ def record_init(
     untied = [tied for tied in groups if makes_ties and len(tied) > 1]
     while True:
         histories = StorageHistories(EarlierRecordings())
-        after, views, attributes = _run_init(histories, model, init, before, untied)
+        after, views, attributes, written = _run_init(histories, model, init, before, untied)
         # Keep a tie that `init` does not make again, or that it needs to reach the tensor at all.
         remade = [
             tied
@@ -82,7 +83,7 @@ def record_init(
         id(first.tensor): Recipe(view).cast(first.tensor.dtype)
         for (first, *_), view in zip(groups, settled, strict=True)
     }
-    return Recorded(recipes, attributes)
+    return Recorded(recipes, attributes, written)
 
 
 def with_own_seeds(
@@ -102,19 +103,27 @@ def _run_init(
     init: Callable[[nn.Module], object],
     before: list[Slot],
     untied: list[list[Slot]],
-) -> tuple[dict[str, Tensor], dict[str, View], Attributes]:
-    """The placeholders that `init` leaves and their values, by name, and the attributes it set."""
+) -> tuple[dict[str, Tensor], dict[str, View], Attributes, dict[int, View]]:
+    """What `init` leaves: placeholders and their values by name, attributes, and live writes."""
     adopt(histories, before)
     attributes: Attributes = []
     with with_placeholders(histories, before), undone(model, attributes):
         untie(histories, untied)
+        live = [s for s in before if not s.tensor.is_meta and s.get().is_meta]
+        states = [histories.read(slot.get()).state for slot in live]
         with torch.no_grad(), recording(histories):
             init(model)
         after = {slot.name: slot.tensor for slot in slots(model)}
         _check_same_tensors(before, after)
         views = {s.name: histories.read(after[s.name]) for s in before if s.tensor.is_meta}
+        written = {
+            id(slot.tensor): view
+            for slot, state in zip(live, states, strict=True)
+            if slot.name in after and (view := histories.read(after[slot.name])).state is not state
+        }
     fill_escaped_constants(histories, set())
-    return after, views, [change for change in attributes if not [*leaves(change[2], Tensor)]]
+    plain = [change for change in attributes if not [*leaves(change[2], Tensor)]]
+    return after, views, plain, written
 
 
 def _check_no_new_ties(groups: list[list[Slot]], after: dict[str, Tensor]) -> None:

@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 from torch import nn
 
 from shardinit._torch import child_dict, hearing_of_children
-from shardinit.deferred.built import built_of, note_child
+from shardinit.deferred.built import PartDraws, built_of, note_child
 from shardinit.model import NAMES_ATTRIBUTE, join, named_modules
 from shardinit.recording import is_recording
 
@@ -22,18 +22,19 @@ def noting_names(roots: list[nn.Module]) -> Iterator[None]:
     They are its names in its parent: at first, and when `defer` first returned.
     """
     first: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()
+    part_draws: PartDraws = {}
 
     def note(parent: nn.Module, name: str, child: nn.Module | None) -> None:
         if child is not None and is_recording():
             first.setdefault(child, name)
-            note_child(parent, name, child)
+            note_child(parent, name, child, part_draws)
 
     with hearing_of_children(note):
         yield
     for parent in (module for root in roots for module in root.modules()):
         for name, child in parent.named_children() if child_dict(parent) else ():
             if (built := built_of(parent)) and name not in built.children:
-                note_child(parent, name, child)  # `insert` runs no hook
+                note_child(parent, name, child, part_draws)  # `insert` runs no hook
             vars(child).setdefault(NAMES_ATTRIBUTE, (first.get(child, name), name))
 
 

@@ -22,7 +22,7 @@ from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule
 
 from shardinit.deferred import is_deferred
-from shardinit.integrations.parts import part_materializer
+from shardinit.integrations.parts import names_a_source, part_materializer
 from shardinit.layout import is_distributed
 from shardinit.model import named_modules
 from shardinit.weights import materialize
@@ -46,7 +46,8 @@ def prepare(accelerator: Accelerator, *objects: Any, **materialize_options: Any)
         *objects: Models, optimisers, data loaders and schedulers. An optimiser may be built on
             the parameters of a deferred model.
         **materialize_options: Passed to `materialize`, such as `seed`. The device is the
-            accelerator's by default.
+            accelerator's by default. They apply to the deferred models. If there is none,
+            `checkpoint` and `rules` apply to the models that are there.
 
     Returns:
         What `accelerator.prepare` returns.
@@ -72,6 +73,12 @@ def prepare(accelerator: Accelerator, *objects: Any, **materialize_options: Any)
     """
     if not isinstance(accelerator, Accelerator):
         raise TypeError(f"accelerator must be an Accelerator, not {type(accelerator).__name__}.")
+    models = [value for value in objects if isinstance(value, nn.Module)]
+    if not any(map(is_deferred, models)):  # else one with values is a teacher, say
+        for model in models:
+            check_sharding(accelerator, model)
+        for model in models:
+            fill_undeferred(accelerator, model, materialize_options)
     return prepare_with(accelerator.prepare, accelerator, objects, materialize_options)
 
 
@@ -111,6 +118,13 @@ def materialize_first(accelerator: Accelerator, model: nn.Module, options: Optio
         deepspeed.materialize(model, plugin.deepspeed_config, **options)
     else:
         materialize(model, **options)
+
+
+def fill_undeferred(accelerator: Accelerator, model: nn.Module, options: Options) -> None:
+    """Apply the checkpoint and the rules, if any, to a model that `defer` did not build."""
+    if names_a_source(options):
+        group = None if _is_alone(accelerator) or is_sharded(model) else dist.group.WORLD
+        materialize(model, **_placed(accelerator, {"process_group": group, **options}))
 
 
 def is_sharded(model: nn.Module) -> bool:
@@ -197,10 +211,13 @@ def _ignored_modules(plugin: Any, model: nn.Module) -> list[nn.Module]:
 
 def _placed(accelerator: Accelerator, options: Options) -> Options:
     """Ranks that hold a tensor whole share no mesh, and must still agree and fail together."""
-    is_alone = accelerator.num_processes == 1 or not dist.is_initialized()
     has_mesh = accelerator.is_fsdp2 and accelerator.state.fsdp_plugin.ignored_modules is None
-    group = None if is_alone or has_mesh else dist.group.WORLD
+    group = None if _is_alone(accelerator) or has_mesh else dist.group.WORLD
     return {"device": accelerator.device, "process_group": group, **options}
+
+
+def _is_alone(accelerator: Accelerator) -> bool:
+    return accelerator.num_processes == 1 or not dist.is_initialized()
 
 
 def _roots(model: nn.Module) -> list[nn.Module]:

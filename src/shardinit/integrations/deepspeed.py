@@ -4,6 +4,7 @@ import os
 from typing import Any, TypeVar
 
 import deepspeed
+import torch
 import torch.distributed as dist
 from torch import nn
 
@@ -11,6 +12,7 @@ from shardinit.adapters import ADAPTERS
 from shardinit.deferred import is_deferred
 from shardinit.integrations.parts import part_materializer
 from shardinit.layout import is_distributed
+from shardinit.messages import listed
 from shardinit.model import parameter_slots
 
 __all__ = ["materialize"]
@@ -27,7 +29,7 @@ def materialize(
     Parameters get the dtype that the config trains in, as they do under `deepspeed.zero.Init`.
 
     Args:
-        model: A result of `defer` that is not sharded.
+        model: A result of `defer` that is not sharded. With `checkpoint`, it may have values.
         config: The config for `deepspeed.initialize`, or its path.
         **materialize_options: Passed to `shardinit.materialize`, which see. Not `rules` or `init`.
 
@@ -35,8 +37,9 @@ def materialize(
         `model`, ready for `deepspeed.initialize`.
 
     Raises:
-        ValueError: If `model` is not deferred or is sharded, the config's stage is not 3, or
-            `rules` or `init` is given. Also all that `shardinit.materialize` raises.
+        ValueError: If `model` is not deferred or is sharded, the config's stage is not 3, it
+            offloads parameters that must stay in float32, or `rules` or `init` is given. Also
+            all that `shardinit.materialize` raises.
 
     Example:
         On every rank, after `init_process_group`:
@@ -47,7 +50,10 @@ def materialize(
         >>> model.weight.ds_shape
         torch.Size([2, 8])
     """
-    if not is_deferred(model) or any(map(is_distributed, model.parameters())):
+    tensors = [*model.parameters(), *model.buffers()]
+    is_to_load = materialize_options.get("checkpoint") and not any(t.is_meta for t in tensors)
+    is_sharded = any(is_distributed(tensor) or hasattr(tensor, "ds_id") for tensor in tensors)
+    if is_sharded or not (is_deferred(model) or is_to_load):
         raise ValueError(
             "model must come from shardinit.defer, and not be sharded: ZeRO does that."
         )
@@ -58,13 +64,13 @@ def materialize(
             f"ZeRO stage {stage} keeps the parameters whole. Call shardinit.materialize instead."
         )
     zero = deepspeed.zero.Init(config_dict_or_path=config)
-    defaults = {"device": zero.local_device, "process_group": dist.group.WORLD}
-    materialize_part = part_materializer(model, defaults | materialize_options)
 
     # `deepspeed.initialize` casts no parameter that is partitioned already.
     kept = {name for adapter in ADAPTERS for name in adapter.kept_in_float32(model, zero.dtype)}
     if zero.remote_device is not zero.local_device:  # offloaded partitions share one buffer
-        kept.clear()
+        _check_none_kept(model, kept, zero.dtype)
+    defaults = {"device": zero.local_device, "process_group": dist.group.WORLD}
+    materialize_part = part_materializer(model, defaults | materialize_options)
     to_cast = {
         parameter
         for parameter, tied in parameter_slots(model).items()
@@ -78,6 +84,16 @@ def materialize(
                 to_cast.remove(parameter)
             deepspeed.zero.Init(module=module, config_dict_or_path=config)
     return model
+
+
+def _check_none_kept(model: nn.Module, kept: set[str], dtype: torch.dtype) -> None:
+    firsts = (tied[0] for tied in parameter_slots(model).values() if kept & {s.name for s in tied})
+    if names := [slot.name for slot in firsts if slot.tensor.dtype != dtype]:
+        raise ValueError(
+            f"The model keeps {listed(names)} in float32, but offloaded parameters all have "
+            f"{dtype}. Leave offload_param out or, if they may lose their precision, call "
+            f"model.to({dtype}) first."
+        )
 
 
 def _children_first(model: nn.Module) -> list[nn.Module]:

@@ -15,6 +15,7 @@ from torch.distributed.fsdp import FSDPModule
 from shardinit import init
 from shardinit._torch import parameter_dict, reset_method
 from shardinit.integrations.global_writes import global_writes
+from shardinit.integrations.parts import names_a_source
 from shardinit.layout import is_distributed, layout_of
 from shardinit.model import parameter_slots
 from shardinit.parallel import (
@@ -69,7 +70,7 @@ class FSDP2Mixin:
         """Shard the model, materialise it if it is on meta, and call `post_meta_init`.
 
         Whatever `shard` and `materialize` raise passes through. After an error of `materialize`,
-        the model is sharded and still on meta.
+        the model is sharded and not yet filled.
 
         Args:
             process_group: The ranks to shard over, which all make this call. By default, all.
@@ -79,6 +80,7 @@ class FSDP2Mixin:
             fsdp_plan: What MindSpeed-MM's trainer passes. Nothing is done then, and that trainer
                 shards the model itself: the plan does not say which ranks share a shard.
             **materialize_options: Passed to `materialize`, which needs `seed=` for any draw.
+                `checkpoint` and `rules` also apply to a model that has values.
 
         Returns:
             True, or False if `fsdp_plan` is given.
@@ -86,7 +88,7 @@ class FSDP2Mixin:
         Raises:
             TypeError: If the class is no `nn.Module`, `materialize` lacks one of the options, or
                 `fsdp_plan` comes with other arguments.
-            ValueError: If the model has values, and `checkpoint`, `init` or `rules` is given.
+            ValueError: If the model has values, and `init` is given.
 
         Example:
             On every rank, after `init_process_group`:
@@ -112,13 +114,13 @@ class FSDP2Mixin:
         plain = [module for module in model.modules() if not isinstance(module, FSDPModule)]
         self._fully_shard(options, config)
         watch_units(model, [m for m in plain if isinstance(m, FSDPModule)], options["mesh"])
-        if is_meta:
+        if is_meta or names_a_source(materialize_options):
             try:
                 materialize(model, **materialize_options)
             except Exception as error:
                 error.add_note(
-                    "The model is sharded, and still on meta. To go on, call "
-                    "shardinit.materialize(model, ...) and then model.post_meta_init()."
+                    f"The model is sharded{', and still on meta' if is_meta else ''}. To go on, "
+                    "call shardinit.materialize(model, ...) and then model.post_meta_init()."
                 )
                 raise
         self.post_meta_init()
@@ -292,11 +294,10 @@ def _check_steps(model: nn.Module) -> None:
 
 def _check_options(model: nn.Module, options: dict[str, Any], is_meta: bool) -> None:
     inspect.signature(materialize).bind(model, **options)
-    sources = [name for name in ("checkpoint", "init", "rules") if options.get(name)]
-    if sources and not is_meta:
+    if options.get("init") is not None and not is_meta:
         raise ValueError(
-            f"The model already has its values, so {sources[0]}= would do nothing. "
-            "Build it with shardinit.defer."
+            "The model already has its values, so init= would do nothing. Build it with "
+            "shardinit.defer, or pass rules=."
         )
 
 

@@ -12,6 +12,11 @@ _LOADING = ("checkpoint", "key_map", "allow_missing")
 _PLANNING = ("seed", "max_scratch_bytes")
 
 
+def names_a_source(options: Mapping[str, Any]) -> bool:
+    """Whether these options of `materialize` ask something even of a model that is not deferred."""
+    return any(options.get(name) not in (None, (), [], {}) for name in (*_LOADING, "rules", "init"))
+
+
 def part_materializer(
     model: nn.Module, options: Mapping[str, Any]
 ) -> Callable[[nn.Module], nn.Module]:
@@ -29,7 +34,8 @@ def part_materializer(
     planning = {name: options[name] for name in _PLANNING if name in options}
     plan_sources(model, **loading, **planning)
     if loading.get("checkpoint") is not None:
-        load(model, **loading)  # its keys are names in the whole model
+        # Its keys are names in the whole model.
+        load(model, **loading, process_group=options.get("process_group"))
     rest = {name: value for name, value in options.items() if name not in _LOADING}
     rest["progress"] = False  # or each part would have a bar
 

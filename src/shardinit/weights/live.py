@@ -1,19 +1,22 @@
 """Tensors that have values already. A checkpoint or a rule overwrites them where they lie."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+import operator
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.nn.parameter import is_lazy
 
-from shardinit._torch import is_meta, is_strided, is_wrapper
+from shardinit._torch import has_own_data, is_meta, is_strided, is_wrapper
 from shardinit.errors import RecordingError
-from shardinit.layout import StridedRegion, local_tensors
+from shardinit.layout import StridedRegion, chunks, layout_of, local_tensors
 from shardinit.messages import listed
 from shardinit.model import ModelTensor, registered_slots, ties
-from shardinit.recipe import Literal, Recipe, View, reachable
+from shardinit.recipe import Literal, Recipe, View, as_saved, reachable
+
+_COMPARED_ELEMENTS = 2**20
 
 
 def reshard(model: nn.Module) -> None:
@@ -40,6 +43,39 @@ def check_writable(target: ModelTensor) -> None:
             "place. Make it a plain, contiguous tensor first, or leave its key out with "
             f"key_map={{{target.name!r}: None}} and allow it to be missing."
         )
+
+
+def check_unchanged(model: nn.Module, written: Mapping[int, View]) -> None:
+    """Raise if `init` would change tensors that have values. `written` is by their ids."""
+    changed = [
+        target.name
+        for target in (live_tensors(model) if written else ())
+        if id(target.tensor) in written
+        and not _has_values(target.tensor, written[id(target.tensor)])
+    ]
+    if changed:
+        raise RecordingError(
+            f"init= writes to tensors that have values already: {listed(changed)}. To keep those "
+            "values, make init skip them. To replace them, give each its initialiser in "
+            f"rules={{{changed[0]!r}: ...}}."
+        )
+
+
+def _has_values(tensor: Tensor, view: View) -> bool:
+    """Whether this rank's part of `tensor` equals `view`, as statistics do that are reset again."""
+    recipe = Recipe(view).cast(tensor.dtype)
+    if recipe.is_random or view.traits.has_unwritten or recipe.shape != tensor.shape:
+        return False
+    if not all(map(has_own_data, local_tensors(tensor))):
+        return False
+    values = as_saved("", recipe)
+    for piece in layout_of(tensor).pieces:
+        for chunk in chunks(piece.tensor.shape, _COMPARED_ELEMENTS):
+            new = torch.empty_like(old := piece.tensor[chunk.slices])
+            values.read_(new, tuple(map(operator.add, piece.window.offsets, chunk.offsets)))
+            if not torch.equal(new, old):
+                return False
+    return True
 
 
 def present_values(target: ModelTensor) -> View:

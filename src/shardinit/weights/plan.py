@@ -13,7 +13,7 @@ from torch import nn
 from shardinit._torch import reset_method
 from shardinit.adapters import ADAPTERS
 from shardinit.checkpoint import KeyMap
-from shardinit.deferred import Attributes, check_ties, recipe_of, recipes_on, record_init
+from shardinit.deferred import Attributes, built_of, check_ties, recipe_of, recipes_on, record_init
 from shardinit.errors import RecordingError
 from shardinit.messages import listed
 from shardinit.model import ModelTensor
@@ -27,7 +27,7 @@ from shardinit.recipe import (
 from shardinit.redaction import redacted
 from shardinit.stream import Key
 from shardinit.weights.late_loading import plan_loading
-from shardinit.weights.live import live_tensors
+from shardinit.weights.live import check_unchanged, live_tensors
 from shardinit.weights.load_plan import Loading
 from shardinit.weights.rules import Rules, apply_rules
 from shardinit.weights.sources import Source
@@ -113,7 +113,7 @@ def plan_sources(
     loaded = {t: Recipe(view).cast(t.tensor.dtype) for t, view in loading.views.items()}
     check_written(((t.name, recipe) for t, recipe in loaded.items()), "Use shardinit.defer.")
     unfilled = [target for target in rest if target not in loaded and target.tensor.is_meta]
-    kind, recorded, attributes = _find_recipes(model, unfilled, init)
+    kind, recorded, attributes = _find_recipes(model, unfilled, init, {*ruled, *loaded})
     if init is not None and loaded and not any(target.is_persistent for target in recorded):
         warnings.warn(
             f"{redacted(checkpoint)} has every weight, so none gets its values from init=. To edit "
@@ -128,6 +128,7 @@ def plan_sources(
     drawn = next((target.name for target, recipe in recipes.items() if recipe.is_random), None)
     if drawn is not None and seed is None:
         raise ValueError(f"seed is required, since {drawn} is random. Pass the same on every rank.")
+    _check_no_copy_of_a_part(model, ruled | (recorded if init is not None else {}), seed)
     sources = []
     for target in filter(recipes.__contains__, targets):  # the others keep their values
         check_scratch(target.name, recipe := recipes[target], max_scratch_bytes)
@@ -140,7 +141,7 @@ def plan_sources(
 
 
 def _find_recipes(
-    model: nn.Module, targets: list[ModelTensor], init: Init | None
+    model: nn.Module, targets: list[ModelTensor], init: Init | None, replaced: set[ModelTensor]
 ) -> tuple[str, dict[ModelTensor, Recipe], Attributes]:
     attributes: Attributes = []
     if init is None and (not targets or any(map(recipes_on, model.modules()))):
@@ -158,7 +159,11 @@ def _find_recipes(
         makes_ties = init in (_init_weights, _reset_parameters) and any(
             adapter.ties_in_init(module) for module in model.modules() for adapter in ADAPTERS
         )
-        by_id, attributes = record_init(model, init, makes_ties=makes_ties)
+        by_id, attributes, left_out = record_init(model, init, makes_ties=makes_ties)
+        if where == "init":  # a model's own scheme is only asked to fill what is on meta
+            for target in replaced:
+                left_out.pop(id(target.tensor), None)
+            check_unchanged(model, left_out)
         recipes = {target: by_id[id(target.tensor)] for target in targets}
         advice = _UNWRITTEN_ON_META + _UNWRITTEN.format(where=where)
     named = ((target.name, recipe) for target, recipe in recipes.items())
@@ -205,3 +210,23 @@ def _check_names(recipes: Mapping[ModelTensor, Recipe]) -> None:
             f"{listed(clashes, limit=5)}.\n"
             "Rename each module's with shardinit.prefix(module, name), or defer them together."
         )
+
+
+def _check_no_copy_of_a_part(
+    model: nn.Module, recipes: Mapping[ModelTensor, Recipe], seed: int | None
+) -> None:
+    """The draws of rules and of `init` are named from `model`, so equal parts would share them."""
+    if (built := built_of(model)) is None or built.first_name is None:
+        return
+    for target, recipe in recipes.items():
+        if not recipe.is_random:
+            continue
+        earlier = recipe_of(target.slots) if target.tensor.is_meta else None
+        for draw in set(recipe.draws()).difference(earlier.draws() if earlier else ()):
+            key = seed, draw.text, recipe.shape
+            if draw.origin is None and built.part_draws.setdefault(key, id(built)) != id(built):
+                raise RecordingError(
+                    f"{target.name} would be a copy of {draw.text} in another part of this "
+                    "model, since rules= and init= name their draws from the module that they "
+                    "get. Materialize the whole model, or give each part a seed of its own."
+                )

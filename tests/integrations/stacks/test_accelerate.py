@@ -8,7 +8,13 @@ from torch.distributed.tensor import DTensor
 
 import shardinit
 from tests.integrations.stacks import machine
-from tests.integrations.stacks.jobs import pretrained, tiny_llama, train_steps, with_values
+from tests.integrations.stacks.jobs import (
+    pretrained,
+    tiny_llama,
+    train_steps,
+    whole_state,
+    with_values,
+)
 from tests.support.memory import MiB, peak_growth
 from tests.support.needs import needs
 from tests.support.ranks import run_ranks
@@ -64,6 +70,18 @@ def check_memory(settings):
     assert not shardinit.is_deferred(model)
 
 
+def check_models_that_have_values(base):
+    expected = whole_state(pretrained(base, False))
+    for settings in (None, FSDP2):
+        for model in (tiny_llama(), shardinit.defer(tiny_llama)):
+            model.model.layers[0] = tiny_llama().model.layers[0]
+            prepare(make_accelerator(settings), model, checkpoint=base)
+            torch.testing.assert_close(whole_state(model), expected, rtol=0, atol=0)
+    before = whole_state(teacher := tiny_llama())
+    prepare(make_accelerator(None), shardinit.defer(tiny_llama), teacher, checkpoint=base)
+    torch.testing.assert_close(whole_state(teacher), before, rtol=0, atol=0)
+
+
 def check_refusals():
     accelerator, model = make_accelerator(FSDP1), shardinit.defer(tiny_llama)
     with pytest.raises(ValueError, match=r"cannot take rules=.*defer\(function, model\)"):
@@ -106,6 +124,7 @@ def work(base):
         run_job(FSDP1, lambda: shardinit.defer(tiny_llama), checkpoint=base),
         run_job(FSDP1, lambda: pretrained(base, False)),
     ]
+    check_models_that_have_values(base)
     check_refusals()
     for name in ("ram_efficient", "fsdp1"):
         check_memory(PLUGINS[name])

@@ -68,6 +68,13 @@ def check_kept_in_float32():
     with deepspeed.zero.GatheredParameters([mlp.up_proj.weight]):
         torch.testing.assert_close(mlp.up_proj.weight.data, exact.up_proj.weight, rtol=0, atol=0)
 
+    offload = {"stage": 3, "offload_param": {"device": "cpu"}}
+    config = ZERO3 | {"bf16": {"enabled": True}, "zero_optimization": offload}
+    with pytest.raises(ValueError, match=r"up_proj\.weight in float32.*model\.to\(torch\.bfloat16"):
+        materialize(model := shardinit.defer(build), config, seed=5)
+    materialize(model.to(torch.bfloat16), config, seed=5)
+    assert model.model.layers[0].mlp.up_proj.weight.ds_shape == (50, 32)
+
 
 def check_refusals():
     model = shardinit.defer(tiny_llama)
@@ -101,6 +108,8 @@ def work(base, folder):
         results[name] = losses(model, config), losses(with_values(tiny_llama, 5), config)
     loaded = materialize(shardinit.defer(tiny_llama), ZERO3, checkpoint=base)
     results["checkpoint"] = losses(loaded, ZERO3), losses(pretrained(base, False), ZERO3)
+    loaded = materialize(tiny_llama(), ZERO3, checkpoint=base)
+    results["had_values"] = losses(loaded, ZERO3), results["checkpoint"][1]
     check_kept_in_float32()
     check_refusals()
     check_memory()
@@ -116,7 +125,7 @@ def results(base, tmp_path_factory):
     return run_ranks(2, work, base, tmp_path_factory.mktemp("deepspeed"), timeout=500)[1]
 
 
-@pytest.mark.parametrize("name", ["float32", "bf16", "checkpoint", "trainer"])
+@pytest.mark.parametrize("name", ["float32", "bf16", "checkpoint", "had_values", "trainer"])
 def test_the_losses_are_an_ordinary_models(results, name):
     ours, ordinary = results[name]
     assert len(set(ours)) == STEPS

@@ -229,3 +229,18 @@ def one_process_work(base, folder):
 
 def test_one_process_trains_alike_and_takes_materializes_options(base, tmp_path):
     run_alone(one_process_work, base, tmp_path)
+
+
+def with_a_model_that_has_values(base, folder):
+    options = {"materialize_options": {"checkpoint": base}}
+    trainer = make_trainer(tiny_llama(), training_arguments(folder, max_steps=1), **options)
+    torch.testing.assert_close(whole_state(trainer.model), whole_state(pretrained(base, False)))
+    trainer.train()
+    trained = whole_state(trainer.model)
+    trainer.create_accelerator_and_postprocess()
+    trainer.evaluate()
+    torch.testing.assert_close(whole_state(trainer.model), trained)
+
+
+def test_a_checkpoint_is_loaded_once_into_a_model_that_has_values(base, tmp_path):
+    run_alone(with_a_model_that_has_values, base, tmp_path)

@@ -7,6 +7,7 @@ its device, so it gets them just before.
 
 import functools
 import os
+import weakref
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +22,7 @@ from shardinit.deferred import defer, is_deferred
 from shardinit.integrations.accelerate import (
     check_options,
     check_sharding,
+    fill_undeferred,
     is_sharded,
     materialize_first,
     prepare_with,
@@ -39,8 +41,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
     List it before the trainer's class. The trainer's own arguments decide the sharding, precision
     and recomputation, and `args.seed` is the seed. The constructor takes one more keyword,
-    `materialize_options`, a mapping that is passed to `materialize`. A model that has values is
-    trained as before.
+    `materialize_options`, a mapping that is passed to `materialize`. Its `checkpoint` and `rules`
+    also apply to a model that has values.
 
     Example:
         >>> from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
@@ -68,6 +70,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         **kwargs: Any,
     ) -> None:
         self._materialize_options = dict(materialize_options or {})
+        self._received: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         check_options(self._materialize_options)
         if isinstance(model, nn.Module) and is_deferred(model):
             for value in (*args, *kwargs.values()):
@@ -130,6 +133,9 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         can_wait = self.is_fsdp_enabled and not is_moved_whole and not is_by_transformers
         if is_deferred(model) and not can_wait:
             materialize_first(self.accelerator, model, self._options())
+        elif not is_deferred(model) and model not in self._received:  # later, it may be trained
+            fill_undeferred(self.accelerator, model, self._options())
+        self._received.add(model)
 
 
 def _has_sharded_state_dict(accelerator: Accelerator) -> bool:
