@@ -216,3 +216,11 @@ def test_keys_that_a_librarys_class_ignores_are_accepted(write):
         model = shardinit.defer(lambda build=build: nn.Sequential(build()))
         late(model, write(saved), key_map={"": "0."})
         assert_part_of(model[0], saved)
+
+
+def test_other_heads_and_the_pooler_of_a_transformers_checkpoint_are_accepted(write):
+    transformers = needs("transformers")
+    config = transformers.BertConfig(**SMALL, num_attention_heads=2)
+    path = write(saved := transformers.BertForPreTraining(config))
+    late(model := shardinit.defer(transformers.BertForMaskedLM, config), path)
+    assert_part_of(model, saved)

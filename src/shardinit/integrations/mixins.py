@@ -277,7 +277,9 @@ def _decline(model: nn.Module, *other_arguments: object) -> None:
     if own := [n for n in steps if getattr(type(model), n) is not getattr(FSDP2Mixin, n)]:
         warnings.warn(
             f"MindSpeed-MM's trainer shards this model by its fsdp_plan, and does not call "
-            f"{' or '.join(own)} of {type(model).__name__}.",
+            f"{' or '.join(own)} of {type(model).__name__}."
+            + " Call post_meta_init yourself, after materialize."
+            * ("post_meta_init" in own),
             stacklevel=3,
         )
 

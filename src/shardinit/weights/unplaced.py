@@ -20,18 +20,18 @@ def unplaced_message(model: nn.Module, unread: Mapping[str, str], keys: Collecti
     checkpoint's.
     """
     modules = dict(named_modules(model)) if unread else {}
-    offenders = {}  # each key, with the prefix that stands for its whole tensor or module
+    offenders = []
     verdicts: dict[tuple[object, ...], bool] = {}
     for key, name in unread.items():
         owner = next(path for path in parents(name) if path in modules) if name else ""
         rest = name.removeprefix(owner).removeprefix(".")
-        part, dot, below = rest.partition(".")
+        part, dot, _ = rest.partition(".")
         # Beside the model, a file may hold other heads, other models and counters.
         at_top = not owner or rest == canonical(key)
         if (case := (owner, part, dot, at_top)) not in verdicts:
             verdicts[case] = _lacks(modules, owner, part, is_module=bool(dot), at_top=at_top)
         if verdicts[case]:
-            offenders[key] = key.removesuffix(dot + below)
+            offenders.append(key)
     if not offenders:
         return ""
     return (
@@ -81,10 +81,11 @@ def _looks_cut(module: nn.Module) -> bool:
     return not any(len(of(module).keys()) for of in (parameter_dict, buffer_dict, child_dict))
 
 
-def _dropping(prefixes: Mapping[str, str], keys: Collection[str]) -> str:
-    """The source of a `key_map` that leaves out the keys in `prefixes`, and no other of `keys`."""
-    kept = {head for key in keys if key not in prefixes for head in (key, *parents(key))}
-    heads = list(dict.fromkeys(key if head in kept else head for key, head in prefixes.items()))
+def _dropping(dropped: Collection[str], keys: Collection[str]) -> str:
+    """The source of a `key_map` that leaves out `dropped`, and no other of `keys`."""
+    kept = {"", *(head for key in set(keys).difference(dropped) for head in (key, *parents(key)))}
+    shortest = (min({key, *parents(key)} - kept, key=len, default=key) for key in dropped)
+    heads = list(dict.fromkeys(shortest))
     if len(heads) <= _MAX_SHOWN_PREFIXES:
         return repr(dict.fromkeys(heads))
     kept_shapes = set(map(without_indices, kept))

@@ -12,14 +12,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from shardinit._torch import child_dict
 from shardinit.adapters import Conversion
 from shardinit.checkpoint import Saved, clash
 from shardinit.errors import CheckpointError
 from shardinit.integrations.transformers.outline import pretrained_models
 from shardinit.integrations.transformers.versions import why_too_old
 from shardinit.messages import listed
-from shardinit.model import join, persistent_tensors
+from shardinit.model import join, named_modules, persistent_tensors, without_indices
 from shardinit.recipe import saved_in
 from shardinit.recording import converted, view_of
 
@@ -27,7 +26,7 @@ _Route = tuple[str, str, Any, str | None]
 
 # What any class may find in a checkpoint and pass over: buffers that were once saved, and the
 # pooler, which a base model builds only for the heads that use it.
-_ALWAYS_IGNORED = (r"rotary_emb\.inv_freq", r"(^|\.)position_ids$", r"(^|\.)pooler\.")
+_ALWAYS_IGNORED = (r"rotary_emb\.inv_freq", r"(^|\.)(position_ids|masked_bias)$", r"(^|\.)pooler\.")
 
 
 def convert(model: nn.Module, given: Conversion, wanted: Collection[str]) -> Conversion:
@@ -92,16 +91,20 @@ def _unmatched(model: Any, names: Mapping[str, str]) -> Iterator[tuple[str, str 
         return
     own = (getattr(m, "_keys_to_ignore_on_load_unexpected", None) or () for m in model.modules())
     ignored = re.compile("|".join(f"({pattern})" for pattern in set(_ALWAYS_IGNORED).union(*own)))
-    prefix, children = model.base_model_prefix, child_dict(model)
+    prefix, modules = model.base_model_prefix, dict(named_modules(model))
     for key, name in names.items():
-        first = name.partition(".")[0]
-        if (base := children.get(prefix)) is None:
+        first, placed, is_other_head = name.partition(".")[0], name, False
+        if prefix not in modules:
             placed = name.removeprefix(f"{prefix}.")
-        else:
-            placed = (
-                join(prefix, name) if first not in children and first in child_dict(base) else name
-            )
-        yield key, None if any(map(ignored.search, (key, name, placed))) else placed
+        elif first not in modules and join(prefix, first) in modules:
+            placed = join(prefix, name)
+        elif prefix and first != prefix:
+            owner = name.rpartition(".")[0]
+            is_other_head = owner not in modules and without_indices(owner) == owner
+        yield (
+            key,
+            None if is_other_head or any(map(ignored.search, (key, name, placed))) else placed,
+        )
 
 
 def _converted(
