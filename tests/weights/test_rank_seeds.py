@@ -29,6 +29,7 @@ def _seeded(seed, dropped=0):
     model.order = nn.Parameter(torch.randperm(8).float())
     model.register_buffer("table", torch.randn(5) * 2)
     model.register_buffer("copy", model[0].weight.detach().clone(), persistent=False)
+    model[1].register_buffer("copy", model[1].weight.detach().clone())
     return model
 
 
@@ -36,6 +37,12 @@ def _with_a_part(seed):
     """The second layer is a rank's own."""
     model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8, bias=False))
     nn.init.normal_(model[1].weight, generator=torch.Generator().manual_seed(seed))
+    return model
+
+
+def _with_a_buffer(seed):
+    model = nn.Linear(8, 8)
+    model.register_buffer("table", torch.randn(5, generator=torch.Generator().manual_seed(seed)))
     return model
 
 
@@ -58,7 +65,8 @@ def _layouts():
     model = by_rank()
     fully_shard(model, ignored_params={model.scalar, model.frozen, model[1].weight})
     shardinit.materialize(model, seed=0)
-    found["ignored"] = bytes_of(model[0].weight), bytes_of(model[1].weight)
+    found["ignored"] = [bytes_of(t) for t in (model[0].weight, model[1].weight, model[1].copy)]
+    found["buffer"] = _filled(shardinit.shard(shardinit.defer(_with_a_buffer, rank)))
     model = shardinit.shard(shardinit.defer(_with_a_part, rank), mesh=mesh["dp"])
     found["parts"] = _filled(model, process_group=world)
 
@@ -84,11 +92,15 @@ def test_a_sharded_model_is_that_of_the_first_ranks_seed(ranks, layout):
     assert all(found[layout] == _alone(0) for found in ranks)
 
 
+def test_a_units_buffer_has_torchs_values_for_the_first_ranks_seed(ranks):
+    assert all(found["buffer"]["table"] == bytes_of(_with_a_buffer(0).table) for found in ranks)
+
+
 def test_plain_parameters_follow_each_ranks_seed(ranks):
     assert len({found["plain"]["0.weight"] for found in ranks}) == len(RANKS)
     for rank, found in enumerate(ranks):
         assert found["plain"] == _alone(rank)
-        assert found["ignored"] == (_alone(0)["0.weight"], _alone(rank)["1.weight"])
+        assert found["ignored"] == [_alone(0)["0.weight"], *[_alone(rank)["1.weight"]] * 2]
 
 
 def test_a_part_that_is_sharded_over_some_ranks_follows_the_first_of_those(ranks):

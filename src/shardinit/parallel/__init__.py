@@ -4,6 +4,8 @@ from shardinit.parallel.blocks import is_norm
 from shardinit.parallel.clip import clip_grad_norm_
 from shardinit.parallel.config import ConfigLike, ShardConfig, as_config
 from shardinit.parallel.first_replica import (
+    fsdp_units,
+    replica_mesh,
     sharded_replicas,
     take_first_replica_,
     unsharded_replicas,

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torch.nn.parameter import is_lazy
@@ -70,9 +71,22 @@ def sharded_replicas(model: nn.Module, ranks: Ranks) -> list[Replica]:
     A plain parameter may be this rank's own part, as in Megatron, and so may the buffers beside it.
     """
     found = _live_slots(model) if ranks.groups else []
-    units = {n: m for n, m in named_modules(model) if isinstance(m, FSDPModule)} if found else {}
+    units = fsdp_units(model) if found else {}
     replicas = [Replica(slot.name, slot.tensor, _replica_groups(slot, units)) for slot in found]
     return [replica for replica in replicas if any(group.size() > 1 for group in replica.groups)]
+
+
+def fsdp_units(model: nn.Module) -> dict[str, nn.Module]:
+    return {name: m for name, m in named_modules(model) if isinstance(m, FSDPModule)}
+
+
+def replica_mesh(slot: Slot, units: Mapping[str, nn.Module]) -> DeviceMesh | None:
+    """The mesh of the unit around a plain tensor, unless its module has a plain parameter."""
+    parameters = (s.tensor for s in own_slots(slot.module) if s.kind == "parameter")
+    if not all(isinstance(parameter, DTensor) for parameter in parameters):
+        return None
+    around = (units[n] for n in (slot.module_name, *parents(slot.module_name)) if n in units)
+    return next((mesh for mesh in map(fsdp_mesh, around) if mesh is not None), None)
 
 
 def take_first_replica_(replicas: Sequence[Replica], ranks: Ranks) -> None:
@@ -101,11 +115,7 @@ def _replica_groups(slot: Slot, units: Mapping[str, nn.Module]) -> Sequence[Proc
         if mesh.get_coordinate() is None:
             return ()
         return [mesh.get_group(axis) for axis, placement in placements if placement.is_replicate()]
-    parameters = (s.tensor for s in own_slots(slot.module) if s.kind == "parameter")
-    if not all(isinstance(parameter, DTensor) for parameter in parameters):
-        return ()
-    around = (units[n] for n in (slot.module_name, *parents(slot.module_name)) if n in units)
-    unit_mesh = next((mesh for mesh in map(fsdp_mesh, around) if mesh is not None), None)
+    unit_mesh = replica_mesh(slot, units)
     return () if unit_mesh is None else unit_mesh.get_all_groups()
 
 

@@ -91,7 +91,7 @@ def load(
     with ranks.fail_together():
         planned = defer(_load_recipes, model, checkpoint, key_map, allow_missing)
     with torch.inference_mode(False), no_modes():
-        agree(planned, planned.digests(), ranks, process_group)
+        agree(model, planned, planned.digests(), ranks, process_group)
         with overwriting(target for target, _ in planned.sources), ranks.fail_together():
             plain = planned.plain()
             fill_all(plain, {target: in_place(target) for target, _ in plain.sources}, False)

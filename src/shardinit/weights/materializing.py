@@ -16,7 +16,7 @@ from shardinit.collector import paused_collector
 from shardinit.deferred import weight_links
 from shardinit.errors import RecordingError
 from shardinit.layout import Ranks, ranks_of
-from shardinit.parallel import sharded_replicas, take_first_replica_
+from shardinit.parallel import fsdp_units, sharded_replicas, take_first_replica_
 from shardinit.recipe import MAX_SCRATCH_BYTES, depends_on_device, saved_in
 from shardinit.recording import is_recording
 from shardinit.weights.agreement import check_agreement
@@ -123,7 +123,7 @@ def materialize(
             )
             links = weight_links(model, {t: source.recipe for t, source in planned.sources})
             digests = planned.digests() if ranks.groups else {}
-        planned = agree(planned, digests, ranks, process_group)
+        planned = agree(model, planned, digests, ranks, process_group)
         with overwriting(target for target, _ in planned.sources), ranks.fail_together():
             plain = planned.plain()
             allocations = allocate_all(model, parameters, plain.sources, chosen)
@@ -152,7 +152,11 @@ def materialize(
 
 
 def agree(
-    planned: Plan, digests: Mapping[str, bytes], ranks: Ranks, process_group: ProcessGroup | None
+    model: nn.Module,
+    planned: Plan,
+    digests: Mapping[str, bytes],
+    ranks: Ranks,
+    process_group: ProcessGroup | None,
 ) -> Plan:
     """Raise on every rank unless all have planned one model, from one checkpoint.
 
@@ -162,7 +166,9 @@ def agree(
         return planned
     sources = planned.sources
     order = [target.name for target, _ in sources if target.slots[0].kind == "parameter"]
-    seeded = {t.name: (s.recipe, Spread.of(t.tensor)) for t, s in sources if s.recipe.seeded()}
+    recipes = {target: source.recipe for target, source in sources if source.recipe.seeded()}
+    units = fsdp_units(model) if recipes else {}
+    seeded = {t.name: (recipe, Spread.of(t.slots[0], units)) for t, recipe in recipes.items()}
     reseeded = check_agreement(
         digests, planned.seed, ranks, same_tensors=process_group is None, order=order, seeded=seeded
     )

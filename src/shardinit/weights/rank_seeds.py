@@ -9,13 +9,15 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch.distributed as dist
-from torch import Tensor
+from torch import nn
 from torch.distributed import ProcessGroup
 from torch.distributed.tensor import DTensor
 
 from shardinit.dtypes import raw_bytes
 from shardinit.errors import RecordingError
-from shardinit.layout import Ranks, identify
+from shardinit.layout import Ranks, identify, is_distributed
+from shardinit.model import Slot
+from shardinit.parallel import replica_mesh
 from shardinit.recipe import DrawName, Recipe, Reseeder, Seeded, View
 
 MAX_GATHERED_BYTES = 2**28  # of torch's values for seeded buffers, times the number of ranks
@@ -33,11 +35,15 @@ class Spread(NamedTuple):
         return Spread(dist.get_process_group_ranks(group)[0], frozenset([group]))
 
     @staticmethod
-    def of(tensor: Tensor) -> "Spread":
-        if isinstance(tensor, DTensor) and (mesh := tensor.device_mesh).get_coordinate():
+    def of(slot: Slot, units: Mapping[str, nn.Module]) -> "Spread":
+        """`units` are the model's `fsdp_units`."""
+        tensor = slot.tensor
+        mesh = tensor.device_mesh if isinstance(tensor, DTensor) else replica_mesh(slot, units)
+        if mesh is not None and mesh.get_coordinate():
             return Spread(mesh.mesh.flatten().tolist()[0], frozenset(mesh.get_all_groups()))
-        # Nothing averages the gradient of a plain parameter, so it is this rank's own part.
-        return Spread(Ranks.global_rank(), may_be_replica=not tensor.requires_grad)
+        # Nothing averages the gradient of a plain parameter, so its module is this rank's own part.
+        trained = (p for p in slot.module.parameters(recurse=False) if p.requires_grad)
+        return Spread(Ranks.global_rank(), may_be_replica=all(map(is_distributed, trained)))
 
 
 class _Entry(NamedTuple):
