@@ -12,7 +12,8 @@ from torch.distributed.fsdp import fully_shard
 import shardinit
 from shardinit import CheckpointError, RecordingError
 from tests.support.bits import model_bytes, same_bits
-from tests.support.ranks import run_ranks
+from tests.support.memory import MiB, peak_growth
+from tests.support.ranks import run_alone, run_ranks
 
 
 class Net(nn.Module):
@@ -231,3 +232,18 @@ def train_load_and_train(path):
 
 def test_fsdp2_and_the_optimiser_go_on_with_the_loaded_shards(path):
     run_ranks(2, train_load_and_train, path)
+
+
+def growth_of_a_load(path):
+    model = nn.Linear(2048, 8192, bias=False)  # 64 MiB, from 32 MiB of bfloat16
+    shardinit.load(nn.Linear(2, 2), write(path.with_name("small.safetensors"), nn.Linear(2, 2)))
+    with peak_growth() as growth:
+        shardinit.load(model, path)
+    assert model.weight.eq(2).all()
+    return growth.bytes
+
+
+def test_a_load_in_place_makes_no_copy_of_the_tensor(tmp_path):
+    path = tmp_path / "large.safetensors"
+    save_file({"weight": torch.full((8192, 2048), 2, dtype=torch.bfloat16)}, path)
+    assert run_alone(growth_of_a_load, path) < 48 * MiB

@@ -116,7 +116,7 @@ def _unread(
     """Of `names`, those that nothing reads or ignores: each key, and its name in the model."""
     kept = leaves([value for *_, value in attributes], Tensor)
     used = used | {saved.key for tensor in kept for saved in saved_in(view_of(tensor))}
-    unread = {}
+    unread: dict[str, str] = {}
     for name in names:
         tensor, place = converted.tensors.get(name), converted.unmatched.get(name, name)
         if place is not None and isinstance(tensor, Tensor) and not _is_extra(name):
