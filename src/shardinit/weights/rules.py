@@ -10,6 +10,7 @@ from shardinit.errors import ConfigError
 from shardinit.init import create_init_fn
 from shardinit.model import ModelTensor, join, match_tensors
 from shardinit.recipe import Recipe
+from shardinit.weights.index_put import announce_write
 from shardinit.weights.live import check_writable
 
 Rules = Mapping[str, str | Callable[[Tensor], object]]
@@ -32,6 +33,7 @@ def apply_rules(
             if target not in recipes and not matched.isdisjoint(target.names):
                 if not target.tensor.is_meta:
                     check_writable(target)
+                    announce_write(target.tensor)
                 shape, dtype = target.tensor.shape, target.tensor.dtype
                 try:
                     recipes[target] = record_initialiser(

@@ -7,9 +7,9 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torchrec import DataType
+from torchrec import DataType, EmbeddingConfig
 from torchrec.distributed.embeddingbag import EmbeddingBagSharder
-from torchrec.distributed.sharding_plan import row_wise
+from torchrec.distributed.sharding_plan import data_parallel, row_wise, table_wise
 
 import shardinit
 from shardinit import ConfigError, RecordingError, UninitializedError, create_init_fn, init
@@ -148,3 +148,47 @@ def test_tables_that_cannot_be_reached_are_not_left_unfilled():
 def test_it_needs_a_process_group():
     with pytest.raises(RuntimeError, match="init_process_group"):
         distribute(bags("a"), seed=SEED)
+
+
+def _dense_sequences():
+    def assert_right(module, **options):
+        found = models.look_up(distribute(module, seed=SEED, **options), "ab")
+        tables = {f: c.name for c in module.embedding_configs() for f in c.feature_names}
+        assert all(torch.equal(found[name], models.drawn(tables[name])) for name in "ab")
+
+    def shared_table():
+        config = models.config("a", EmbeddingConfig)
+        config.feature_names.append("b")
+        return models.collection([config])
+
+    for build in (lambda: models.sequences("a", "b"), shared_table):
+        assert_right(build())
+        names = [config.name for config in build().embedding_configs()]
+        for placement in (data_parallel(), table_wise(1)):
+            plan = plan_for(build(), dict.fromkeys(names, placement), kernel="dense")
+            with pytest.raises(ConfigError, match=r"wrong rows.*compute_kernel='fused'"):
+                distribute(build(), seed=SEED, plan=plan)
+        assert_right(build(), plan=plan_for(build(), dict.fromkeys(names, table_wise(1))))
+    module = models.sequences("a", "b")
+    apart = {"a": table_wise(0), "b": table_wise(1)}
+    assert_right(module, plan=plan_for(module, apart, kernel="dense"))
+
+
+def test_the_cpus_dense_kernel_never_gets_several_sequence_features(on_ranks):
+    on_ranks(_dense_sequences)
+
+
+def _bare_shards():
+    module = bags("a")
+    model = distribute(module, seed=SEED, plan=plan_for(module, {"a": row_wise()}))
+    rows, values = torch.tensor([0]), torch.ones(1, models.COLUMNS)
+    with pytest.raises(ValueError, match=r"shard of table 'a'.*state_dict"):
+        shardinit.index_put_(next(model.parameters()), rows, values)
+    with pytest.raises(ValueError, match=r"shard of table 'a'.*init_fn"):
+        shardinit.materialize(model.module, rules={"embedding_bags": "ones_"})
+    shardinit.index_put_(model.state_dict()["embedding_bags.a.weight"], rows, values)
+    assert torch.equal(models.look_up(model, "a")["a"], models.drawn("a").index_fill(0, rows, 1))
+
+
+def test_a_bare_shard_is_not_taken_for_a_whole_table(on_ranks):
+    on_ranks(_bare_shards)

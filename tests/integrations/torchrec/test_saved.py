@@ -212,11 +212,14 @@ def _from_another_plan(folder):
     model = distribute(_recommender(), seed=SEED, checkpoint=folder)
     assert fingerprint(model) == fingerprint(trained)
 
-    with pytest.warns(UserWarning, match="nothing is loaded.*distribute"):
-        shardinit.materialize(model, checkpoint=folder)
+    late = distribute(_recommender(), seed=SEED)
+    with pytest.raises(CheckpointError, match="Pass checkpoint= to distribute"):
+        shardinit.materialize(late, checkpoint=folder)
+    shardinit.load(late.module.head, folder, key_map={"head": "", "sparse": None})
+    assert torch.equal(late.module.head.weight, trained.module.head.weight)
 
 
-def test_a_sharded_models_own_checkpoint_loads_and_a_late_one_warns(on_ranks, tmp_path):
+def test_a_sharded_models_own_checkpoint_loads_and_a_late_one_is_refused(on_ranks, tmp_path):
     on_ranks(_from_another_plan, tmp_path)
 
 

@@ -103,3 +103,27 @@ def test_a_saved_id_map_is_not_split(on_ranks, tmp_path):
         no_dist=True,
     )
     on_ranks(_split, tmp_path)
+
+
+def _live_id_map(folder):
+    def loaded():
+        module = _zch(EmbeddingBagConfig, torch.device("cpu"), INIT_FN)
+        module._embedding_module.to("meta")
+        module._embedding_module._device = META
+        return shardinit.load(module, folder)
+
+    if (trained := _on(1, _build())) is not None:
+        for _ in range(4):
+            _look_up(trained)
+        state = trained.state_dict().items()
+        whole = {k: v.local_tensor() if hasattr(v, "local_shards") else v for k, v in state}
+        dcp.save(whole, checkpoint_id=folder, no_dist=True)
+    dist.barrier()
+    with pytest.raises(CheckpointError, match="cannot be made by merging"):
+        _on(4, loaded())
+    if (model := _on(1, loaded())) is not None:
+        assert torch.equal(_look_up(model.eval()), _look_up(trained.eval()))
+
+
+def test_ids_that_were_loaded_into_a_map_with_values_are_not_lost(on_ranks, tmp_path):
+    on_ranks(_live_id_map, tmp_path)

@@ -1,8 +1,13 @@
 """What the lower layers need to know of TorchRec. This file does not import it."""
 
+import sys
+from collections.abc import Collection
 from contextlib import AbstractContextManager
 
-from shardinit.adapters import Adapter
+from torch import nn
+
+from shardinit.adapters import Adapter, Conversion
+from shardinit.errors import CheckpointError
 from shardinit.integrations.torchrec.first_fill import marking_first_fills
 
 # The first row of each rank's shard of a ZCH table, as a persistent buffer.
@@ -12,6 +17,18 @@ BOUNDARIES = "_output_segments_tensor"
 class TorchRecAdapter(Adapter):
     def while_recording(self) -> AbstractContextManager[object]:
         return marking_first_fills()
+
+    def from_saved(
+        self, model: nn.Module, saved: Conversion, wanted: Collection[str]
+    ) -> Conversion:
+        """Refuse a model that TorchRec has sharded: its parameters are shards without offsets."""
+        types = sys.modules.get("torchrec.distributed.types")
+        if types and any(isinstance(module, types.ShardedModule) for module in model.modules()):
+            raise CheckpointError(
+                "TorchRec has already sharded this model's tables, so they cannot be loaded here. "
+                "Pass checkpoint= to distribute. To load only dense layers, call load on those."
+            )
+        return saved
 
     def describes_layout(self, name: str) -> bool:
         parts = name.split(".")

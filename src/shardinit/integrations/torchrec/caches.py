@@ -56,7 +56,9 @@ def watch_cached_tables(model: nn.Module) -> None:
     for table in sharded_tables(model):
         if table.kernel == "fused_uvm_caching":
             collection = weakref.ref(table.collection)
-            before_row_writes(table.weight, functools.partial(_empty_if_alive, collection))
+            for tensor in (table.weight, table.parameter):
+                if tensor is not None:
+                    before_row_writes(tensor, functools.partial(_empty_if_alive, collection))
 
 
 def _empty_if_alive(collection: weakref.ref[nn.Module]) -> None:

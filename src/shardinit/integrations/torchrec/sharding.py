@@ -1,6 +1,7 @@
 """`distribute`: materialise the dense parts, let TorchRec shard the tables, and fill the shards."""
 
 import contextlib
+import functools
 import inspect
 import os
 from collections.abc import Iterable, Iterator
@@ -16,6 +17,10 @@ from shardinit.checkpoint import KeyMap, check_same_files
 from shardinit.deferred import forget
 from shardinit.errors import ConfigError, UninitializedError
 from shardinit.integrations.torchrec.caches import watch_cached_tables
+from shardinit.integrations.torchrec.cpu_sequences import (
+    check_dense_sequences,
+    plan_without_dense_sequences,
+)
 from shardinit.integrations.torchrec.dense import dense_part
 from shardinit.integrations.torchrec.id_maps import check_boundaries, fill_id_maps
 from shardinit.integrations.torchrec.saved import Sources, plan_sources
@@ -32,7 +37,15 @@ from shardinit.model import join
 from shardinit.parallel import take_first_replica_, unsharded_replicas
 from shardinit.recipe import MAX_SCRATCH_BYTES, check_scratch, replay_, saved_in
 from shardinit.stream import Key
-from shardinit.weights import Init, Rules, Spread, check_agreement, check_device, materialize
+from shardinit.weights import (
+    Init,
+    Rules,
+    Spread,
+    before_row_writes,
+    check_agreement,
+    check_device,
+    materialize,
+)
 
 # The others are key-value stores, which make up a row when it is first read.
 _KERNELS_IN_MEMORY = ("dense", "fused", "fused_triton", "fused_uvm", "fused_uvm_caching")
@@ -78,7 +91,7 @@ def distribute(
     Raises:
         ConfigError: If `module` is already sharded; a table has values, is quantised, is tied or
             uses `legacy_trunc_normal_`; or the plan has an unknown path or table, or a kernel
-            whose rows cannot be filled in advance.
+            whose rows cannot be filled in advance, or that would look up wrong rows.
         CheckpointError: If the checkpoint cannot be read, or does not fit the model or the plan.
         RecordingError: If the ranks disagree on the seed or a table, a write to a table was not
             recorded, or an `init_fn` cannot be replayed or needs over `max_scratch_bytes`.
@@ -112,7 +125,12 @@ def distribute(
             _check_paths(dmp_arguments["plan"], module)
             _check_plan(dmp_arguments["plan"], tables)
             check_boundaries(dmp_arguments["plan"], sources.id_maps)
+            if device.type == "cpu":
+                check_dense_sequences(dmp_arguments["plan"], tables)
     _agree(sources, seed, ranks)
+    if device.type == "cpu" and dmp_arguments.get("plan") is None:
+        sharders = dmp_arguments.get("sharders")
+        dmp_arguments["plan"] = plan_without_dense_sequences(module, tables, sharders, group)
 
     with dense_part(module, tables) as dense:
         sources.written.update_readers(dense)
@@ -143,6 +161,7 @@ def distribute(
         _check_nothing_left(model.module)
         fill_id_maps(model.module, sources.id_maps, max_scratch_bytes)
     watch_cached_tables(model.module)
+    _guard_bare_shards(model.module)
     if dmp_arguments.get("init_data_parallel", True):
         model.init_data_parallel()
     return model
@@ -246,3 +265,18 @@ def _check_nothing_left(sharded_module: nn.Module) -> None:
             f"The plan leaves {', '.join(left)} on the meta device. Pass a sharder for their "
             "module, or build it on a real device."
         )
+
+
+def _guard_bare_shards(sharded_module: nn.Module) -> None:
+    """The parameters of a split table have no offsets, and would be taken for whole tables."""
+    for table in sharded_tables(sharded_module):
+        if table.parameter is not None and table.parameter.shape != table.weight.shape:
+            before_row_writes(table.parameter, functools.partial(_refuse_bare_shard, table.name))
+
+
+def _refuse_bare_shard(name: str) -> None:
+    raise ValueError(
+        f"This parameter is one rank's shard of table {name!r}, and does not know its rows. To "
+        "write rows, pass the table's entry in model.state_dict(). To fill the table, give its "
+        "config an init_fn."
+    )

@@ -49,15 +49,17 @@ class ShardedTable(NamedTuple):
     collection: nn.Module
     kernel: str
     weight: Tensor  # its entry in the state dict, which aliases the live weights
+    parameter: Tensor | None  # this rank's part of it, if any
 
 
 def sharded_tables(module: nn.Module) -> Iterator[ShardedTable]:
     collection: Any
     for path, collection, prefix in sharded_collections(module):
-        state = collection.state_dict()
+        state, parameters = collection.state_dict(), dict(collection.named_parameters())
         for name, sharding in collection.module_sharding_plan.items():
-            if (weight := state.get(f"{prefix}.{name}.weight")) is not None:
-                yield ShardedTable(path, name, collection, sharding.compute_kernel, weight)
+            if (key := f"{prefix}.{name}.weight") in state:
+                kernel = sharding.compute_kernel
+                yield ShardedTable(path, name, collection, kernel, state[key], parameters.get(key))
 
 
 def sharded_collections(module: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
