@@ -1,6 +1,7 @@
 """What set-up code and `load` write into a table is there after sharding."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -210,3 +211,13 @@ def test_dense_parts_with_values_are_loaded_or_take_the_first_ranks(on_ranks, tm
     tensors = {f"sparse.{TABLE}": VECTORS, "head.weight": VECTORS[:1].clone()}
     save_file(tensors, path := tmp_path / "model.safetensors")
     on_ranks(_live_dense_parts, path)
+
+
+@pytest.mark.parametrize("data_type", [DataType.FP32, DataType.BF16])
+def test_materialize_still_draws_a_table_by_its_path(data_type):
+    module = shardinit.defer(bags, "a", device=None, data_type=data_type)
+    module = pickle.loads(pickle.dumps(module))
+    shardinit.materialize(module, seed=SEED)
+    eager = weight_of(bags("a", device=torch.device("cpu"), data_type=data_type)).detach()
+    shardinit.init.trunc_normal_(eager, std=0.0125, key=shardinit.Key(SEED, TABLE))
+    assert fingerprint(weight_of(module)) == fingerprint(eager)

@@ -16,9 +16,9 @@ from torchrec.distributed.sharding_plan import get_default_sharders
 from torchrec.modules.embedding_modules import EmbeddingCollectionInterface
 
 from shardinit.errors import ConfigError
-from shardinit.integrations.torchrec.tables import Table
+from shardinit.integrations.torchrec.tables import Table, planned_sharding
 from shardinit.messages import listed
-from shardinit.model import parents
+from shardinit.model import join
 
 
 def plan_without_dense_sequences(
@@ -43,10 +43,7 @@ def check_dense_sequences(plan: Any, tables: list[Table]) -> None:
     """Raise if `plan` gives one dense kernel several features."""
     kernels: dict[object, list[tuple[str, str]]] = defaultdict(list)
     for table in tables:
-        paths = (path for own in table.paths for path in (own, *parents(own)))
-        sharding = next((plan.plan[path] for path in paths if path in plan.plan), {}).get(
-            table.name
-        )
+        sharding = planned_sharding(plan, join(table.paths[0], table.name))
         config = _sequences(table).get(table.name)
         if config is not None and sharding is not None and sharding.compute_kernel == "dense":
             for rank in set(sharding.ranks or [0]):

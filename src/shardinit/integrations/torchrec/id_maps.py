@@ -11,9 +11,10 @@ from torchrec.modules.mc_modules import ManagedCollisionModule
 
 from shardinit.errors import CheckpointError
 from shardinit.integrations.torchrec.adapter import BOUNDARIES
+from shardinit.integrations.torchrec.tables import planned_sharding
 from shardinit.integrations.torchrec.torchrec_internals import all_modules
 from shardinit.layout import layout_of
-from shardinit.model import Slot, parents, registered_slots, state_dict_tensors
+from shardinit.model import Slot, registered_slots, state_dict_tensors
 from shardinit.recipe import Recipe, evaluate, replay_
 
 
@@ -68,8 +69,8 @@ def check_boundaries(plan: Any, id_maps: Sequence[SavedIdMap]) -> None:
     """An id is looked up only on the rank that it hashes to. Shards may merge, but not split."""
     for saved in id_maps:
         name = saved.path.rpartition(".")[2]
-        shardings: Any = next((plan.plan[p] for p in parents(saved.path) if p in plan.plan), {})
-        spec = shardings[name].sharding_spec if name in shardings else None
+        sharding = planned_sharding(plan, saved.path)
+        spec = None if sharding is None else sharding.sharding_spec
         starts = [shard.shard_offsets[0] for shard in spec.shards] if spec else []
         if not set(starts) <= {0, *saved.boundaries}:
             raise CheckpointError(

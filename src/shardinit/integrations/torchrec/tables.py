@@ -15,7 +15,7 @@ from torchrec.modules.embedding_modules import (
 from shardinit.deferred import record_initialiser
 from shardinit.errors import ConfigError
 from shardinit.init import LAYOUT_DEPENDENT, USE_TRUNC_NORMAL, is_legacy
-from shardinit.model import join, named_modules
+from shardinit.model import join, named_modules, parents
 from shardinit.recipe import Recipe, check_scratch
 
 COLLECTIONS = (EmbeddingBagCollectionInterface, EmbeddingCollectionInterface)
@@ -50,6 +50,12 @@ def record_tables(model: nn.Module, max_scratch_bytes: int) -> list[Table]:
         where, init_fn = tuple(paths[collection]), config.init_fn or _default(config)
         tables.append(Table(config.name, name, where, collection, holder, init_fn, recipe))
     return tables
+
+
+def planned_sharding(plan: Any, path: str) -> Any:
+    """How `plan` shards the table whose name ends the dotted `path`, or None if it does not."""
+    shardings: Any = next((plan.plan[p] for p in parents(path) if p in plan.plan), {})
+    return shardings.get(path.rpartition(".")[2])
 
 
 def _tables_in(collection: Any) -> Iterator[tuple[Any, Any]]:
