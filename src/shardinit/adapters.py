@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 if TYPE_CHECKING:
-    from shardinit.checkpoint import Saved
+    from shardinit.sources import LazyTensor
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Conversion:
 class Folder:
     """What to write, so that a model's library can open it."""
 
-    tensors: Sequence[Saved]
+    tensors: Sequence[LazyTensor]
     texts: Mapping[str, str] = field(default_factory=dict)  # by file name
     stem: str = "model"  # of the weights' file names
     subfolder: str = ""
@@ -86,11 +86,13 @@ class Adapter:
         """
         return saved
 
-    def to_saved(self, model: nn.Module, tied: Sequence[Sequence[Saved]]) -> Folder | None:
+    def to_saved(self, model: nn.Module, tied: Sequence[Sequence[LazyTensor]]) -> Folder | None:
         """What `export` writes for a model of this library, given each tensor under all names."""
         return None
 
-    def to_pretrained(self, model: nn.Module, tied: Sequence[Sequence[Saved]]) -> Sequence[Folder]:
+    def to_pretrained(
+        self, model: nn.Module, tied: Sequence[Sequence[LazyTensor]]
+    ) -> Sequence[Folder]:
         """What the library's own `save_pretrained` would write, or nothing for another's model."""
         return ()
 

@@ -70,7 +70,7 @@ def test_no_error_shows_a_signature():
     refusal(shardinit.save, nn.Linear(2, 2), url, kind=ValueError)
     fsspec.filesystem("memory").pipe_file(url, save(STATE))
     assert "wrong shapes" in refusal(shardinit.load, shardinit.defer(nn.Linear, 2, 2), url)
-    assert SECRET not in repr(vars(open_saved(url).tensors["bias"].reader.file)["_url"])
+    assert SECRET not in repr(vars(open_saved(url).tensors["bias"].location.file)["_url"])
     fsspec.filesystem("memory").rm_file(url)
 
 

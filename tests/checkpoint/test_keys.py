@@ -2,11 +2,11 @@ import pytest
 
 from shardinit import CheckpointError
 from shardinit.checkpoint.keys import renamed, suggest_key_map
-from shardinit.checkpoint.saved import Saved
+from shardinit.sources import LazyTensor
 
 
 def names_for(keys, key_map=None, names=()):
-    tensors = {key: Saved(key, (), None, None) for key in keys.split()}
+    tensors = {key: LazyTensor(key, (), None, None, None) for key in keys.split()}
     return " ".join(renamed(tensors, key_map, names))
 
 

@@ -13,7 +13,8 @@ from torch import nn
 
 import shardinit
 from shardinit import CheckpointError
-from shardinit.checkpoint import Saved, open_pickle, open_saved
+from shardinit.checkpoint import open_pickle, open_saved
+from shardinit.sources import LazyTensor
 from tests.support.bits import same_bits
 
 both_formats = pytest.mark.parametrize("is_zip", [True, False], ids=["zip", "before torch 1.6"])
@@ -58,7 +59,7 @@ def test_any_nesting_comes_back_with_saved_tensors(tmp_path, is_zip):
     assert opened["model"]._metadata == model._metadata
     ((inner, text),) = opened["more"]
     assert (text, opened[3], inner["sliced"].key) == ("text", None, "more.0.0.sliced")
-    assert all(isinstance(saved, Saved) for saved in inner.values())
+    assert all(isinstance(saved, LazyTensor) for saved in inner.values())
     assert inner["base"] is inner["tied"] is not inner["permuted"]
     kinds = open_pickle(tmp_path / "a.ckpt", lambda saved, like: (type(like), like.requires_grad))
     assert kinds["more"][0][0]["parameter"] == (nn.Parameter, True)

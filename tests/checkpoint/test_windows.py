@@ -14,7 +14,7 @@ from torch import nn
 
 import shardinit
 from shardinit import CheckpointError
-from shardinit.checkpoint import Reads, Saved, open_saved, queueing_into, reads
+from shardinit.checkpoint import open_saved, reads
 from shardinit.checkpoint.files import LocalFile
 from shardinit.checkpoint.stored import Stored, span
 from tests.support.bits import same_bits
@@ -48,7 +48,9 @@ def test_a_window_is_the_slice_whatever_the_strides_and_limits(values_file, data
     file.max_read = data.draw(st.sampled_from([64, 512, 2**20]))
 
     out = torch.empty_permuted(sizes, order, dtype=dtype).fill_(-1)
-    Saved("x", shape, VALUES.dtype, Stored(file, 3, strides, VALUES.dtype)).read_(out, offsets)
+    reads.in_files("x", shape, VALUES.dtype, Stored(file, 3, strides, VALUES.dtype), b"").read_(
+        out, offsets
+    )
     index = tuple(slice(at, at + size) for at, size in zip(offsets, sizes, strict=True))
     assert torch.equal(out, VALUES.as_strided(shape, strides)[index].to(dtype))
 
@@ -169,19 +171,6 @@ def test_short_reads_are_continued(tmp_path, monkeypatch):
     preadv = os.preadv
     monkeypatch.setattr(os, "preadv", lambda fd, into, at: preadv(fd, [into[0][:7]], at))
     assert torch.equal(open_saved(tmp_path).tensors["x"].read(), VALUES[:100])
-
-
-def test_a_reader_that_looks_at_its_values_is_never_queued(tmp_path):
-    save_file({"x": VALUES[:4]}, tmp_path / "model.safetensors")
-    saved, out = open_saved(tmp_path).tensors["x"], torch.zeros(4)
-
-    def doubled(_, out, offsets):
-        saved.read_(out, offsets)
-        out.mul_(2)
-
-    with Reads(), queueing_into([out.data_ptr()]):
-        Saved("y", (4,), saved.dtype, doubled).read_(out, (0,))
-    assert out.tolist() == [0, 2, 4, 6]
 
 
 def test_the_bar_counts_each_byte_once_and_shows_a_rate(tmp_path, capsys):

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from shardinit import CheckpointError
 from shardinit.checkpoint import open_saved, write_folder, writer
 from shardinit.checkpoint.safetensors_reader import DTYPES
-from shardinit.checkpoint.saved import in_memory
+from shardinit.sources import in_memory
 from tests.support.bits import same_bits
 from tests.support.ranks import run_alone
 

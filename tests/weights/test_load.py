@@ -14,19 +14,19 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 
 import shardinit
 from shardinit import CheckpointError
-from shardinit.checkpoint import Saved, in_memory
 from shardinit.recording import converted
+from shardinit.sources import computed
 from tests.support.bits import model_bytes, same_bits
 from tests.support.models import Net
 from tests.support.ranks import run_ranks
 
 
 def counted(key, values, reads):
-    def read_(saved, out, offsets):
-        reads[key] = reads.get(key, 0) + out.numel()
-        in_memory(key, values).read_(out, offsets)
+    def serve(read, reader):
+        reads[key] = reads.get(key, 0) + read.out.numel()
+        read.out.copy_(values[read.window.slices])
 
-    return Saved(key, tuple(values.shape), values.dtype, read_)
+    return computed(key, tuple(values.shape), values.dtype, serve)
 
 
 def window_of(function, tensors, index):

@@ -8,15 +8,12 @@ from shardinit.checkpoint.agreement import check_same_files
 from shardinit.checkpoint.hub import hub_failure, is_hub_name
 from shardinit.checkpoint.keys import KeyMap, clash, renamed, suggest_key_map
 from shardinit.checkpoint.locate import open_pickle, open_safetensors, open_saved
-from shardinit.checkpoint.reads import Reads, queueing_into
-from shardinit.checkpoint.saved import Checkpoint, ExtraState, Saved, expect, in_memory
+from shardinit.checkpoint.saved import Checkpoint, ExtraState
 from shardinit.checkpoint.staging import check_clashes, check_destination, staging_in
-from shardinit.checkpoint.stored import InFiles
 from shardinit.checkpoint.urls import is_url
 from shardinit.checkpoint.writer import (
     MAX_FILE_BYTES,
     Contents,
-    Read,
     contents_of,
     finish_folder,
     write_folder,

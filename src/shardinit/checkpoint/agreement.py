@@ -8,12 +8,11 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 
-from shardinit.checkpoint.reads import Reads, queueing_into
-from shardinit.checkpoint.saved import Saved
 from shardinit.dtypes import raw_bytes
 from shardinit.errors import CheckpointError
 from shardinit.layout import Chunk, Ranks, chunks, identify
 from shardinit.messages import listed
+from shardinit.sources import LazyTensor, Read, Reader
 
 _BLOCK_BYTES = 2**18
 _BATCH = 64  # blocks
@@ -21,7 +20,7 @@ _BATCH = 64  # blocks
 _Name = tuple[str, int]  # a key, and how many tensors of other checkpoints had it before
 
 
-def check_same_files(tensors: Iterable[Saved], ranks: Ranks) -> None:
+def check_same_files(tensors: Iterable[LazyTensor], ranks: Ranks) -> None:
     """Raise on every rank if a tensor that several read differs between their files.
 
     Ranks that see the same files make one small all-reduce, and read nothing. Otherwise the ranks
@@ -61,7 +60,7 @@ def check_same_files(tensors: Iterable[Saved], ranks: Ranks) -> None:
         )
 
 
-def _by_name(tensors: Iterable[Saved]) -> dict[_Name, Saved]:
+def _by_name(tensors: Iterable[LazyTensor]) -> dict[_Name, LazyTensor]:
     counts: Counter[str] = Counter()
     named = {}
     for saved in dict.fromkeys(tensors):
@@ -80,23 +79,24 @@ def _with_several_stamps(copies: Iterable[Mapping[_Name, bytes]]) -> set[_Name]:
     }
 
 
-def _blocks(tensors: Mapping[_Name, Saved]) -> Iterator[tuple[_Name, Saved, Chunk]]:
+def _blocks(tensors: Mapping[_Name, LazyTensor]) -> Iterator[tuple[_Name, LazyTensor, Chunk]]:
     for name, saved in tensors.items():
         if saved.nbytes:
             blocks = chunks(saved.shape, _BLOCK_BYTES // saved.dtype.itemsize)
             yield from ((name, saved, block) for block in blocks)
 
 
-def _checksums(blocks: Iterator[tuple[_Name, Saved, Chunk]]) -> Counter[_Name]:
+def _checksums(blocks: Iterator[tuple[_Name, LazyTensor, Chunk]]) -> Counter[_Name]:
     """Sums over blocks, so that it does not matter how the ranks divide them."""
     sums: Counter[_Name] = Counter()
     memory = torch.empty(_BATCH, _BLOCK_BYTES, dtype=torch.uint8, device="cpu")
-    with Reads() as reads, queueing_into([memory.data_ptr()]):
+    with Reader() as reader:
         while batch := list(zip(memory, blocks, strict=False)):
+            reads = []
             for row, (_, saved, block) in batch:
                 values = row.view(saved.dtype)[: math.prod(block.shape)]
-                saved.read_(values.view(block.shape), block.offsets)
-            reads.finish()
+                reads.append(Read(saved, values.view(block.shape), block.offsets))
+            reader.read_many(reads)
             for row, (name, saved, block) in batch:
                 data = raw_bytes(row[: math.prod(block.shape) * saved.dtype.itemsize])
                 sums[name] += identify(block, saved.dtype, zlib.crc32(data))

@@ -14,14 +14,15 @@ from shardinit.checkpoint.files import File, stamp_of
 from shardinit.checkpoint.index import open_listed
 from shardinit.checkpoint.parts import Parts
 from shardinit.checkpoint.pickle_reader import Pickled, is_extra_state, is_pickle
-from shardinit.checkpoint.reads import side_by_side
+from shardinit.checkpoint.reads import in_files, side_by_side
 from shardinit.checkpoint.safetensors_reader import part_offsets, read_safetensors
-from shardinit.checkpoint.saved import Checkpoint, ExtraState, Saved, unreadable
+from shardinit.checkpoint.saved import Checkpoint, ExtraState
 from shardinit.checkpoint.stored import Index, InOneFile, Position, Stored
 from shardinit.checkpoint.urls import Location, open_file
 from shardinit.dtypes import copy_
 from shardinit.errors import CheckpointError
 from shardinit.layout import Chunk
+from shardinit.sources import LazyTensor, Read, Reader, computed, unreadable
 
 _Path = Sequence[str | int]
 
@@ -55,9 +56,9 @@ def open_dcp(paths: Sequence[Location]) -> Checkpoint:
 @dataclass(eq=False)
 class _DataFile:
     file: File
-    _safetensors: tuple[Mapping[str, Saved], Mapping[str, Index]] | None = None
+    _safetensors: tuple[Mapping[str, LazyTensor], Mapping[str, Index]] | None = None
 
-    def part(self, key: str, chunk: Chunk, item: Item) -> Saved | None:
+    def part(self, key: str, chunk: Chunk, item: Item) -> LazyTensor | None:
         """Each part is a file of `torch.save`, or else all are in one of safetensors."""
         if self._safetensors is None:
             stream = self.file.stream(item.start)
@@ -91,14 +92,14 @@ class _Part(InOneFile):
         if self._stored is None:
             saved = self.data.part(self.key, self.chunk, self.item)
             if not (
-                saved and saved.shape == self.chunk.shape and isinstance(saved.reader, InOneFile)
+                saved and saved.shape == self.chunk.shape and isinstance(saved.location, InOneFile)
             ):
                 self.data.file.check_unchanged()
                 raise CheckpointError(
                     f"{self.data.file.name} does not hold the part of {self.key!r} that the "
                     "metadata says, as a plain tensor. Copy the folder again, all from one save."
                 )
-            self._stored = saved.reader.located()
+            self._stored = saved.location.located()
         return self._stored
 
 
@@ -135,21 +136,22 @@ def _data_files(metadata_path: Location, metadata: Metadata) -> dict[str, _DataF
 
 def _tensor(
     key: str, entry: TensorEntry, files: Mapping[str, _DataFile], folder: str, stamp: bytes
-) -> Saved:
+) -> LazyTensor:
     if not isinstance(entry.dtype, torch.dtype):
         return unreadable(key, entry.shape, f"{folder}: this torch has no dtype for {key!r}.")
     sources = {c: _Part(key, c, item, files[item.file_name]) for c, item in entry.parts.items()}
     parts = Parts(key, folder, sources)
-    is_transformed = any(item.transforms for item in entry.parts.values())
-    reader = partial(_read_transformed_, parts) if is_transformed else parts
-    return Saved(key, entry.shape, entry.dtype, reader, stamp)
+    if any(item.transforms for item in entry.parts.values()):
+        serve = partial(_read_transformed_, parts)
+        return computed(key, entry.shape, entry.dtype, serve, stamp=stamp)
+    return in_files(key, entry.shape, entry.dtype, parts, stamp)
 
 
-def _read_transformed_(parts: Parts, saved: Saved, out: Tensor, offsets: Index) -> None:
+def _read_transformed_(parts: Parts, read: Read, reader: Reader) -> None:
     """A compressed part can only be read whole."""
-    for part, into, at in parts.windows(out, offsets):
+    for part, into, at in parts.windows(read.out, read.offsets):
         assert isinstance(part, _Part)
-        values = _read_object(part.data.file, part.item, saved.key)
+        values = _read_object(part.data.file, part.item, read.tensor.key)
         copy_(into, values[Chunk(at, tuple(into.shape)).slices])
 
 

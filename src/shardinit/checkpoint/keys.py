@@ -4,14 +4,15 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import TypeVar
 
-from shardinit.checkpoint.saved import ExtraState, Saved
+from shardinit.checkpoint.saved import ExtraState
 from shardinit.errors import CheckpointError
 from shardinit.messages import listed
 from shardinit.model import canonical
+from shardinit.sources import LazyTensor
 
 KeyMap = Mapping[str, str | None] | Callable[[str], str | None]
 
-_T = TypeVar("_T", bound=Saved | ExtraState)
+_T = TypeVar("_T", bound=LazyTensor | ExtraState)
 _DDP_PART = "module"
 
 

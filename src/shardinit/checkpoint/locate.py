@@ -47,7 +47,7 @@ def open_safetensors(path: str | os.PathLike[str]) -> Checkpoint:
 
 
 def open_pickle(path: str | os.PathLike[str], convert: Convert | None = None) -> Any:
-    """What `torch.load(path, weights_only=True)` gives, with a `Saved` in place of each tensor.
+    """What `torch.load(path, weights_only=True)` gives, with each tensor a `LazyTensor`.
 
     With `convert`, `convert(saved, like)` stands there, where `like` is the tensor on the meta
     device. Tensors that are the same view of one storage share one call and its result.

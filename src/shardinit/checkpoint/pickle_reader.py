@@ -22,11 +22,13 @@ from shardinit._torch import (
     unpickle_weights_only,
 )
 from shardinit.checkpoint.files import File
-from shardinit.checkpoint.saved import Checkpoint, ExtraState, Saved, unreadable
+from shardinit.checkpoint.reads import in_files
+from shardinit.checkpoint.saved import Checkpoint, ExtraState
 from shardinit.checkpoint.stored import Index, InOneFile, Position, Stored, span
 from shardinit.errors import CheckpointError
+from shardinit.sources import LazyTensor, unreadable
 
-Convert = Callable[[Saved, Tensor], Any]
+Convert = Callable[[LazyTensor, Tensor], Any]
 
 ZIP_MAGIC = b"PK\x03\x04"
 _LOCAL_HEADER = struct.Struct("<4s22xHH")  # the magic, and the lengths of a name and of padding
@@ -103,7 +105,7 @@ class Pickled:
         replacements = {}
         for key, tensor in _tensors_in(content, prefix, set()):
             saved = self.saved(key, tensor)
-            view = saved.reader, saved.shape, type(tensor), tensor.requires_grad
+            view = saved.location, saved.shape, type(tensor), tensor.requires_grad
             if view not in results:
                 results[view] = convert(saved, tensor)
             replacements[id(tensor)] = results[view]
@@ -113,7 +115,7 @@ class Pickled:
         """`content`, with its tensors' values."""
         return self.converted(lambda saved, _: saved.read(), content, prefix)
 
-    def saved(self, key: str, tensor: Tensor) -> Saved:
+    def saved(self, key: str, tensor: Tensor) -> LazyTensor:
         shape = () if tensor.is_nested else tuple(tensor.shape)
         if problem := self._problem(tensor):
             return unreadable(key, shape, f"{self._file.name}: {key!r} {problem}.")
@@ -123,8 +125,8 @@ class Pickled:
             and (offset + span(shape, tensor.stride())) * tensor.itemsize > record.nbytes
         ):
             return unreadable(key, shape, f"{self._file.name}: {key!r} is larger than its storage.")
-        reader = _InRecord(record, offset, tensor.stride(), tensor.dtype)
-        return Saved(key, shape, tensor.dtype, reader, self._file.stamp)
+        location = _InRecord(record, offset, tensor.stride(), tensor.dtype)
+        return in_files(key, shape, tensor.dtype, location, self._file.stamp)
 
     def _problem(self, tensor: Tensor) -> str | None:
         if is_wrapper(tensor):
@@ -191,7 +193,7 @@ class Pickled:
 def read_pickle(file: File) -> Checkpoint:
     """The tensors of a pickled state dict. The keys of nested dicts are joined with dots."""
     pickled = Pickled(file)
-    tensors: dict[str, Saved] = {}
+    tensors: dict[str, LazyTensor] = {}
     extra_state = {}
     for key, value in _entries(pickled.content, ""):
         if key in tensors:

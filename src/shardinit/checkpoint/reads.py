@@ -3,22 +3,22 @@
 Threads only fetch bytes. Every op on a tensor runs on the caller's thread, and so on its stream.
 """
 
-import contextlib
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextvars import ContextVar
+from dataclasses import dataclass
 from operator import methodcaller
-from typing import TypeVar
+from typing import Self, TypeVar
 
 import torch
 
 from shardinit.checkpoint.buffers import Buffer, Ring, memory_at
 from shardinit.checkpoint.files import File
-from shardinit.checkpoint.stored import Request, WindowRead
+from shardinit.checkpoint.stored import Index, InFiles, Request, WindowRead
 from shardinit.layout import Ranks
+from shardinit.sources import LazyTensor, Progress, Read, Reader, Source, TensorWindow
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -27,9 +27,6 @@ STREAMS = 32  # requests in flight
 _SPARE_BUFFERS = 8  # on their way to a GPU
 _MAX_QUEUED = 4096
 _LEAST_WAIT = 30e-6  # seconds. A fast SSD takes longer to answer.
-
-_current: ContextVar["Reads | None"] = ContextVar("reads", default=None)
-_may_wait: ContextVar[Collection[int]] = ContextVar("may_wait", default=())
 
 
 class _Wait:
@@ -61,24 +58,48 @@ def side_by_side(work: Callable[[T], R], items: Sequence[T]) -> list[R]:
     return [results[number] for number in range(len(items))]
 
 
-def requests_for(windows: Sequence[WindowRead]) -> Iterator[Request]:
-    unknown = {window.source: None for window in windows if not window.source.is_located}
-    side_by_side(methodcaller("located"), list(unknown))
+def in_files(
+    key: str, shape: Index, dtype: torch.dtype, location: InFiles, stamp: bytes
+) -> LazyTensor:
+    """Return the lazy tensor whose elements lie at `location`."""
+    return LazyTensor(key, shape, dtype, _Files(), location, stamp)
+
+
+@dataclass(frozen=True)
+class _Files(Source):
+    """The source of every tensor in files, so that one batch keeps all the streams busy."""
+
+    def read_many(self, reads: Sequence[Read], reader: Reader, progress: Progress) -> None:
+        reader.resource(_ReadPool).run(_requests_for(reads), progress)
+
+    def prefetch(self, windows: Sequence[TensorWindow], reader: Reader) -> None:
+        """Have the system fetch the bytes into its page cache, all at once."""
+        reads = [
+            Read(tensor, torch.empty(window.shape, device="meta"), window.offsets)
+            for tensor, window in windows
+        ]
+        for request in _requests_for(reads):
+            for start in request.starts:
+                request.file.expect(start, request.length)
+
+
+def _requests_for(reads: Sequence[Read]) -> Iterator[Request]:
+    """Yield the requests that serve `reads`, in the order of the files."""
+    windows: list[WindowRead] = [
+        window for tensor, out, offsets in reads for window in tensor.location.windows(out, offsets)
+    ]
+    windows.sort(key=lambda window: window.source.position)
+    if unknown := {window.source: None for window in windows if not window.source.is_located}:
+        side_by_side(methodcaller("located"), list(unknown))
     for source, out, offsets in windows:
         yield from source.located().requests(out, offsets)
 
 
-class Reads:
-    """The reads of one block, which share threads and buffers.
+class _ReadPool:
+    """The threads and buffers of one `Reader`. On exit, it checks its files for changes."""
 
-    Files are checked for changes once, at its end: on a shared file system, that asks a server.
-    """
-
-    def __init__(self, on_read: Callable[[int], object] = lambda count: None) -> None:
-        self.queued_bytes = 0  # so far. `on_read` is told of these as they arrive, on any thread.
-        self._on_read = on_read
+    def __init__(self) -> None:
         self._has_waited = False
-        self._queue: list[WindowRead] = []
         self._files: dict[File, None] = {}
         self._pool = ThreadPoolExecutor(STREAMS, "shardinit-read")
         self._rings = {
@@ -86,39 +107,15 @@ class Reads:
             for is_pinned in (False, True)
         }
 
-    def __enter__(self) -> "Reads":
-        self._token = _current.set(self)
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        try:
-            if kind is None:
-                self.finish()
-                side_by_side(methodcaller("check_unchanged"), list(self._files))
-        finally:
-            _current.reset(self._token)
-            self._pool.shutdown(cancel_futures=True)
+        self._pool.shutdown(cancel_futures=True)
+        if kind is None:
+            side_by_side(methodcaller("check_unchanged"), list(self._files))
 
-    def add(self, windows: Iterable[WindowRead]) -> None:
-        now, storages = [], _may_wait.get()
-        for window in windows:
-            if storages and window.out.untyped_storage().data_ptr() in storages:
-                self._queue.append(window)
-                self.queued_bytes += window.out.nbytes
-            else:
-                now.append(window)
-        if now:
-            self._run(now, lambda count: None)
-        if len(self._queue) >= _MAX_QUEUED:
-            self.finish()
-
-    def finish(self) -> None:
-        """Make the reads that were queued."""
-        queue, self._queue = self._queue, []
-        queue.sort(key=lambda window: window.source.position)
-        self._run(queue, self._on_read)
-
-    def _run(self, windows: list[WindowRead], on_read: Callable[[int], object]) -> None:
+    def run(self, requests: Iterable[Request], on_read: Progress) -> None:
         direct: deque[Request] = deque()
         staged: deque[tuple[Request, Buffer, Future[None]]] = deque()
 
@@ -130,7 +127,7 @@ class Reads:
             on_read(request.out.nbytes)
 
         try:
-            for request in requests_for(windows):
+            for request in requests:
                 self._files[request.file] = None
                 if request.address is not None:
                     direct.append(request)
@@ -147,7 +144,7 @@ class Reads:
         finally:
             wait([fetched for _, _, fetched in staged])
 
-    def _fetch_all(self, requests: deque[Request], on_read: Callable[[int], object]) -> None:
+    def _fetch_all(self, requests: deque[Request], on_read: Progress) -> None:
         """Threads help themselves: a future for each request costs more than a cached read.
 
         A cached read is a copy, so it gets torch's number of threads. All the streams start once a
@@ -193,24 +190,3 @@ def _next(requests: deque[Request]) -> Request | None:
 
 def _stage(request: Request, buffer: Buffer) -> None:
     request.fetch_into(memory_at(buffer.memory.data_ptr(), request.nbytes))
-
-
-@contextlib.contextmanager
-def queueing_into(storages: Collection[int]) -> Iterator[None]:
-    """Within `Reads`, let reads into the storages at these addresses wait for its `finish`.
-
-    Nothing may read those storages until then, or write twice to an element.
-    """
-    token = _may_wait.set(storages)
-    try:
-        yield
-    finally:
-        _may_wait.reset(token)
-
-
-def read_windows(windows: Iterable[WindowRead]) -> None:
-    if reads := _current.get():
-        reads.add(windows)
-    else:
-        with Reads() as reads:
-            reads.add(windows)

@@ -12,10 +12,12 @@ import torch
 
 from shardinit.checkpoint.files import File
 from shardinit.checkpoint.parts import Parts
-from shardinit.checkpoint.saved import Checkpoint, Saved, unreadable
+from shardinit.checkpoint.reads import in_files
+from shardinit.checkpoint.saved import Checkpoint
 from shardinit.checkpoint.stored import Index, InOneFile, Stored
 from shardinit.errors import CheckpointError
 from shardinit.layout import Chunk
+from shardinit.sources import LazyTensor, unreadable
 from shardinit.stream import contiguous_strides
 
 INDEX_NAME = "model.safetensors.index.json"
@@ -84,7 +86,7 @@ def part_offsets(checkpoint: Checkpoint) -> dict[str, Index]:
 
 def joined(files: Iterable[Checkpoint], folder: str, stamp: bytes) -> Checkpoint:
     """The tensors whose parts the ranks of torch's `HuggingFaceStorageWriter` saved in `files`."""
-    parts: dict[str, dict[Chunk, Saved]] = {}
+    parts: dict[str, dict[Chunk, LazyTensor]] = {}
     for file in files:
         offsets = part_offsets(file)
         for key, saved in file.tensors.items():
@@ -95,17 +97,17 @@ def joined(files: Iterable[Checkpoint], folder: str, stamp: bytes) -> Checkpoint
     return Checkpoint(tensors, is_state_dict=True)
 
 
-def _whole(key: str, parts: Mapping[Chunk, Saved], folder: str, stamp: bytes) -> Saved:
+def _whole(key: str, parts: Mapping[Chunk, LazyTensor], folder: str, stamp: bytes) -> LazyTensor:
     sources: dict[Chunk, InOneFile] = {}
     first = next(iter(parts.values()))
     for part, saved in parts.items():
-        if not isinstance(saved.reader, Stored):
+        if not isinstance(saved.location, Stored):
             return saved  # torch has no dtype for it
         if (saved.dtype, len(part.offsets)) != (first.dtype, len(first.shape)):
             raise _two_saves(folder, key)
-        sources[part] = saved.reader
+        sources[part] = saved.location
     shape = tuple(max(p.slices[dim].stop for p in parts) for dim in range(len(first.shape)))
-    return Saved(key, shape, first.dtype, Parts(key, folder, sources), stamp)
+    return in_files(key, shape, first.dtype, Parts(key, folder, sources), stamp)
 
 
 def _two_saves(folder: str, key: str) -> CheckpointError:
@@ -122,7 +124,7 @@ def _check_version(file: File, metadata: Mapping[str, str]) -> None:
         )
 
 
-def _tensor(file: File, data: int, key: str, entry: dict[str, Any]) -> Saved:
+def _tensor(file: File, data: int, key: str, entry: dict[str, Any]) -> LazyTensor:
     code, shape, (first, last) = entry["dtype"], tuple(entry["shape"]), entry["data_offsets"]
     if not all(type(number) is int and number >= 0 for number in (*shape, first, last - first)):
         raise ValueError(f"{key!r} has a size that is no count")
@@ -134,7 +136,7 @@ def _tensor(file: File, data: int, key: str, entry: dict[str, Any]) -> Saved:
     if math.prod(shape) * dtype.itemsize != last - first:
         raise ValueError(f"the bytes of {key!r} do not match its shape")
     stored = Stored(file, data + first, tuple(contiguous_strides(shape)), dtype)
-    return Saved(key, shape, dtype, stored, file.stamp)
+    return in_files(key, shape, dtype, stored, file.stamp)
 
 
 def _data_length(ranges: Iterable[list[int]]) -> int:

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO
 
 import torch
 from torch import Tensor
@@ -24,30 +24,22 @@ from shardinit.adapters import Folder
 from shardinit.checkpoint.index import weight_map
 from shardinit.checkpoint.permissions import open_privately
 from shardinit.checkpoint.safetensors_reader import DTYPES, FORMAT_KEY, FORMAT_VERSION
-from shardinit.checkpoint.saved import Saved
 from shardinit.checkpoint.staging import publish, staged, staging_in, writing
 from shardinit.dtypes import raw_bytes
 from shardinit.errors import CheckpointError
 from shardinit.layout import chunks
 from shardinit.messages import listed
+from shardinit.sources import LazyTensor, Progress, Read, Reader, no_progress
 
 MAX_FILE_BYTES = 5 * 10**9
 _CHUNK_BYTES = 64 * 2**20
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 
-class Read(NamedTuple):
-    """Asks for the window of `tensor` at `offsets` to be put into `out`."""
-
-    tensor: Saved
-    out: Tensor
-    offsets: tuple[int, ...]
-
-
 @dataclass(frozen=True)
 class WeightsFile:
     name: str
-    tensors: Sequence[Saved]
+    tensors: Sequence[LazyTensor]
     metadata: Mapping[str, str]
 
 
@@ -72,7 +64,7 @@ class Contents:
 
 def write_folder(
     folder: Path,
-    tensors: Sequence[Saved],
+    tensors: Sequence[LazyTensor],
     *,
     texts: Mapping[str, str] | None = None,
     metadata: Mapping[str, str] | None = None,
@@ -85,17 +77,11 @@ def write_folder(
     `metadata` goes into the index and each file. Holds two chunks in memory. Nothing in `folder`
     changes until all is on the disk, and the index appears last.
     """
-
-    def read_(reads: Sequence[Read]) -> None:
-        for tensor, out, offsets in reads:
-            tensor.read_(out, offsets)
-            advance(out.nbytes)
-
     metadata = {FORMAT_KEY: FORMAT_VERSION, **(metadata or {})}
     wanted = Folder(tensors, texts or {}, metadata=metadata)
     contents = contents_of([wanted], max_file_bytes, always_indexed=True)
     with staging_in(folder, contents.nbytes, force=force) as staging:
-        write_weights(staging, contents.files, read_, _CHUNK_BYTES)
+        write_weights(staging, contents.files, _CHUNK_BYTES, advance)
         finish_folder(staging, contents)
     return contents.names
 
@@ -128,17 +114,21 @@ def contents_of(
 def write_weights(
     staging: Path,
     files: Iterable[WeightsFile],
-    read_: Callable[[Sequence[Read]], None],
     chunk_bytes: int,
+    progress: Progress = no_progress,
 ) -> None:
-    """Stage `files`. `read_` fills one buffer of `chunk_bytes` while the other is written."""
+    """Stage `files`. One buffer of `chunk_bytes` is filled while the other is written."""
     buffers = [torch.empty(chunk_bytes, dtype=torch.uint8, device="cpu") for _ in range(2)]
     for file in files:
         tensors = sorted(file.tensors, key=lambda t: -t.dtype.itemsize)  # keeps each one aligned
-        with _created(staging, file.name) as stream, ThreadPoolExecutor(1) as disk:
+        with (
+            _created(staging, file.name) as stream,
+            ThreadPoolExecutor(1) as disk,
+            Reader() as reader,
+        ):
             written = disk.submit(_append, stream, _header(tensors, file.metadata))
             for reads, filled in _batches(tensors, itertools.cycle(buffers)):
-                read_(reads)
+                reader.read_many(reads, progress)
                 written.result()
                 written = disk.submit(_append, stream, raw_bytes(filled))
             written.result()
@@ -176,8 +166,8 @@ def _weights_in(folder: Path, stem: str) -> list[str]:
     return [posixpath.join(subfolder, name) for name in names if name in present]
 
 
-def _split(tensors: Sequence[Saved], max_file_bytes: float) -> list[list[Saved]]:
-    groups: list[list[Saved]] = [[]]
+def _split(tensors: Sequence[LazyTensor], max_file_bytes: float) -> list[list[LazyTensor]]:
+    groups: list[list[LazyTensor]] = [[]]
     size = 0
     for tensor in tensors:
         if groups[-1] and size + tensor.nbytes > max_file_bytes:
@@ -189,7 +179,7 @@ def _split(tensors: Sequence[Saved], max_file_bytes: float) -> list[list[Saved]]
 
 
 def _batches(
-    tensors: Sequence[Saved], buffers: Iterator[Tensor]
+    tensors: Sequence[LazyTensor], buffers: Iterator[Tensor]
 ) -> Iterator[tuple[list[Read], Tensor]]:
     """The reads that fill each buffer with the file's next bytes, and the part that they fill."""
     buffer, used = next(buffers), 0
@@ -234,7 +224,7 @@ def _index(files: Sequence[WeightsFile], metadata: Mapping[str, str]) -> str:
     )
 
 
-def _header(tensors: Sequence[Saved], metadata: Mapping[str, str]) -> bytes:
+def _header(tensors: Sequence[LazyTensor], metadata: Mapping[str, str]) -> bytes:
     fields: dict[str, object] = {"__metadata__": {"format": "pt", **metadata}}
     start = 0
     for tensor in tensors:

@@ -8,6 +8,8 @@
   which makes a graph without cycles. A recipe is a view.
 - To *replay* is to compute a window of a view. It goes backwards: a *copy request* is divided among
   the writes that reach it, and translated into requests to their inputs.
+- A *read plan* divides a window, before anything is read, into direct reads of lazy tensors and
+  steps that must be computed. `replay_many_` makes the direct reads of many tensors in one batch.
 
 Replay is recursive, and a loop in a constructor can make the graph thousands of steps deep, which
 would overflow Python's stack. So its functions are generators that `yield` where they would call,
@@ -17,16 +19,10 @@ and `trampoline.py` runs them on a stack of its own.
 from shardinit.recipe.blocks import blockwise
 from shardinit.recipe.calls import run_on_full_tensors
 from shardinit.recipe.coverage import unwritten_parts
+from shardinit.recipe.jobs import ReplayJob, lazy_replay, replay_, replay_many_, replay_rows
 from shardinit.recipe.naming import Renamer, Reseeder, name_draws
-from shardinit.recipe.recipe import (
-    Recipe,
-    as_saved,
-    check_scratch,
-    check_seeded_buffers,
-    check_written,
-    replay_,
-    replay_rows,
-)
+from shardinit.recipe.read_plans import direct_source
+from shardinit.recipe.recipe import Recipe, check_scratch, check_seeded_buffers, check_written
 from shardinit.recipe.replay import depends_on_device, evaluate
 from shardinit.recipe.schedule import MAX_SCRATCH_BYTES
 from shardinit.recipe.steps import (
@@ -48,6 +44,5 @@ from shardinit.recipe.steps import (
     is_computed,
     reachable,
     saved_in,
-    trace,
 )
 from shardinit.recipe.trampoline import Task

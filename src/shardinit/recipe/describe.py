@@ -51,7 +51,7 @@ def _step(write: Write, depth: int) -> str:
         case Wrapped():
             return f"{_input(write, depth)}, in {step.spec.kind.__name__}"
         case Load():
-            return f"loaded from {step.saved.key}"
+            return f"loaded from {step.tensor.key}"
         case Copy() if step.source.dtype == write.dtype:
             return _input(write, depth)
         case Copy():

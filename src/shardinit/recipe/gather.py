@@ -22,12 +22,11 @@ from shardinit.recipe.steps import (
 from shardinit.recipe.trampoline import Task, run_task
 
 
-def gather_rows(view: View, rows: Tensor, row: StridedRegion, seed: int | None) -> Tensor:
+def gather_rows(view: View, rows: Tensor, row: StridedRegion, replay: Replay) -> Tensor:
     """The elements of `view` at each of `rows`. `row` gives the wanted columns of row 0."""
     out = allocate((len(rows), *row.shape), view.dtype, rows.device)
-    if out.numel() == 0 or _draw_rows(out, view, rows, row, seed):
+    if out.numel() == 0 or _draw_rows(out, view, rows, row, replay.seed):
         return out
-    replay = Replay(seed)
     columns = _addresses(row, rows.device)
     uploaded: dict[Write, Tensor] = {}
     for write in replay.in_order(reversed(view.live)):
@@ -85,7 +84,7 @@ class _Gather:
             source: Tensor = yield self._read(step.source, dtype, region, index)
             return source[: len(index)]
         if isinstance(step, Load | BlockwiseOp) and index.is_cpu and region.shape:
-            return _fetch_rows(write, _flat_index(index, region), self.replay.seed)
+            return _fetch_rows(write, _flat_index(index, region), self.replay)
         table: Tensor | None = yield self._whole(write, index.device)
         if table is not None:
             return table[_flat_index(index, region)]
@@ -119,14 +118,14 @@ class _Gather:
         return self.known[key]
 
 
-def _fetch_rows(write: Write, flat: Tensor, seed: int | None) -> Tensor:
+def _fetch_rows(write: Write, flat: Tensor, outer: Replay) -> Tensor:
     """The elements `flat` of saved values, reading only the rows that they lie in."""
     region = write.region
     width = region.numel // region.shape[0]
     rows, places = (flat // width).unique(return_inverse=True)
     out = allocate((len(rows), 1, *region.shape[1:]), write.dtype, flat.device)
     wanted = (region.narrow(0, row, row + 1) for row in rows.tolist())
-    Replay(seed).fill_(write, zip(out, wanted, strict=True))
+    Replay(outer.seed, outer.reader).fill_(write, zip(out, wanted, strict=True))
     return out.view(-1)[places * width + flat % width]
 
 

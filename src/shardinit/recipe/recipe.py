@@ -1,8 +1,7 @@
 """A recipe: the steps that give one tensor its values."""
 
-import functools
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,16 +9,13 @@ import torch
 from torch import Tensor
 
 from shardinit._torch import map_leaves
-from shardinit.checkpoint import Saved
 from shardinit.dtypes import raw_bytes
 from shardinit.errors import RecordingError, UninitializedError
-from shardinit.layout import Piece, StridedRegion
+from shardinit.layout import StridedRegion
 from shardinit.messages import listed
 from shardinit.recipe.coverage import describe_unwritten, unwritten_parts
 from shardinit.recipe.describe import describe
-from shardinit.recipe.gather import gather_rows
-from shardinit.recipe.replay import Replay, fill_plainly_
-from shardinit.recipe.schedule import MAX_SCRATCH_BYTES, schedule, scratch_bytes
+from shardinit.recipe.schedule import schedule, scratch_bytes
 from shardinit.recipe.steps import (
     BlockwiseOp,
     Constant,
@@ -36,7 +32,6 @@ from shardinit.recipe.steps import (
     reachable,
 )
 from shardinit.recipe.trampoline import Task, run_task
-from shardinit.stream import Window
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,7 +107,7 @@ class Recipe:
                 case Literal() if step.values.numel() and step.origin is None:
                     digest.update(raw_bytes(step.values.resolve_conj().resolve_neg()))
                 case Load():  # `check_same_files` compares the values
-                    detail = step.saved.key, step.saved.shape
+                    detail = step.tensor.key, step.tensor.shape
                 case Draw():
                     start = step.stream.offset - (name.start if name else 0)
                     key = text if name else step.key
@@ -194,54 +189,6 @@ def check_scratch(name: str, recipe: Recipe, max_scratch_bytes: int) -> None:
                 f"{max(needs.values()):,} bytes on each rank, but max_scratch_bytes is "
                 f"{max_scratch_bytes:,}. Raise max_scratch_bytes, or give the tensor a rule."
             )
-
-
-def replay_(
-    recipe: Recipe,
-    pieces: Iterable[Piece],
-    *,
-    seed: int | None,
-    max_scratch_bytes: int = MAX_SCRATCH_BYTES,
-) -> None:
-    """Overwrite each piece with its window of `recipe`. No collectives, no host syncs."""
-    state, region = recipe.view.state, recipe.view.region
-    if region == state.region and isinstance(state.step, (Draw, Constant)):
-        for piece in pieces:
-            fill_plainly_(state, piece, seed)
-        return
-    check_scratch("The tensor", recipe, max_scratch_bytes)
-    requests = [(p.tensor, region.window(p.window.offsets, p.tensor.shape)) for p in pieces]
-    with torch.no_grad():
-        Replay(seed).fill_(state, requests)
-
-
-def as_saved(key: str, recipe: Recipe, seed: int | None = None) -> Saved:
-    """A tensor whose windows are replayed as they are asked for."""
-    return Saved(key, recipe.shape, recipe.dtype, functools.partial(_replay_window_, recipe, seed))
-
-
-def _replay_window_(
-    recipe: Recipe, seed: int | None, saved: Saved, out: Tensor, offsets: Sequence[int]
-) -> None:
-    replay_(recipe, [Piece(out, Window(saved.shape, offsets))], seed=seed)
-
-
-def replay_rows(
-    recipe: Recipe,
-    rows: Tensor,
-    columns: Sequence[slice],
-    *,
-    seed: int | None,
-    max_scratch_bytes: int = MAX_SCRATCH_BYTES,
-) -> Tensor:
-    """`whole[rows][:, *columns]`, at a cost that follows the number of rows. No host syncs."""
-    check_scratch("The table", recipe, max_scratch_bytes)
-    region = recipe.view.region
-    row = StridedRegion(region.offset, region.shape[1:], region.strides[1:])
-    for dim, part in enumerate(columns):
-        row = row.narrow(dim, *part.indices(row.shape[dim])[:2])
-    with torch.no_grad():
-        return gather_rows(recipe.view, rows, row, seed)
 
 
 def _counted(tensors: dict[str, str], singular: str, plural: str) -> str:

@@ -20,6 +20,7 @@ from shardinit.layout import (
 )
 from shardinit.recipe.blocks import block_calls
 from shardinit.recipe.calls import CPU, LANES, key_of, run_elementwise, run_on_full_tensors, wide
+from shardinit.recipe.read_plans import MAX_STAGED_NUMEL, ReadPlan, plan_regions, rounds_alike
 from shardinit.recipe.schedule import schedule
 from shardinit.recipe.steps import (
     BlockwiseOp,
@@ -40,7 +41,7 @@ from shardinit.recipe.steps import (
 )
 from shardinit.recipe.tables import SMALL, Tables, is_table
 from shardinit.recipe.trampoline import Task, run_task
-from shardinit.stream import Normal
+from shardinit.sources import Read, Reader
 
 _CHUNK_BYTES = 8 * 2**20  # all the chunks of one chain together
 
@@ -48,8 +49,8 @@ _CHUNK_BYTES = 8 * 2**20  # all the chunks of one chain together
 class Replay:
     """One pass over a recipe. An output may be wider than its state's dtype, to skip a rounding."""
 
-    def __init__(self, seed: int | None, unwritten: int = 0) -> None:
-        self.seed = seed
+    def __init__(self, seed: int | None, reader: Reader, unwritten: int = 0) -> None:
+        self.seed, self.reader = seed, reader
         self._unwritten = Constant(unwritten)
         self._tables = Tables()
         self.results: dict[Call, list[Tensor]] = {}
@@ -57,12 +58,15 @@ class Replay:
 
     def fill_(self, state: Write, outputs: Iterable[tuple[Tensor, StridedRegion]]) -> None:
         """Overwrite each tensor with the elements of `state` in its region."""
-        parts: dict[Write, list[tuple[CopyRequest, Tensor]]] = {}
-        for out, index in outputs:
-            for write, requests in trace(state, CopyRequest(StridedRegion.of(out), index)):
-                parts.setdefault(write, []).extend((request, out) for request in requests)
-        for write in self.in_order(reversed(parts)):  # oldest first: later ones may read them
-            for request, out in parts[write]:
+        plan = plan_regions(state, outputs)
+        self.reader.read_many(plan.reads)
+        self.compute_(plan)
+
+    def compute_(self, plan: ReadPlan) -> None:
+        """Run the steps of `plan`. Its direct reads are the caller's to make."""
+        self.reader.prefetch(plan.inputs)
+        for write in self.in_order(reversed(plan.steps)):  # oldest first: later ones may read them
+            for request, out in plan.steps[write]:
                 run_task(self._write(write, request, out))
 
     def in_order(self, writes: Iterable[Write]) -> Iterator[Write]:
@@ -133,7 +137,7 @@ class Replay:
             key = key_of(step.key, self.seed)
             for to, index in translate(request, region, step.stream):
                 draw_(to.view_of(out), step.distribution, key, index.offset, index.strides)
-        elif isinstance(step, Copy) and _rounds_alike(step.source, write.dtype, out.dtype):
+        elif isinstance(step, Copy) and rounds_alike(step.source, write.dtype, out.dtype):
             for part in translate(request, region, step.source.region.expand(region.shape)):
                 yield self._fill_request(step.source.state, part, out)
         elif isinstance(step, Wrapped):
@@ -154,11 +158,11 @@ class Replay:
     def _by_windows(
         self, write: Write, step: Load | BlockwiseOp, request: CopyRequest, out: Tensor
     ) -> Task[None]:
-        for window, part in as_windows(request, write.region, _CHUNK_BYTES // 16):
+        for window, part in as_windows(request, write.region, MAX_STAGED_NUMEL):
             direct = direct_out(part, window.shape)
             values = direct.view_of(out) if direct else allocate(window.shape, write.dtype, CPU)
             if isinstance(step, Load):
-                step.saved.read_(values, window.offsets)
+                self.reader.read_many([Read(step.tensor, values, window.offsets)])
             else:
                 yield self._by_blocks(step, window, values)
             if not direct:
@@ -274,18 +278,6 @@ def depends_on_device(view: View) -> bool:
     )
 
 
-def _rounds_alike(source: View, dtype: torch.dtype, out_dtype: torch.dtype) -> bool:
-    """Whether `source` can be computed straight into the output of a copy to `dtype`."""
-    if source.dtype == dtype:
-        return True
-    if out_dtype == dtype and source.traits.is_saved and not source.traits.is_random:
-        return True  # the reader casts
-    if out_dtype != dtype or source.dtype != torch.float32 or wide(dtype) != torch.float32:
-        return False
-    steps = [write.step for write in source.live]
-    return all(isinstance(s, Draw) and isinstance(s.distribution, Normal) for s in steps)
-
-
 def _allocate_like(view: View) -> Tensor:
     """Strides can change the order of a sum, so keep those of a dense view."""
     region = view.region
@@ -308,5 +300,6 @@ def _flat(values: Tensor) -> Tensor:
 def evaluate(view: View, seed: int | None = None, unwritten: int = 0) -> Tensor:
     """All of `view`, on the CPU, with `unwritten` for the elements that nothing wrote."""
     out = _allocate_like(view)
-    Replay(seed, unwritten).fill_(view.state, [(out, view.region)])
+    with Reader() as reader:
+        Replay(seed, reader, unwritten).fill_(view.state, [(out, view.region)])
     return out

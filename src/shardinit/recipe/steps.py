@@ -9,9 +9,9 @@ from typing import Any, Final, NamedTuple
 import torch
 
 from shardinit._torch import Operator, WrapperSpec, leaves
-from shardinit.checkpoint import Saved
 from shardinit.layout import CopyRequest, StridedRegion, split
 from shardinit.recipe.skipping import Bounds
+from shardinit.sources import LazyTensor
 from shardinit.stream import Distribution
 
 
@@ -104,7 +104,7 @@ class Literal:
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Load:
-    saved: Saved
+    tensor: LazyTensor
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -295,10 +295,10 @@ def reachable(
     return queue
 
 
-def saved_in(view: View) -> list[Saved]:
+def saved_in(view: View) -> list[LazyTensor]:
     """The distinct tensors of checkpoints that `view` depends on."""
     steps = (write.step for write in reachable(view)) if view.traits.is_saved else ()
-    loaded = (step.saved for step in steps if isinstance(step, Load))
+    loaded = (step.tensor for step in steps if isinstance(step, Load))
     return list(dict.fromkeys(part for saved in loaded for part in saved.made_from or [saved]))
 
 

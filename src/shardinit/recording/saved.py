@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from shardinit._torch import no_modes
-from shardinit.checkpoint import Saved
-from shardinit.recipe import Load, Recipe, View, as_saved
+from shardinit.recipe import Load, Recipe, View, lazy_replay
 from shardinit.recording.context import current_recording, recording
 from shardinit.recording.histories import StorageHistories
+from shardinit.sources import LazyTensor
 
 
-def saved_tensor(saved: Saved) -> Tensor:
+def saved_tensor(saved: LazyTensor) -> Tensor:
     """A recorded tensor with the values of `saved`. Nothing is read."""
     histories = current_recording()
     assert histories is not None
@@ -33,9 +33,9 @@ def view_of(tensor: Tensor) -> View:
 
 
 def converted(
-    tensors: Iterable[Saved], convert: Callable[[dict[str, Tensor]], Mapping[str, Tensor]]
-) -> list[Saved]:
+    tensors: Iterable[LazyTensor], convert: Callable[[dict[str, Tensor]], Mapping[str, Tensor]]
+) -> list[LazyTensor]:
     """What `convert` makes of `tensors`, by key. A window of it reads only what it needs."""
     with recording(StorageHistories(lambda storage: ())):
         results = convert({saved.key: saved_tensor(saved) for saved in tensors})
-        return [as_saved(key, Recipe(view_of(tensor))) for key, tensor in results.items()]
+        return [lazy_replay(key, Recipe(view_of(tensor))) for key, tensor in results.items()]

@@ -7,10 +7,11 @@ from pathlib import Path
 from torch import nn
 
 from shardinit.adapters import ADAPTERS, Folder
-from shardinit.checkpoint import MAX_FILE_BYTES, Saved, check_clashes, in_memory, write_folder
+from shardinit.checkpoint import MAX_FILE_BYTES, check_clashes, write_folder
 from shardinit.errors import ConfigError
 from shardinit.model import persistent_tensors
-from shardinit.recipe import as_saved
+from shardinit.recipe import lazy_replay
+from shardinit.sources import LazyTensor, in_memory
 from shardinit.stream import STREAM_VERSION
 from shardinit.weights.plan import plan_sources
 
@@ -54,12 +55,14 @@ def export_weights(
     return Written(files, len(contents.tensors), total)
 
 
-def _tied_tensors(model: nn.Module, seed: int) -> list[list[Saved]]:
+def _tied_tensors(model: nn.Module, seed: int) -> list[list[LazyTensor]]:
     """For each tensor, a copy under each of its names."""
     planned = plan_sources(model, seed=seed).sources
     recipes = {name: source.recipe for target, source in planned for name in target.names}
-    tied: dict[int, list[Saved]] = {}
+    tied: dict[int, list[LazyTensor]] = {}
     for name, tensor in persistent_tensors(model).items():
-        saved = as_saved(name, recipes[name], seed) if name in recipes else in_memory(name, tensor)
+        saved = (
+            lazy_replay(name, recipes[name], seed) if name in recipes else in_memory(name, tensor)
+        )
         tied.setdefault(id(tensor), []).append(saved)
     return list(tied.values())

@@ -14,7 +14,7 @@ from shardinit.errors import RecordingError
 from shardinit.layout import StridedRegion, chunks, layout_of, local_tensors
 from shardinit.messages import listed
 from shardinit.model import ModelTensor, registered_slots, ties
-from shardinit.recipe import Literal, Recipe, View, as_saved, reachable
+from shardinit.recipe import Literal, Recipe, View, lazy_replay, reachable
 
 _COMPARED_ELEMENTS = 2**20
 
@@ -68,7 +68,7 @@ def _has_values(tensor: Tensor, view: View) -> bool:
         return False
     if not all(map(has_own_data, local_tensors(tensor))):
         return False
-    values = as_saved("", recipe)
+    values = lazy_replay("", recipe)
     for piece in layout_of(tensor).pieces:
         for chunk in chunks(piece.tensor.shape, _COMPARED_ELEMENTS):
             new = torch.empty_like(old := piece.tensor[chunk.slices])

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from shardinit._torch import EXTRA_STATE_KEY, leaves, no_modes
 from shardinit.adapters import ADAPTERS, Conversion
-from shardinit.checkpoint import Checkpoint, ExtraState, KeyMap, Saved, open_saved, renamed
+from shardinit.checkpoint import Checkpoint, ExtraState, KeyMap, open_saved, renamed
 from shardinit.deferred import Attributes, earlier_names
 from shardinit.errors import CheckpointError
 from shardinit.messages import listed
@@ -23,6 +23,7 @@ from shardinit.model import (
 )
 from shardinit.recipe import View, saved_in
 from shardinit.recording import saved_tensor, view_of
+from shardinit.sources import LazyTensor
 from shardinit.weights.live import check_writable, present_values, snapshot_if_read
 from shardinit.weights.mismatches import dtype_message, missing_message, shape_message
 from shardinit.weights.state_dicts import written_by_load
@@ -163,7 +164,7 @@ def _state_dict(
     wanted: set[str],
 ) -> Conversion:
     """The checkpoint under the model's names, with its extra state."""
-    contents: dict[str, Saved | ExtraState] = {**opened.tensors, **opened.extra_state}
+    contents: dict[str, LazyTensor | ExtraState] = {**opened.tensors, **opened.extra_state}
     takers = {
         name
         for name, module in (named_modules(model) if opened.extra_state else ())

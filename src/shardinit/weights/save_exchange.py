@@ -6,16 +6,15 @@ others' pieces lie, and a failure travels with the next announcement.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from shardinit.checkpoint import Read, Saved
-from shardinit.dtypes import as_bits, copy_
+from shardinit.dtypes import copy_
 from shardinit.errors import CheckpointError
 from shardinit.layout import Chunk, Ranks, chunks
+from shardinit.sources import LazyTensor, Progress, Read, Reader, Source, TensorWindow
 from shardinit.weights.save_catalog import Catalog, has_plain_values
 from shardinit.weights.save_parcels import PARCEL_BYTES, Courier, Parcel, StoppedError, copy_values_
 
@@ -25,41 +24,31 @@ class _Wanted(NamedTuple):
     window: Chunk
 
 
+_State = Literal["between rounds", "in a round", "stopped"]
 _Announcement = Sequence[_Wanted] | Literal["done", "failed"]
 
 
-@dataclass(frozen=True)
-class _Source:
-    """The reader of one of the model's own tensors."""
-
-    name: str
-    read_: Callable[[_Wanted, Tensor], None]
-
-    def __call__(self, saved: Saved, out: Tensor, offsets: tuple[int, ...]) -> None:
-        self.read_(_Wanted(self.name, Chunk(tuple(offsets), tuple(out.shape))), out)
-
-
-class Exchange:
-    """The model's tensors as `Saved` ones, which `read_` can read on any rank during `run`."""
+class Exchange(Source):
+    """The source of a sharded model's tensors. During `run`, any rank can read any window."""
 
     def __init__(self, catalog: Catalog, ranks: Ranks) -> None:
         self._catalog, self._ranks = catalog, ranks
         self._courier = Courier(ranks)
-        self._fetched: dict[_Wanted, Tensor] = {}
-        self._missed: list[_Wanted] | None = None
-        self._state: Literal["between rounds", "in a round", "stopped"] = "between rounds"
+        self._prefetched: dict[str, list[tuple[Chunk, Tensor]]] = {}
+        self._state: _State = "between rounds"
+        self._has_started = False
 
-    def tied_tensors(self) -> list[list[Saved]]:
+    def tied_tensors(self) -> list[list[LazyTensor]]:
         """For each tensor, a copy under each of its names."""
-        tied: dict[str, list[Saved]] = {}
+        tied: dict[str, list[LazyTensor]] = {}
         for name, listing in self._catalog.listings.items():
-            saved = Saved(name, listing.shape, listing.dtype, _Source(name, self._read_source_))
+            saved = LazyTensor(name, listing.shape, listing.dtype, self, name)
             tied.setdefault(listing.first_name, []).append(saved)
         return list(tied.values())
 
     def run(self, work: Callable[[], None]) -> None:
         """Do `work`, then serve the others until all are done. One's error is raised on all."""
-        error = None
+        error, self._has_started = None, True
         try:
             work()
             while self._round("done"):
@@ -76,52 +65,44 @@ class Exchange:
             if error is not None:
                 raise error
 
-    def read_(self, reads: Sequence[Read]) -> None:
-        """Serve `reads` of the model's tensors, or of anything that is made from them.
+    def read_many(self, reads: Sequence[Read], reader: Reader, progress: Progress) -> None:
+        """Fetch, in one round, all the windows that `prefetch` has not brought here."""
+        missing = []
+        for read in reads:
+            if (values := self._find_prefetched(read)) is None:
+                missing.append(read)
+            else:
+                copy_(read.out, values)
+        if missing:
+            self._fetch(missing)
+        progress(sum(read.out.nbytes for read in reads))
 
-        A conversion is run once to learn which windows it needs, and again when they are here.
-        """
-        while reads:
-            outs: list[tuple[_Wanted, Tensor]] = []
-            needed: dict[_Wanted, Tensor] = {}
-            again = []
-            for read in reads:
-                if isinstance(source := read.tensor.reader, _Source):
-                    window = Chunk(read.offsets, tuple(read.out.shape))
-                    outs.append((_Wanted(source.name, window), read.out))
-                elif missed := self._attempt(read):
-                    again.append(read)
-                    needed |= {wanted: self._allocate(wanted) for wanted in missed}
-            if outs := [*outs, *needed.items()]:
-                self._round([wanted for wanted, _ in outs], [out for _, out in outs])
-            self._fetched |= needed
-            reads = again
-        self._fetched.clear()
+    def prefetch(self, windows: Sequence[TensorWindow], reader: Reader) -> None:
+        """Fetch `windows` in one round, and keep them until the next call."""
+        self._prefetched.clear()
+        reads = [
+            Read(tensor, torch.empty(shape, dtype=tensor.dtype, device="cpu"), offsets)
+            for tensor, (offsets, shape) in dict.fromkeys(windows)
+        ]
+        self._fetch(reads)
+        for read in reads:
+            self._prefetched.setdefault(read.tensor.location, []).append((read.window, read.out))
 
-    def _attempt(self, read: Read) -> list[_Wanted]:
-        missed: list[_Wanted] = []
-        self._missed = missed
-        try:
-            read.tensor.read_(read.out, read.offsets)
-        finally:
-            self._missed = None
-        return missed
+    def _find_prefetched(self, read: Read) -> Tensor | None:
+        for window, values in self._prefetched.get(read.tensor.location, ()):
+            if window.overlap(read.window) == read.window:
+                return values[read.window.within(window).slices]
+        return None
 
-    def _read_source_(self, wanted: _Wanted, out: Tensor) -> None:
-        if self._missed is None:
+    def _fetch(self, reads: Sequence[Read]) -> None:
+        wanted = [_Wanted(read.tensor.location, read.window) for read in reads]
+        if not self._has_started:
             raise CheckpointError(
-                f"To lay out its files, the model's library asks for the values of {wanted.name}, "
-                "which only the ranks together have. Save with torch.distributed.checkpoint."
+                "To lay out its files, the model's library asks for the values of "
+                f"{wanted[0].name}, which only the ranks together have. Save with "
+                "torch.distributed.checkpoint."
             )
-        if wanted in self._fetched:
-            copy_(out, self._fetched[wanted])
-        else:
-            self._missed.append(wanted)
-            as_bits(out).zero_()  # the conversion goes on, and might use them as indices
-
-    def _allocate(self, wanted: _Wanted) -> Tensor:
-        dtype = self._catalog.listings[wanted.name].dtype
-        return torch.empty(wanted.window.shape, dtype=dtype, device="cpu")
+        self._round(wanted, [read.out for read in reads])
 
     def _round(self, mine: _Announcement, outs: Sequence[Tensor] = ()) -> bool:
         """Fill `outs` with the windows of `mine`. Return whether any rank wanted something."""

@@ -15,7 +15,6 @@ from shardinit._torch import interrupt_safe
 from shardinit.adapters import ADAPTERS, Folder
 from shardinit.checkpoint import (
     Contents,
-    Saved,
     check_clashes,
     contents_of,
     finish_folder,
@@ -28,6 +27,7 @@ from shardinit.messages import listed
 from shardinit.model import named_modules
 from shardinit.recording import is_recording
 from shardinit.redaction import redacted
+from shardinit.sources import LazyTensor
 from shardinit.weights.save_catalog import catalog_of
 from shardinit.weights.save_exchange import Exchange
 
@@ -128,7 +128,9 @@ def _check_same_arguments(arguments: dict[str, object], ranks: Ranks) -> None:
         )
 
 
-def _folders(model: nn.Module, tied: Sequence[Sequence[Saved]], path: Path) -> Sequence[Folder]:
+def _folders(
+    model: nn.Module, tied: Sequence[Sequence[LazyTensor]], path: Path
+) -> Sequence[Folder]:
     if not tied:
         raise CheckpointError(
             f"{type(model).__name__} has no parameter or persistent buffer to save."
@@ -185,7 +187,7 @@ def _write(
             for number, file in enumerate(contents.files)
             if able[number * len(able) // count] == ranks.global_rank()
         ]
-        exchange.run(lambda: write_weights(staging, mine, exchange.read_, _CHUNK_BYTES))
+        exchange.run(lambda: write_weights(staging, mine, _CHUNK_BYTES))
         with ranks.fail_together(), stack:
             if is_first:
                 finish_folder(staging, contents)

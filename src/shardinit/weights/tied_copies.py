@@ -8,15 +8,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from shardinit.checkpoint import Saved
 from shardinit.dtypes import raw_bytes
 from shardinit.errors import CheckpointError
-from shardinit.layout import Piece, chunks
+from shardinit.layout import chunks
 from shardinit.messages import listed
-from shardinit.recipe import Recipe, replay_, saved_in
+from shardinit.recipe import Recipe, direct_source, lazy_replay, saved_in
 from shardinit.recording import saved_tensor, view_of
-from shardinit.stream import Window
-from shardinit.weights.saved_windows import as_is
+from shardinit.sources import Read, Reader, computed
 
 _CHECKSUM_BYTES = 8 * 2**20
 
@@ -27,20 +25,20 @@ def one_of_equals(copies: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
     sources = tuple(saved for recipe in recipes for saved in saved_in(recipe.view))
     if len(set(sources)) < 2:
         return copies[0]
-    files = [as_is(recipe.view) for recipe in recipes]
+    files = [direct_source(recipe.view) for recipe in recipes]
     if (first := files[0]) and all(
-        f and (f.reader, f.shape) == (first.reader, first.shape) for f in files
+        f and (f.location, f.shape) == (first.location, first.shape) for f in files
     ):
         return saved_tensor(dataclasses.replace(first, made_from=sources))  # stored only once
-    reader = functools.partial(_read_, recipes)
-    return saved_tensor(Saved(sources[0].key, recipes[0].shape, dtype, reader, made_from=sources))
+    key, shape, serve = sources[0].key, recipes[0].shape, functools.partial(_read_, recipes)
+    return saved_tensor(computed(key, shape, dtype, serve, made_from=sources))
 
 
-def _read_(recipes: Sequence[Recipe], saved: Saved, out: Tensor, offsets: Sequence[int]) -> None:
+def _read_(recipes: Sequence[Recipe], read: Read, reader: Reader) -> None:
     checksums = set()
     for recipe in recipes:  # one over the other, so comparing them takes no memory
-        replay_(recipe, [Piece(out, Window(saved.shape, offsets))], seed=None)
-        checksums.add(_checksum(out))
+        reader.read_many([Read(lazy_replay(read.tensor.key, recipe), read.out, read.offsets)])
+        checksums.add(_checksum(read.out))
     if len(checksums) > 1:
         keys = [saved_in(recipe.view)[0].key for recipe in recipes]
         raise CheckpointError(

@@ -9,11 +9,11 @@ from dataclasses import replace
 from torch import nn
 
 from shardinit.adapters import Adapter, Conversion, Folder
-from shardinit.checkpoint import Saved
 from shardinit.integrations.diffusers import pretrained
 from shardinit.integrations.diffusers.saving import pretrained_folders
 from shardinit.integrations.loaders import once_imported
 from shardinit.model import named_modules
+from shardinit.sources import LazyTensor
 
 
 class DiffusersAdapter(Adapter):
@@ -33,5 +33,7 @@ class DiffusersAdapter(Adapter):
                     unmatched |= {key: None for key in own if re.search(pattern, key[len(head) :])}
         return replace(saved, unmatched=unmatched)
 
-    def to_pretrained(self, model: nn.Module, tied: Sequence[Sequence[Saved]]) -> Sequence[Folder]:
+    def to_pretrained(
+        self, model: nn.Module, tied: Sequence[Sequence[LazyTensor]]
+    ) -> Sequence[Folder]:
         return pretrained_folders(model, tied)

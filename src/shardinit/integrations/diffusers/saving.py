@@ -9,14 +9,14 @@ from typing import Any
 from torch import nn
 
 from shardinit.adapters import Folder
-from shardinit.checkpoint import Saved
 from shardinit.errors import CheckpointError
 from shardinit.integrations.peft import adapter_tensors
 from shardinit.integrations.transformers import outline_of
 from shardinit.model import named_modules
+from shardinit.sources import LazyTensor
 
 
-def pretrained_folders(model: nn.Module, tied: Sequence[Sequence[Saved]]) -> Sequence[Folder]:
+def pretrained_folders(model: nn.Module, tied: Sequence[Sequence[LazyTensor]]) -> Sequence[Folder]:
     """Nothing, unless `model` is a `ModelMixin` with a config."""
     library = sys.modules.get("diffusers.models.modeling_utils")  # without it, there is none
     root = dict(named_modules(model))[""]
@@ -36,7 +36,9 @@ def pretrained_folders(model: nn.Module, tied: Sequence[Sequence[Saved]]) -> Seq
     return [Folder(tensors, texts, stem="diffusion_pytorch_model")]
 
 
-def _lora_folder(model: Any, tied: Sequence[Sequence[Saved]], name: str, is_alone: bool) -> Folder:
+def _lora_folder(
+    model: Any, tied: Sequence[Sequence[LazyTensor]], name: str, is_alone: bool
+) -> Folder:
     tensors = adapter_tensors(model, tied, name)
     config = json.dumps(model.peft_config[name].to_dict(), indent=2, sort_keys=True, default=sorted)
     return Folder(

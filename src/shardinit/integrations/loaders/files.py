@@ -13,12 +13,13 @@ from torch import Tensor, nn
 
 from shardinit._torch import no_modes
 from shardinit.adapters import Adapter
-from shardinit.checkpoint import Saved, open_pickle, open_safetensors
+from shardinit.checkpoint import open_pickle, open_safetensors
 from shardinit.errors import CheckpointError
 from shardinit.integrations.loaders import hub
 from shardinit.integrations.loaders.gates import gate, once_imported
 from shardinit.recipe import Copy
 from shardinit.recording import current_recording, saved_tensor, view_of
+from shardinit.sources import LazyTensor
 
 SMALL_FILE_BYTES = 2**20  # read at once: the code may go on to cache or rewrite it
 
@@ -51,7 +52,7 @@ def _safetensors(path: Path) -> dict[str, Tensor]:
     return {key: saved_tensor(saved) for key, saved in opened.tensors.items()}
 
 
-def _as_pickled(saved: Saved, like: Tensor) -> Tensor:
+def _as_pickled(saved: LazyTensor, like: Tensor) -> Tensor:
     """A recorded tensor with the type and the strides that it was saved with."""
     tensor = saved_tensor(saved)
     if not like.is_contiguous():

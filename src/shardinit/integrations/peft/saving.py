@@ -8,7 +8,6 @@ from typing import Any
 from torch import Tensor, nn
 
 from shardinit.adapters import Folder
-from shardinit.checkpoint import Saved
 from shardinit.integrations.transformers import (
     generation_texts,
     outline_of,
@@ -17,9 +16,10 @@ from shardinit.integrations.transformers import (
 )
 from shardinit.model import named_modules, registered_slots
 from shardinit.recording import converted
+from shardinit.sources import LazyTensor
 
 
-def pretrained_folders(model: nn.Module, tied: Sequence[Sequence[Saved]]) -> Sequence[Folder]:
+def pretrained_folders(model: nn.Module, tied: Sequence[Sequence[LazyTensor]]) -> Sequence[Folder]:
     """Nothing, unless `model` is a `PeftModel`, or a transformers model after `add_adapter`."""
     if (library := sys.modules.get("peft.peft_model")) is None:
         return ()
@@ -41,14 +41,14 @@ def pretrained_folders(model: nn.Module, tied: Sequence[Sequence[Saved]]) -> Seq
     ]
 
 
-def _folder(tensors: Sequence[Saved], texts: Mapping[str, str], name: str) -> Folder:
+def _folder(tensors: Sequence[LazyTensor], texts: Mapping[str, str], name: str) -> Folder:
     subfolder = "" if name == "default" else name
     return Folder(tensors, texts, stem="adapter_model", subfolder=subfolder, is_adapter=True)
 
 
 def adapter_tensors(
-    outline: Any, tied: Sequence[Sequence[Saved]], name: str, prefix: str = ""
-) -> list[Saved]:
+    outline: Any, tied: Sequence[Sequence[LazyTensor]], name: str, prefix: str = ""
+) -> list[LazyTensor]:
     """What peft picks for the adapter `name`, under the keys that it gives them."""
     from peft import get_peft_model_state_dict
 

@@ -8,7 +8,6 @@ import torch
 from torch import nn
 
 from shardinit.adapters import Adapter, Conversion, Folder
-from shardinit.checkpoint import Saved
 from shardinit.integrations.loaders import dequantised, once_imported
 from shardinit.integrations.transformers import pretrained
 from shardinit.integrations.transformers.configs import config_text, published
@@ -17,6 +16,7 @@ from shardinit.integrations.transformers.distributed import shard_by_config
 from shardinit.integrations.transformers.outline import float32_parameters, pretrained_models
 from shardinit.integrations.transformers.quantisation import is_float8, stated_quantisation
 from shardinit.integrations.transformers.saving import CLASHES, pretrained_folders
+from shardinit.sources import LazyTensor
 
 
 class TransformersAdapter(Adapter):
@@ -45,11 +45,13 @@ class TransformersAdapter(Adapter):
         tensors = dequantised(saved.tensors, wanted, stated if is_float8(stated) else None)
         return convert(model, replace(saved, tensors=tensors), wanted)
 
-    def to_saved(self, model: nn.Module, tied: Sequence[Sequence[Saved]]) -> Folder | None:
+    def to_saved(self, model: nn.Module, tied: Sequence[Sequence[LazyTensor]]) -> Folder | None:
         if (outline := pretrained_models(model).get("")) is None:
             return None
         texts = {"config.json": config_text(outline)}
         return Folder(published(outline, tied), texts, clashes=CLASHES)
 
-    def to_pretrained(self, model: nn.Module, tied: Sequence[Sequence[Saved]]) -> Sequence[Folder]:
+    def to_pretrained(
+        self, model: nn.Module, tied: Sequence[Sequence[LazyTensor]]
+    ) -> Sequence[Folder]:
         return pretrained_folders(model, tied)

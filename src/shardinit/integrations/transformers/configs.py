@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardinit.checkpoint import Saved, is_hub_name, is_url
+from shardinit.checkpoint import is_hub_name, is_url
 from shardinit.errors import ConfigError
 from shardinit.integrations.transformers.conversion import for_publishing
 from shardinit.messages import did_you_mean
+from shardinit.sources import LazyTensor
 
 _MAX_CONFIG_BYTES = 16 * 2**20
 _BAD_TEXT = (json.JSONDecodeError, UnicodeDecodeError)
@@ -92,7 +93,7 @@ def config_text(model: Any) -> str:
     return str(saved_config(model).to_json_string())
 
 
-def untied(model: Any, tied_entries: Sequence[Sequence[Saved]]) -> list[Saved]:
+def untied(model: Any, tied_entries: Sequence[Sequence[LazyTensor]]) -> list[LazyTensor]:
     """What to save, given each tensor under all its names: not what `from_pretrained` ties."""
     declared = model.get_expanded_tied_weights_keys(all_submodels=True)
     return [
@@ -102,6 +103,6 @@ def untied(model: Any, tied_entries: Sequence[Sequence[Saved]]) -> list[Saved]:
     ]
 
 
-def published(model: Any, tied_entries: Sequence[Sequence[Saved]]) -> list[Saved]:
+def published(model: Any, tied_entries: Sequence[Sequence[LazyTensor]]) -> list[LazyTensor]:
     """The tensors of an export."""
     return for_publishing(model, untied(model, tied_entries))

@@ -13,7 +13,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from shardinit.adapters import Conversion
-from shardinit.checkpoint import Saved, clash
+from shardinit.checkpoint import clash
 from shardinit.errors import CheckpointError
 from shardinit.integrations.transformers.outline import pretrained_models
 from shardinit.integrations.transformers.versions import why_too_old
@@ -21,6 +21,7 @@ from shardinit.messages import listed
 from shardinit.model import join, named_modules, persistent_tensors, without_indices
 from shardinit.recipe import saved_in
 from shardinit.recording import converted, view_of
+from shardinit.sources import LazyTensor
 
 _Route = tuple[str, str, Any, str | None]
 
@@ -53,7 +54,7 @@ def convert(model: nn.Module, given: Conversion, wanted: Collection[str]) -> Con
     return Conversion(tensors, never_saved, unmatched)
 
 
-def for_publishing(model: Any, entries: Sequence[Saved]) -> list[Saved]:
+def for_publishing(model: Any, entries: Sequence[LazyTensor]) -> list[LazyTensor]:
     """`entries` as they are if `from_pretrained` would leave them so, else as it expects them."""
     from transformers.core_model_loading import revert_weight_conversion
 

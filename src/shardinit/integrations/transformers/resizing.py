@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from shardinit.checkpoint import Saved, in_memory
-from shardinit.recipe import Recipe, as_saved, saved_in
+from shardinit.dtypes import copy_
+from shardinit.recipe import Recipe, lazy_replay, saved_in
 from shardinit.recording import saved_tensor, view_of
+from shardinit.sources import LazyTensor, Read, Reader, computed
 
 _BLOCK_NUMEL = 2**20
 
@@ -63,15 +64,15 @@ def _summed(table: Tensor, *, is_product: bool) -> Tensor:
     """`table.T @ table`, or else `table.sum(0)`."""
     view = view_of(table)
     sources = tuple(saved_in(view))
-    total = _Sum(as_saved(sources[0].key, Recipe(view)), is_product)
+    total = _Sum(lazy_replay(sources[0].key, Recipe(view)), is_product)
     return saved_tensor(
-        Saved(sources[0].key, total.shape, table.dtype, total.read_, made_from=sources)
+        computed(sources[0].key, total.shape, table.dtype, total.read_, made_from=sources)
     )
 
 
 @dataclass(frozen=True)
 class _Sum:
-    table: Saved
+    table: LazyTensor
     is_product: bool
 
     @property
@@ -84,13 +85,14 @@ class _Sum:
         step = max(1, _BLOCK_NUMEL // width)
         buffer = torch.empty(step, width, dtype=self.table.dtype, device="cpu")
         total = buffer.new_zeros(self.shape)
-        for start in range(0, rows, step):
-            self.table.read_(block := buffer[: rows - start], (start, 0))
-            if self.is_product:
-                total.addmm_(block.T, block)
-            else:
-                total += block.sum(0)
+        with Reader() as reader:
+            for start in range(0, rows, step):
+                reader.read_many([Read(self.table, block := buffer[: rows - start], (start, 0))])
+                if self.is_product:
+                    total.addmm_(block.T, block)
+                else:
+                    total += block.sum(0)
         return total
 
-    def read_(self, saved: Saved, out: Tensor, offsets: tuple[int, ...]) -> None:
-        in_memory(saved.key, self.values).read_(out, offsets)
+    def read_(self, read: Read, reader: Reader) -> None:
+        copy_(read.out, self.values[read.window.slices])

@@ -8,16 +8,16 @@ from typing import Any
 from torch import nn
 
 from shardinit.adapters import Folder
-from shardinit.checkpoint import Saved
 from shardinit.errors import CheckpointError
 from shardinit.integrations.transformers.configs import saved_config, untied
 from shardinit.integrations.transformers.outline import pretrained_models
 from shardinit.recording import converted
+from shardinit.sources import LazyTensor
 
 CLASHES = ("adapter_config.json",)  # `from_pretrained` would apply that adapter
 
 
-def pretrained_folders(model: nn.Module, tied: Sequence[Sequence[Saved]]) -> Sequence[Folder]:
+def pretrained_folders(model: nn.Module, tied: Sequence[Sequence[LazyTensor]]) -> Sequence[Folder]:
     """Nothing, unless `model` is a `PreTrainedModel`. One with adapters is left to peft."""
     outline = pretrained_models(model).get("")
     if outline is None or getattr(outline, "_hf_peft_config_loaded", False):

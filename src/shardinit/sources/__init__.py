@@ -1,0 +1,23 @@
+"""Tensors whose values are fetched a window at a time: from files, other ranks or recipes.
+
+A `LazyTensor` has a shape and a dtype, and a `Source` that can give any window of it. To read,
+list the windows that you want and hand them over together:
+
+    with Reader() as reader:
+        reader.read_many([Read(tensor, out, offsets), ...])
+
+Each source gets its share of the list in one call, so files are read in parallel and in their own
+order, and ranks exchange many windows in one collective. A new kind of source subclasses `Source`.
+If it gains nothing from seeing many reads at once, `computed` makes one from a function.
+"""
+
+from shardinit.sources.functions import computed, in_memory, unreadable
+from shardinit.sources.lazy_tensors import (
+    LazyTensor,
+    Progress,
+    Read,
+    Reader,
+    Source,
+    TensorWindow,
+    no_progress,
+)
