@@ -28,9 +28,9 @@ from transformers.utils.logging import disable_progress_bar
 import shardinit
 from benchmarks.results import Result
 from benchmarks.timing import best_times, threads, warm_free_memory
-from shardinit.checkpoint import reads
 from shardinit.kernels import allocate
-from shardinit.weights.filling import fill_all
+from shardinit.materializing.filling import fill_all
+from shardinit.storage import reads
 from tests.support.memory import MiB
 from tests.support.models import LLAMA_405B, llama, on_meta
 from tests.support.ranks import fake_rank
@@ -276,7 +276,7 @@ def _many_small_tensors(folder: Path) -> Iterator[Result]:
         with (
             mock.patch("os.preadv", slow_preadv),
             mock.patch.object(reads, "STREAMS", streams),
-            mock.patch("shardinit.weights.materializing.fill_all", timed_fill),
+            mock.patch("shardinit.materializing.materializing.fill_all", timed_fill),
         ):
             shardinit.materialize(model, progress=False)
         return spent[0]

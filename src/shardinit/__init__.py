@@ -23,9 +23,10 @@ from shardinit.errors import (
 from shardinit.init import create_init_fn, patched_init
 from shardinit.integrations import FSDP2Mixin, WeightInitMixin
 from shardinit.kernels import warmup
+from shardinit.materializing import Report, ReportEntry, index_put_, init_rows_, load, materialize
 from shardinit.parallel import ShardConfig, clip_grad_norm_, shard
+from shardinit.saving import save
 from shardinit.stream import Key, Window
-from shardinit.weights import Report, ReportEntry, index_put_, init_rows_, load, materialize, save
 
 __all__ = [
     "CheckpointError",

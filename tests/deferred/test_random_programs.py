@@ -11,9 +11,9 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 import shardinit
 from shardinit.deferred.values import recipe_for
 from shardinit.layout import Piece
+from shardinit.materializing.plan import plan_sources
 from shardinit.recipe import replay, replay_, replay_rows, tables
 from shardinit.recipe.coverage import unwritten_parts
-from shardinit.weights.plan import plan_sources
 from tests.deferred.constructors import holding
 from tests.deferred.programs import run_program
 from tests.support.bits import same_bits, whole

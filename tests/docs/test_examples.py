@@ -5,8 +5,8 @@ import re
 import pytest
 import torch
 
-from tests.checkpoint.hub import need_from_hub
 from tests.docs.blocks import ROOT, run_page, run_script
+from tests.formats.hub import need_from_hub
 from tests.support.needs import needs
 
 

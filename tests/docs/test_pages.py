@@ -11,8 +11,8 @@ import torch
 import transformers
 
 import shardinit
-from tests.checkpoint.hub import need_from_hub
 from tests.docs.blocks import run_page, run_script, scripts_and_files
+from tests.formats.hub import need_from_hub
 from tests.integrations.stacks.jobs import train_steps, with_values
 from tests.support.needs import missing
 

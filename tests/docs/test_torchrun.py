@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from tests.checkpoint.hub import need_from_hub
 from tests.docs.blocks import run_script, scripts_and_files
+from tests.formats.hub import need_from_hub
 from tests.support.needs import needs
 
 

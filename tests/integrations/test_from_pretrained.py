@@ -16,8 +16,8 @@ from transformers import AutoModelForSeq2SeqLM as Seq2Seq
 import shardinit
 from shardinit import CheckpointError, RecordingError
 from shardinit.integrations.transformers import TransformersAdapter, versions
-from tests.checkpoint.hub import need_from_hub
 from tests.docs.blocks import run_page
+from tests.formats.hub import need_from_hub
 from tests.integrations.test_transformers import SMALL, llama, mixtral
 from tests.support.bits import model_bytes
 from tests.support.needs import needs

@@ -10,8 +10,8 @@ from transformers import AutoModelForCausalLM as Causal
 
 import shardinit
 from shardinit.integrations.loaders import files
-from tests.checkpoint.hub import need_from_hub
 from tests.docs.blocks import run_page
+from tests.formats.hub import need_from_hub
 from tests.support.memory import MiB, peak_growth
 from tests.support.needs import needs
 from tests.support.ranks import run_ranks

@@ -14,7 +14,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import shardinit
 from shardinit import CheckpointError
-from shardinit.weights import saving
+from shardinit.saving import saving
 from tests.integrations.test_transformers import (
     ARCHITECTURES,
     TOKENS,

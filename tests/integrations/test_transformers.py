@@ -19,8 +19,8 @@ from transformers import core_model_loading as core
 import shardinit
 import shardinit.integrations.transformers
 from shardinit import CheckpointError
-from tests.checkpoint.hub import need_from_hub
 from tests.cli.commands import invoke
+from tests.formats.hub import need_from_hub
 from tests.support.bits import bytes_of, model_bytes, tensors_of
 from tests.support.ranks import run_alone, run_ranks
 from tests.zoo.models import constructor

@@ -19,7 +19,8 @@ from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.distributed.tensor.placement_types import _StridedShard
 
-from shardinit.layout import Ranks, is_distributed, layout_of
+from shardinit.layout import is_distributed, layout_of
+from shardinit.ranks import Ranks
 from shardinit.stream import Window
 from tests.support.ranks import fake_rank, run_ranks
 

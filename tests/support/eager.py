@@ -7,7 +7,7 @@ import torch
 
 import shardinit
 from shardinit.layout import Piece
-from shardinit.weights import plan_sources
+from shardinit.materializing import plan_sources
 from tests.support.bits import same_bits, tensors_of
 from tests.support.samples import ROUNDS, Samples
 

@@ -6,7 +6,7 @@ Each line of `timm_models.txt` has a family, and its model or why it has none.
 import pytest
 
 import shardinit
-from tests.checkpoint.hub import need_from_hub
+from tests.formats.hub import need_from_hub
 from tests.support.needs import needs
 from tests.support.ranks import run_ranks
 from tests.zoo.models import table

@@ -10,8 +10,9 @@ from torch.distributed import ProcessGroup
 from shardinit.checks import outliers, state
 from shardinit.checks.meshes import sum_over_meshes
 from shardinit.checks.summaries import JUDGES, RECORD, Records, record
-from shardinit.layout import Ranks, identify, layout_of, ranks_of
+from shardinit.layout import layout_of, ranks_of
 from shardinit.model import registered_slots, state_dict_tensors
+from shardinit.ranks import Ranks, identify
 
 
 @dataclass(frozen=True, order=True)

@@ -14,9 +14,10 @@ from shardinit.checks.meshes import sum_over_meshes
 from shardinit.checks.state import first_names, has_no_values, is_readable
 from shardinit.dtypes import dtype_name
 from shardinit.errors import UninitializedError
-from shardinit.layout import Layout, Ranks, layout_of, ranks_of
+from shardinit.layout import Layout, layout_of, ranks_of
 from shardinit.messages import listed
 from shardinit.model import state_dict_tensors
+from shardinit.ranks import Ranks
 
 _VERSION = "v1"
 

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from shardinit.layout import Layout, Ranks
+from shardinit.layout import Layout
+from shardinit.ranks import Ranks
 
 Numbers = NDArray[np.int64]
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from torch import Tensor, nn
 
 from shardinit._torch import has_own_data
-from shardinit.layout import is_distributed, local_tensors
+from shardinit.layout import has_no_values, is_distributed, local_tensors
 from shardinit.model import Slot, slots
 
 
@@ -47,10 +47,6 @@ def first_names(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
     for name, tensor in tensors:
         first.setdefault(id(tensor), (name, tensor))
     return dict(first.values())
-
-
-def has_no_values(tensor: Tensor) -> bool:
-    return nn.parameter.is_lazy(tensor) or any(local.is_meta for local in local_tensors(tensor))
 
 
 def is_readable(tensor: Tensor) -> bool:

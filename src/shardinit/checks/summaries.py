@@ -9,8 +9,9 @@ from torch import Tensor
 
 from shardinit.checks import outliers
 from shardinit.checks.hashing import window_sum
-from shardinit.layout import Piece, identify
+from shardinit.layout import Piece
 from shardinit.messages import listed
+from shardinit.ranks import identify
 
 Records = NDArray[np.void]
 

@@ -7,10 +7,10 @@ from typing import Annotated
 import torch
 import typer
 
-from shardinit.checkpoint import MAX_FILE_BYTES
 from shardinit.cli import export, plan, selftest, verify
 from shardinit.cli.models import DTYPES, ModelChoice, parse_dtype
 from shardinit.cli.output import run
+from shardinit.saving import MAX_FILE_BYTES
 
 app = typer.Typer(
     name="shardinit",

@@ -6,10 +6,10 @@ from pathlib import Path
 from rich import progress
 from rich.console import Console
 
-from shardinit.checkpoint import check_destination
 from shardinit.cli.models import ModelChoice
 from shardinit.cli.output import console, size
-from shardinit.weights import export_weights
+from shardinit.saving import export_weights
+from shardinit.storage import check_destination
 
 
 @dataclass(frozen=True)

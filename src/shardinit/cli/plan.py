@@ -19,9 +19,9 @@ from shardinit.cli.output import MISTAKES, UNLIMITED, size, table
 from shardinit.deferred import recipe_of
 from shardinit.dtypes import dtype_name
 from shardinit.layout import runs_held, splits_by_dim
+from shardinit.materializing import plan_sources
 from shardinit.model import Slot, slots, ties, without_indices
 from shardinit.parallel import shard
-from shardinit.weights import plan_sources
 
 
 @dataclass(frozen=True)

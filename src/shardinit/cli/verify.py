@@ -21,8 +21,8 @@ from shardinit.cli.output import console, size, table
 from shardinit.cli.processes import on_ranks
 from shardinit.errors import Error
 from shardinit.layout import layout_of
+from shardinit.materializing import materialize
 from shardinit.parallel import ShardConfig, shard
-from shardinit.weights import materialize
 
 BUILT_IN = "shardinit.cli.demo_model:Transformer"
 

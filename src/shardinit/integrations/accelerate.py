@@ -24,8 +24,8 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule
 from shardinit.deferred import is_deferred
 from shardinit.integrations.parts import names_a_source, part_materializer
 from shardinit.layout import is_distributed
+from shardinit.materializing import materialize
 from shardinit.model import named_modules
-from shardinit.weights import materialize
 
 __all__ = ["prepare"]
 

@@ -17,6 +17,7 @@ from shardinit._torch import parameter_dict, reset_method
 from shardinit.integrations.global_writes import global_writes
 from shardinit.integrations.parts import names_a_source
 from shardinit.layout import is_distributed, layout_of
+from shardinit.materializing import materialize
 from shardinit.model import parameter_slots
 from shardinit.parallel import (
     ConfigLike,
@@ -29,7 +30,6 @@ from shardinit.parallel import (
     watch_units,
     wrap_units,
 )
-from shardinit.weights import materialize
 
 _Scheme = Callable[[nn.Module], object]
 

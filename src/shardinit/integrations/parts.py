@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from shardinit.deferred import is_deferred
-from shardinit.weights import load, materialize, plan_sources
+from shardinit.materializing import load, materialize, plan_sources
 
 _LOADING = ("checkpoint", "key_map", "allow_missing")
 _PLANNING = ("seed", "max_scratch_bytes")

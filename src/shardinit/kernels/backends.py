@@ -14,7 +14,7 @@ from shardinit.kernels.interface import Kernel
 from shardinit.kernels.library import load_library
 from shardinit.kernels.probing import fault_of
 from shardinit.kernels.staging import fill_staged_
-from shardinit.layout import rank_device
+from shardinit.ranks import rank_device
 
 BACKENDS = ("reference", "native", "triton")
 

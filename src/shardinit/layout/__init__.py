@@ -11,12 +11,12 @@ from shardinit.layout.chunking import Chunk, chunks, chunks_of_shape
 from shardinit.layout.pieces import (
     Layout,
     Piece,
+    has_no_values,
     is_distributed,
     layout_of,
     local_tensors,
     ranks_of,
 )
-from shardinit.layout.ranks import Ranks, backends_of, identify, rank_device
 from shardinit.layout.regions import CopyRequest, StridedRegion, split, translate
 from shardinit.layout.splits import runs_held, splits_by_dim
 from shardinit.layout.windows import as_windows, direct_out

@@ -12,8 +12,8 @@ from torch.distributed.tensor import DTensor
 
 from shardinit._torch import ShardedTensor, group_of, local_tensor
 from shardinit.layout.chunking import Chunk
-from shardinit.layout.ranks import Ranks
 from shardinit.layout.splits import runs_held, splits_by_dim
+from shardinit.ranks import Ranks
 from shardinit.stream import Window
 
 
@@ -63,6 +63,10 @@ def is_distributed(tensor: Tensor) -> bool:
 def local_tensors(tensor: Tensor) -> Sequence[Tensor]:
     """The tensors that hold this rank's data. Unlike `layout_of`, it takes any placement."""
     return kind.local_tensors(tensor) if (kind := _kind_of(tensor)) else [tensor]
+
+
+def has_no_values(tensor: Tensor) -> bool:
+    return nn.parameter.is_lazy(tensor) or any(local.is_meta for local in local_tensors(tensor))
 
 
 def ranks_of(tensors: Iterable[Tensor], more: Iterable[ProcessGroup | None] = ()) -> Ranks:

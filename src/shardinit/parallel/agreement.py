@@ -10,10 +10,10 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from shardinit.errors import ConfigError, RecordingError
-from shardinit.layout import Ranks
 from shardinit.messages import listed
 from shardinit.model import Slot
 from shardinit.parallel.owners import Slots
+from shardinit.ranks import Ranks
 
 _KEY, _PARAMETER, _ORDER = "key ", "parameter ", "order"
 _Disputes = Mapping[str, Mapping[str | None, int]]

@@ -13,7 +13,6 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard
 
-from shardinit.layout import rank_device
 from shardinit.model import join, parameter_slots, parents
 from shardinit.parallel.adapted import adapters_of
 from shardinit.parallel.blocks import is_norm
@@ -25,6 +24,7 @@ from shardinit.parallel.owners import Slots, set_parameter
 from shardinit.parallel.precision import uncast
 from shardinit.parallel.selection import Modules
 from shardinit.parallel.stacked import even_placement
+from shardinit.ranks import rank_device
 
 _COUNT_NAMES = ("num_experts", "num_local_experts", "n_routed_experts", "n_experts")
 

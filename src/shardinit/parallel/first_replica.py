@@ -29,9 +29,10 @@ from shardinit._torch import (
 from shardinit.checks import window_sum
 from shardinit.dtypes import as_bits
 from shardinit.errors import RecordingError
-from shardinit.layout import Chunk, Ranks, chunks
+from shardinit.layout import Chunk, chunks
 from shardinit.messages import listed
 from shardinit.model import Slot, named_modules, own_slots, parents, registered_slots, ties
+from shardinit.ranks import Ranks
 
 _BUCKET_BYTES = 32 * 2**20
 _ALIGNMENT = 16  # the largest itemsize

@@ -10,8 +10,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from shardinit._torch import inheriting_timeout, naming_groups, without_splitting
-from shardinit.layout import Ranks, backends_of, rank_device
 from shardinit.parallel.config import ShardConfig, located, rank_problems, refuse
+from shardinit.ranks import Ranks, backends_of, rank_device
 
 _SERIALS = [0]  # of the meshes whose groups this process has made
 

@@ -28,7 +28,6 @@ from shardinit._torch import (
 )
 from shardinit.adapters import ADAPTERS
 from shardinit.collector import paused_collector
-from shardinit.layout import Ranks
 from shardinit.model import named_modules, parameter_slots
 from shardinit.parallel.adapted import with_adapters
 from shardinit.parallel.agreement import check_agreement
@@ -43,6 +42,7 @@ from shardinit.parallel.replicas import replicate, unshardable
 from shardinit.parallel.selection import Modules, Selection, is_under, select
 from shardinit.parallel.uneven import allow_unused_parameters, check_torch
 from shardinit.parallel.units import inner_options, wrap_units
+from shardinit.ranks import Ranks
 
 _Model = TypeVar("_Model", bound=nn.Module)
 

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from shardinit._torch import no_modes
 from shardinit.adapters import Adapter
-from shardinit.checkpoint import open_pickle, open_safetensors
 from shardinit.errors import CheckpointError
+from shardinit.formats import open_pickle, open_safetensors
 from shardinit.integrations.loaders import hub
 from shardinit.integrations.loaders.gates import gate, once_imported
 from shardinit.recipe import Copy

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import Any
 
-from shardinit.checkpoint import hub_failure
+from shardinit.formats import hub_failure
 from shardinit.integrations.loaders.gates import gate, refuse
 
 MODULE = "huggingface_hub.file_download"

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from shardinit._torch import no_modes
 from shardinit.errors import CheckpointError
 from shardinit.integrations.loaders.float8 import dequantised
+from shardinit.materializing import dtype_message
 from shardinit.model import ModelTensor, persistent_tensors, slots, ties
 from shardinit.recipe import saved_in
 from shardinit.recording import view_of
-from shardinit.weights import dtype_message
 
 
 def may_be_quantised(saved: Mapping[str, Any]) -> bool:

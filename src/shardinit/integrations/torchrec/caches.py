@@ -14,7 +14,7 @@ from shardinit.integrations.torchrec.torchrec_internals import (
     sharded_collections,
     sharded_tables,
 )
-from shardinit.weights import before_row_writes
+from shardinit.materializing import before_row_writes
 
 
 def empty_caches(model: nn.Module) -> None:

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardinit.checkpoint import KeyMap
 from shardinit.deferred import Attributes, recipe_of
 from shardinit.errors import CheckpointError, RecordingError
+from shardinit.formats import KeyMap
 from shardinit.integrations.torchrec.dense import dense_part
 from shardinit.integrations.torchrec.id_maps import (
     SavedIdMap,
@@ -26,11 +26,11 @@ from shardinit.integrations.torchrec.id_maps import (
 from shardinit.integrations.torchrec.tables import Table
 from shardinit.integrations.torchrec.torchrec_internals import has_ids
 from shardinit.integrations.torchrec.written import WrittenTables
+from shardinit.materializing import Rules, live_tensors, meta_tensors, plan_loading
 from shardinit.messages import listed
 from shardinit.model import ModelTensor, Slot, match_tensors, registered_slots, ties
 from shardinit.recipe import Copy, Literal, Recipe, View, Write, check_written, unwritten_parts
 from shardinit.recording import view_of
-from shardinit.weights import Rules, live_tensors, meta_tensors, plan_loading
 
 _Path = str | os.PathLike[str]
 

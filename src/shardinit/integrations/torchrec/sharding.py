@@ -13,9 +13,9 @@ from torch import nn
 from torchrec.distributed.model_parallel import DistributedModelParallel
 from torchrec.distributed.types import ShardedModule, ShardingPlan
 
-from shardinit.checkpoint import KeyMap, check_same_files
 from shardinit.deferred import forget
 from shardinit.errors import ConfigError, UninitializedError
+from shardinit.formats import KeyMap
 from shardinit.integrations.torchrec.caches import watch_cached_tables
 from shardinit.integrations.torchrec.cpu_sequences import (
     check_dense_sequences,
@@ -32,20 +32,22 @@ from shardinit.integrations.torchrec.torchrec_internals import (
     skipping_fills,
 )
 from shardinit.kernels import allocate
-from shardinit.layout import Piece, Ranks, layout_of, rank_device
-from shardinit.model import join
-from shardinit.parallel import take_first_replica_, unsharded_replicas
-from shardinit.recipe import MAX_SCRATCH_BYTES, check_scratch, replay_, saved_in
-from shardinit.stream import Key
-from shardinit.weights import (
+from shardinit.layout import Piece, layout_of
+from shardinit.materializing import (
     Init,
     Rules,
     Spread,
     before_row_writes,
     check_agreement,
     check_device,
+    check_same_files,
     materialize,
 )
+from shardinit.model import join
+from shardinit.parallel import take_first_replica_, unsharded_replicas
+from shardinit.ranks import Ranks, rank_device
+from shardinit.recipe import MAX_SCRATCH_BYTES, check_scratch, replay_, saved_in
+from shardinit.stream import Key
 
 # The others are key-value stores, which make up a row when it is first read.
 _KERNELS_IN_MEMORY = ("dense", "fused", "fused_triton", "fused_uvm", "fused_uvm_caching")

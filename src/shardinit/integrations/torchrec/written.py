@@ -16,6 +16,7 @@ from shardinit.deferred import defer, recipe_of
 from shardinit.errors import ConfigError
 from shardinit.integrations.torchrec.first_fill import FirstFill, fill_id_of
 from shardinit.integrations.torchrec.tables import Table
+from shardinit.materializing import meta_tensors
 from shardinit.model import ModelTensor
 from shardinit.recipe import (
     Call,
@@ -35,7 +36,6 @@ from shardinit.recipe import (
     unwritten_parts,
 )
 from shardinit.recording import current_recording
-from shardinit.weights import meta_tensors
 
 
 class WrittenTables(Renamer):

@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardinit.checkpoint import is_hub_name, is_url
 from shardinit.errors import ConfigError
+from shardinit.formats import is_hub_name
 from shardinit.integrations.transformers.conversion import for_publishing
 from shardinit.messages import did_you_mean
 from shardinit.sources import LazyTensor
+from shardinit.storage import is_url
 
 _MAX_CONFIG_BYTES = 16 * 2**20
 _BAD_TEXT = (json.JSONDecodeError, UnicodeDecodeError)

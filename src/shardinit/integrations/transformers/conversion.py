@@ -13,8 +13,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from shardinit.adapters import Conversion
-from shardinit.checkpoint import clash
 from shardinit.errors import CheckpointError
+from shardinit.formats import clash
 from shardinit.integrations.transformers.outline import pretrained_models
 from shardinit.integrations.transformers.versions import why_too_old
 from shardinit.messages import listed

@@ -28,7 +28,7 @@ from shardinit.integrations.accelerate import (
     prepare_with,
     warn_of_lost_settings,
 )
-from shardinit.weights import save
+from shardinit.saving import save
 
 if TYPE_CHECKING:
     from transformers import Trainer as _Base

@@ -1,0 +1,156 @@
+"""Bring windows of a sharded model to the ranks that write them.
+
+The ranks go through *rounds* in step. In each, the writers announce the windows that they want, and
+every rank sends the *parcels* where those meet its own pieces. So no rank needs to know where the
+others' pieces lie, and a failure travels with the next announcement.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardinit.dtypes import copy_
+from shardinit.errors import CheckpointError
+from shardinit.exchange.all_to_all import PARCEL_BYTES, Courier, Parcel, StoppedError, copy_values_
+from shardinit.exchange.catalog import Catalog, has_plain_values
+from shardinit.layout import Chunk, chunks
+from shardinit.ranks import Ranks
+from shardinit.sources import LazyTensor, Progress, Read, Reader, Source, TensorWindow
+
+
+class _Wanted(NamedTuple):
+    name: str
+    window: Chunk
+
+
+_State = Literal["between rounds", "in a round", "stopped"]
+_Announcement = Sequence[_Wanted] | Literal["done", "failed"]
+
+
+class Exchange(Source):
+    """The source of a sharded model's tensors. During `run`, any rank can read any window."""
+
+    def __init__(self, catalog: Catalog, ranks: Ranks) -> None:
+        self._catalog, self._ranks = catalog, ranks
+        self._courier = Courier(ranks)
+        self._prefetched: dict[str, list[tuple[Chunk, Tensor]]] = {}
+        self._state: _State = "between rounds"
+        self._has_started = False
+
+    def tied_tensors(self) -> list[list[LazyTensor]]:
+        """For each tensor, a copy under each of its names."""
+        tied: dict[str, list[LazyTensor]] = {}
+        for name, listing in self._catalog.listings.items():
+            saved = LazyTensor(name, listing.shape, listing.dtype, self, name)
+            tied.setdefault(listing.first_name, []).append(saved)
+        return list(tied.values())
+
+    def run(self, work: Callable[[], None]) -> None:
+        """Do `work`, then serve the others until all are done. One's error is raised on all."""
+        error, self._has_started = None, True
+        try:
+            work()
+            while self._round("done"):
+                pass
+        except StoppedError as stopped:
+            error = stopped.__cause__
+        except (Exception, KeyboardInterrupt) as raised:
+            if self._state == "in a round":  # the ranks are out of step, as after the death of one
+                raise
+            if self._state != "stopped":  # where closing a file fails too, all know already
+                self._ranks.gather("failed")
+            error = raised
+        with self._ranks.fail_together():
+            if error is not None:
+                raise error
+
+    def read_many(self, reads: Sequence[Read], reader: Reader, progress: Progress) -> None:
+        """Fetch, in one round, all the windows that `prefetch` has not brought here."""
+        missing = []
+        for read in reads:
+            if (values := self._find_prefetched(read)) is None:
+                missing.append(read)
+            else:
+                copy_(read.out, values)
+        if missing:
+            self._fetch(missing)
+        progress(sum(read.out.nbytes for read in reads))
+
+    def prefetch(self, windows: Sequence[TensorWindow], reader: Reader) -> None:
+        """Fetch `windows` in one round, and keep them until the next call."""
+        self._prefetched.clear()
+        reads = [
+            Read(tensor, torch.empty(shape, dtype=tensor.dtype, device="cpu"), offsets)
+            for tensor, (offsets, shape) in dict.fromkeys(windows)
+        ]
+        self._fetch(reads)
+        for read in reads:
+            self._prefetched.setdefault(read.tensor.location, []).append((read.window, read.out))
+
+    def _find_prefetched(self, read: Read) -> Tensor | None:
+        for window, values in self._prefetched.get(read.tensor.location, ()):
+            if window.overlap(read.window) == read.window:
+                return values[read.window.within(window).slices]
+        return None
+
+    def _fetch(self, reads: Sequence[Read]) -> None:
+        wanted = [_Wanted(read.tensor.location, read.window) for read in reads]
+        if not self._has_started:
+            raise CheckpointError(
+                "To lay out its files, the model's library asks for the values of "
+                f"{wanted[0].name}, which only the ranks together have. Save with "
+                "torch.distributed.checkpoint."
+            )
+        self._round(wanted, [read.out for read in reads])
+
+    def _round(self, mine: _Announcement, outs: Sequence[Tensor] = ()) -> bool:
+        """Fill `outs` with the windows of `mine`. Return whether any rank wanted something."""
+        lacking = [out.numel() for out in outs]
+
+        def receive(parcel: Parcel) -> None:
+            copy_values_(outs[parcel.number][parcel.place.slices], parcel.values)
+            lacking[parcel.number] -= parcel.values.numel()
+
+        self._state = "in a round"
+        try:
+            everyone = dict(self._ranks.gather(mine))
+            if "failed" in everyone.values():
+                raise StoppedError
+            writers = {rank: each for rank, each in everyone.items() if not isinstance(each, str)}
+            if writers:
+                self._courier.swap(self._parcels(writers), receive)
+        except StoppedError:
+            self._state = "stopped"
+            raise
+        self._state = "between rounds" if writers else "stopped"
+        if not isinstance(mine, str) and any(lacking):
+            name = next(wanted.name for wanted, count in zip(mine, lacking, strict=True) if count)
+            raise CheckpointError(
+                f"The ranks' shards of {name} do not add up to the whole tensor. Every rank of its "
+                "mesh must have it in its model, with the same placements."
+            )
+        return bool(writers)
+
+    def _parcels(self, writers: Mapping[int, Sequence[_Wanted]]) -> Iterator[tuple[int, Parcel]]:
+        for rank, windows in writers.items():
+            for number, (name, window) in enumerate(windows):
+                for part, values in self._held(name, window):
+                    yield rank, Parcel(number, part.within(window), values)
+
+    def _held(self, name: str, window: Chunk) -> Iterator[tuple[Chunk, Tensor]]:
+        """The parts of `window` that this rank gives, none larger than a parcel."""
+        for piece in self._catalog.pieces.get(name, ()):
+            if not has_plain_values(piece.tensor):
+                raise CheckpointError(
+                    f"{name} is quantised or sparse ({type(piece.tensor).__name__}, "
+                    f"{piece.tensor.layout}), and safetensors holds only plain tensors. "
+                    "Save this model with torch.distributed.checkpoint."
+                )
+            held = Chunk(tuple(piece.window.offsets), tuple(piece.tensor.shape))
+            common = held.overlap(window)
+            if all(size > 0 for size in common.shape):
+                for part in chunks(common.shape, PARCEL_BYTES // piece.tensor.itemsize):
+                    part = part.shifted(common.offsets)
+                    yield part, piece.tensor[part.within(held).slices]

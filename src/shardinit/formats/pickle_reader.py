@@ -1,0 +1,265 @@
+"""Find the tensors in a file of `torch.save`, with torch's `weights_only` unpickler."""
+
+import copy
+import io
+import pickle
+import re
+import struct
+import zipfile
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import IO, Any
+
+import torch
+from torch import Tensor
+
+from shardinit._torch import (
+    EXTRA_STATE_KEY,
+    is_strided,
+    is_wrapper,
+    no_modes,
+    unpickle_weights_only,
+)
+from shardinit.errors import CheckpointError
+from shardinit.formats.checkpoints import Checkpoint, ExtraState
+from shardinit.sources import LazyTensor, unreadable
+from shardinit.storage import File, Index, InOneFile, Position, Stored, in_files, span
+
+Convert = Callable[[LazyTensor, Tensor], Any]
+
+ZIP_MAGIC = b"PK\x03\x04"
+_LOCAL_HEADER = struct.Struct("<4s22xHH")  # the magic, and the lengths of a name and of padding
+
+
+def is_pickle(head: bytes | bytearray) -> bool:
+    """Whether a file that starts so is from `torch.save`. Safetensors may start with any length."""
+    return head.startswith((ZIP_MAGIC, pickle.PROTO)) and head[8:9] != b"{"
+
+
+@dataclass(eq=False)
+class _Record:
+    """The bytes of one storage. In a zip file, a header of unknown length comes first."""
+
+    file: File
+    position: int
+    nbytes: int
+    start: int | None = None  # of the values, once it is known
+
+    def located(self) -> int:
+        if self.start is None:
+            self.start = self._after_header()
+        return self.start
+
+    def _after_header(self) -> int:
+        header = self.file.read(self.position, _LOCAL_HEADER.size)
+        if len(header) < _LOCAL_HEADER.size or not header.startswith(ZIP_MAGIC):
+            self.file.check_unchanged()
+            raise CheckpointError(f"{self.file.name} is damaged. Copy or download it again.")
+        return self.position + _LOCAL_HEADER.size + sum(_LOCAL_HEADER.unpack(header)[1:])
+
+
+@dataclass(frozen=True)
+class _InRecord(InOneFile):
+    record: _Record
+    offset: int  # elements
+    strides: Index
+    dtype: torch.dtype
+
+    @property
+    def position(self) -> Position:
+        return self.record.file.name, self.record.position
+
+    @property
+    def is_located(self) -> bool:
+        return self.record.start is not None
+
+    def located(self) -> Stored:
+        start = self.record.located() + self.offset * self.dtype.itemsize
+        return Stored(self.record.file, start, self.strides, self.dtype)
+
+
+class Pickled:
+    """An object that `torch.save` wrote to a range of a file. No tensor's values are read."""
+
+    def __init__(self, file: File, start: int = 0, length: int | None = None) -> None:
+        self._file, self._start = file, start
+        self._storages: dict[str, tuple[torch.UntypedStorage, int]] = {}
+        stream = file.stream(start, length)
+        try:
+            is_zip = stream.read(4) == ZIP_MAGIC
+            stream.seek(0)
+            with no_modes():
+                self.content, records = (self._read_zip if is_zip else self._read_old)(stream)
+            self._records = {self._storages[key][0]: record for key, record in records.items()}
+        except CheckpointError:
+            raise
+        except Exception as error:  # unpickling can raise anything
+            raise _refusal(file, error) from error
+
+    def converted(self, convert: Convert, content: Any, prefix: str = "") -> Any:
+        """A copy of `content` with `convert(saved, meta tensor)` in place of each tensor."""
+        results: dict[object, Any] = {}
+        replacements = {}
+        for key, tensor in _tensors_in(content, prefix, set()):
+            saved = self.saved(key, tensor)
+            view = saved.location, saved.shape, type(tensor), tensor.requires_grad
+            if view not in results:
+                results[view] = convert(saved, tensor)
+            replacements[id(tensor)] = results[view]
+        return copy.deepcopy(content, replacements)
+
+    def read(self, content: Any, prefix: str = "") -> Any:
+        """`content`, with its tensors' values."""
+        return self.converted(lambda saved, _: saved.read(), content, prefix)
+
+    def saved(self, key: str, tensor: Tensor) -> LazyTensor:
+        shape = () if tensor.is_nested else tuple(tensor.shape)
+        if problem := self._problem(tensor):
+            return unreadable(key, shape, f"{self._file.name}: {key!r} {problem}.")
+        record, offset = self._records[tensor.untyped_storage()], int(tensor.storage_offset())
+        if (
+            tensor.numel()
+            and (offset + span(shape, tensor.stride())) * tensor.itemsize > record.nbytes
+        ):
+            return unreadable(key, shape, f"{self._file.name}: {key!r} is larger than its storage.")
+        location = _InRecord(record, offset, tensor.stride(), tensor.dtype)
+        return in_files(key, shape, tensor.dtype, location, self._file.stamp)
+
+    def _problem(self, tensor: Tensor) -> str | None:
+        if is_wrapper(tensor):
+            return f"is a {type(tensor).__name__}, not a plain tensor"
+        if not is_strided(tensor):
+            return "is sparse, nested or quantised"
+        if tensor.is_conj() or tensor.is_neg():
+            return "was saved without resolve_conj() or resolve_neg()"
+        if tensor.untyped_storage() not in self._records:
+            return "was on the meta device, so it has no values"
+        return None
+
+    def _unpickle(self, stream: IO[bytes]) -> Any:
+        def note(key: str, storage: torch.UntypedStorage) -> None:
+            self._storages[key] = storage, storage.nbytes()  # before a view can grow it
+
+        return unpickle_weights_only(stream, note)
+
+    def _read_zip(self, stream: IO[bytes]) -> tuple[Any, dict[str, _Record]]:
+        with zipfile.ZipFile(stream) as archive:
+            entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
+
+            def read(name: str) -> bytes:
+                entries[name].CRC = None  # type: ignore[assignment]  # torch may not compute it
+                return archive.read(entries[name])
+
+            if "constants.pkl" in entries:
+                raise self._unsupported(
+                    "a TorchScript program", "torch.jit.load(path).state_dict()"
+                )
+            if "byteorder" in entries and read("byteorder") != b"little":
+                raise self._unsupported("from a big-endian machine", "torch.load(path)")
+            content = self._unpickle(io.BytesIO(read("data.pkl")))
+        records = {}
+        for key, (_, nbytes) in self._storages.items():
+            entry = entries[f"data/{key}"]
+            if entry.compress_type != zipfile.ZIP_STORED:
+                raise self._unsupported("compressed", "torch.load(path)")
+            position = self._start + entry.header_offset
+            records[key] = _Record(self._file, position, min(nbytes, entry.file_size))
+        return content, records
+
+    def _read_old(self, stream: IO[bytes]) -> tuple[Any, dict[str, _Record]]:
+        """Before torch 1.6: five pickles, then each storage after its length."""
+        if self._unpickle(stream) != torch.serialization.MAGIC_NUMBER:
+            raise ValueError("it does not start as torch's files do")
+        _, _, content, keys = (self._unpickle(stream) for _ in range(4))
+        position, records = self._start + stream.tell(), {}
+        for key in keys:
+            nbytes = self._storages[key][1]
+            records[key] = _Record(self._file, position, nbytes, position + 8)
+            position += 8 + nbytes
+        if position > self._file.size:
+            raise self._file.truncated(position)
+        return content, records
+
+    def _unsupported(self, what: str, loading: str) -> CheckpointError:
+        return CheckpointError(
+            f"{self._file.name} is {what}, so it cannot be read in parts. "
+            f"Save it again: torch.save({loading}, new_path)."
+        )
+
+
+def read_pickle(file: File) -> Checkpoint:
+    """The tensors of a pickled state dict. The keys of nested dicts are joined with dots."""
+    pickled = Pickled(file)
+    tensors: dict[str, LazyTensor] = {}
+    extra_state = {}
+    for key, value in _entries(pickled.content, ""):
+        if key in tensors:
+            raise CheckpointError(f"{file.name} has two tensors at {key!r}. Save only one of them.")
+        if isinstance(value, Tensor):
+            tensors[key] = pickled.saved(key, value)
+        elif is_extra_state(key):
+            extra_state[key] = ExtraState(key, partial(pickled.read, value, key))
+    if not isinstance(pickled.content, Mapping | list | tuple):
+        raise CheckpointError(
+            f"{file.name} holds a {type(pickled.content).__name__}, not a state dict. "
+            "Save a dict of tensors, as in torch.save(model.state_dict(), path)."
+        )
+    # Libraries publish their converted layouts as .bin files.
+    return Checkpoint(tensors, not file.name.endswith(".bin"), extra_state)
+
+
+def is_extra_state(key: str) -> bool:
+    return key.rpartition(".")[2] == EXTRA_STATE_KEY
+
+
+def _entries(value: object, key: str) -> Iterator[tuple[str, object]]:
+    if isinstance(value, Mapping | list | tuple) and not is_extra_state(key):
+        for name, child in _children(value, key):
+            yield from _entries(child, name)
+    else:
+        yield key, value
+
+
+def _tensors_in(value: object, key: str, seen: set[int]) -> Iterator[tuple[str, Tensor]]:
+    if id(value) in seen:
+        return
+    seen.add(id(value))
+    if isinstance(value, Tensor):
+        yield key or "tensor", value
+        return
+    for name, child in _children(value, key):
+        yield from _tensors_in(child, name, seen)
+
+
+def _children(value: object, key: str) -> list[tuple[str, object]]:
+    if isinstance(value, Mapping):
+        items = list(value.items())
+    elif isinstance(value, list | tuple | set | frozenset):
+        items = list(enumerate(value))
+    else:  # a class that the user has allowed
+        items = [] if isinstance(value, type) else list(getattr(value, "__dict__", {}).items())
+    return [(f"{key}.{name}" if key else str(name), child) for name, child in items]
+
+
+def _refusal(file: File, error: Exception) -> CheckpointError:
+    file.check_unchanged()
+    if isinstance(error, pickle.UnpicklingError) and (
+        name := re.search(r"GLOBAL (\S+)", str(error))
+    ):
+        return CheckpointError(
+            f"{file.name} holds a {name[1]}, and pickles are read only with weights_only=True, "
+            "since they can run code. If you trust the file, first call "
+            f"torch.serialization.add_safe_globals([{name[1]}]), or save only its tensors."
+        )
+    cause = f"{type(error).__name__}: {str(error).partition('. ')[0]}"
+    if isinstance(error, pickle.UnpicklingError | NotImplementedError):
+        return CheckpointError(
+            f"{file.name} cannot be opened with weights_only=True and without its values "
+            f"({cause}). If you trust it, read it with torch.load(path, weights_only=False), and "
+            "save only its plain tensors, with torch.save's defaults."
+        )
+    return CheckpointError(
+        f"{file.name} is truncated, or is not a file that torch.load reads with weights_only=True "
+        f"({cause}). Copy or download it again; in a git clone, run `git lfs pull`."
+    )

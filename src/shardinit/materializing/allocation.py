@@ -1,0 +1,131 @@
+"""Give each meta tensor's local part its memory, without touching the model yet."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+from torch.distributed.tensor import DTensor
+
+from shardinit._torch import FsdpShard, fsdp_shards, is_meta, local_tensor, placed_like
+from shardinit.kernels import allocate, share_huge_pages
+from shardinit.layout import StridedRegion, local_tensors
+from shardinit.materializing.live import writable_alias
+from shardinit.materializing.sources import Source
+from shardinit.model import ModelTensor
+from shardinit.ranks import rank_device
+from shardinit.stream import contiguous_strides
+
+_CPU = torch.device("cpu")
+
+
+@dataclass(eq=False, slots=True)
+class Allocation:
+    target: ModelTensor
+    values: Tensor  # laid out like the target, and not yet written
+    local_bytes: int
+    padded: tuple[FsdpShard, Tensor] | None = None
+
+
+def check_device(
+    device: torch.device | str | int | None, group: ProcessGroup | None = None
+) -> torch.device | None:
+    """A bare "cuda" becomes this rank's GPU."""
+    if device is not None and torch.device(device).type == "meta":
+        raise ValueError("device must be one with memory, not 'meta'.")
+    return None if device is None else rank_device(device, group)
+
+
+def allocate_all(
+    model: nn.Module,
+    parameters: Iterable[Tensor],
+    sources: Sequence[tuple[ModelTensor, Source]],
+    device: torch.device | None,
+) -> dict[ModelTensor, Allocation]:
+    shards = fsdp_shards(model)
+    if device == _CPU and any(shard.is_offloaded for shard in shards.values()):
+        device = None  # only the shards are offloaded: forward needs all else on the mesh's device
+    allocations = {}
+    sharing: dict[object, list[ModelTensor]] = {}
+    on_cpu = set()
+    for target, source in sources:
+        tensor = target.tensor
+        if not is_meta(tensor):
+            allocations[target] = in_place(target)
+            continue
+        if isinstance(tensor, DTensor):
+            where = device or torch.device(tensor.device_mesh.device_type)
+            allocations[target] = _sharded(target, tensor, where, shards.get(id(tensor)))
+            continue
+        is_nested = tensor.is_contiguous() or StridedRegion.of(tensor).is_nested
+        sharing.setdefault(tensor.untyped_storage() if is_nested else target, []).append(target)
+        # As after `model.cuda()`, which moves only parameters and buffers.
+        if target.slots[0].kind == "attribute" and all(
+            s.kind == "attribute" and (s.in_object or source.recipe.on_cpu) for s in target.slots
+        ):
+            on_cpu.add(target)
+    default = device or _model_device(parameters)
+    for group in sharing.values():
+        where = _CPU if on_cpu.issuperset(group) else default
+        for target, values in zip(group, _plain([t.tensor for t in group], where), strict=True):
+            allocations[target] = Allocation(target, values, values.nbytes)
+    new = (each.values for each in allocations.values() if is_meta(each.target.tensor))
+    share_huge_pages(local for values in new for local in local_tensors(values))
+    return allocations
+
+
+def in_place(target: ModelTensor) -> Allocation:
+    """The memory that a live tensor has."""
+    tensor = target.tensor
+    local = writable_alias(local_tensor(tensor) if isinstance(tensor, DTensor) else tensor)
+    values = placed_like(tensor, local) if isinstance(tensor, DTensor) else local
+    return Allocation(target, values, local.nbytes)
+
+
+def _model_device(parameters: Iterable[Tensor]) -> torch.device:
+    """Where plain tensors go: the mesh's device, else that of the model's values, else torch's."""
+    found = None
+    for parameter in parameters:
+        if isinstance(parameter, DTensor) and parameter.device_mesh.device_type != "meta":
+            return torch.device(parameter.device_mesh.device_type)
+        if found is None and not is_meta(parameter):
+            found = parameter.device
+    found = found or torch.get_default_device()
+    return _CPU if found.type == "meta" else found
+
+
+def _sharded(
+    target: ModelTensor, tensor: DTensor, device: torch.device, shard: FsdpShard | None
+) -> Allocation:
+    old = local_tensor(tensor)
+    if shard is None:
+        local = allocate(old.shape, old.dtype, device)
+        return Allocation(target, placed_like(tensor, local), local.nbytes)
+    if shard.is_pinned:
+        size = shard.padded_numel * old.itemsize
+        memory = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+        memory = memory.view(old.dtype).data
+    else:
+        memory = allocate((shard.padded_numel,), old.dtype, _CPU if shard.is_offloaded else device)
+    if old.nbytes < memory.nbytes:
+        memory.data.view(torch.uint8)[old.nbytes :].zero_()
+    local = memory.as_strided(old.shape, contiguous_strides(old.shape)).data
+    return Allocation(target, placed_like(tensor, local), local.nbytes, (shard, memory))
+
+
+def _plain(tensors: list[Tensor], device: torch.device) -> list[Tensor]:
+    """Tensors that share a meta storage share the real one. One alone takes only its size."""
+    first = tensors[0]
+    if len(tensors) == 1:
+        is_dense = first.is_contiguous() or StridedRegion.of(first).is_dense
+        return [allocate(first.shape, first.dtype, device, first.stride() if is_dense else None)]
+    storage = allocate((first.untyped_storage().nbytes(),), torch.uint8, device)
+    if not any(StridedRegion.of(t).is_dense and t.nbytes == storage.nbytes for t in tensors):
+        storage.zero_()  # the gaps would reach a checkpoint, which saves whole storages
+    return [
+        StridedRegion.of(t)
+        .view_of(storage[: len(storage) - len(storage) % t.itemsize].view(t.dtype))
+        .data
+        for t in tensors
+    ]

@@ -1,0 +1,180 @@
+"""`materialize`: plan, agree, allocate, fill, and only then change the model."""
+
+import contextlib
+import itertools
+import os
+import time
+from collections.abc import Iterable, Mapping
+
+import torch
+from torch import nn
+from torch.distributed import ProcessGroup
+
+from shardinit._torch import interrupt_safe
+from shardinit.collector import paused_collector
+from shardinit.deferred import weight_links
+from shardinit.errors import RecordingError
+from shardinit.formats import KeyMap
+from shardinit.layout import ranks_of
+from shardinit.materializing.agreement import check_agreement
+from shardinit.materializing.allocation import allocate_all, check_device
+from shardinit.materializing.committing import commit, unswappable
+from shardinit.materializing.filling import fill_all
+from shardinit.materializing.live import overwriting, reshard
+from shardinit.materializing.plan import Init, Plan, Rules, plan_sources
+from shardinit.materializing.rank_seeds import Spread
+from shardinit.materializing.report import Report, ReportEntry
+from shardinit.materializing.same_files import check_same_files
+from shardinit.materializing.unguarded import no_guard
+from shardinit.materializing.wrappers import wrap
+from shardinit.parallel import fsdp_units, sharded_replicas, take_first_replica_
+from shardinit.ranks import Ranks
+from shardinit.recipe import MAX_SCRATCH_BYTES, depends_on_device, saved_in
+from shardinit.recording import is_recording
+
+
+@interrupt_safe
+@paused_collector()
+@no_guard()
+def materialize(
+    model: nn.Module,
+    *,
+    seed: int | None = None,
+    device: torch.device | str | int | None = None,
+    init: Init | None = None,
+    rules: Rules | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    key_map: KeyMap | None = None,
+    allow_missing: str | Iterable[str] = (),
+    progress: bool | None = None,
+    max_scratch_bytes: int = MAX_SCRATCH_BYTES,
+    process_group: ProcessGroup | None = None,
+) -> Report:
+    """Allocate and fill this rank's part of every meta tensor. `Parameter` objects are kept.
+
+    A tensor takes its values from the first of `rules` that matches it, else from `checkpoint`,
+    else from what `defer` or `init` recorded. Rules and the checkpoint also overwrite tensors that
+    have values, in place. Otherwise those only take the values of their first replica.
+
+    Every rank of the model's meshes, and of `process_group`, must call this. It makes a few small
+    all-reduces on each of their groups. If any rank fails, all raise, and no model is changed,
+    unless the fault comes while tensors that had values are written: the error then names those.
+
+    Args:
+        model: A result of `defer`, or a model built on the meta device. It may be sharded.
+        seed: Required if anything is random. The same on every rank.
+        device: Where to allocate. By default, the mesh's device, else that of the model's other
+            tensors, else torch's default. Shards under CPU offload always go to the CPU.
+        init: A function that initialises the model, which is recorded on global shapes. Without
+            it or `defer`, `init_weights` is used, or else each module's `reset_parameters`.
+        rules: Maps patterns for tensors or modules, such as "layers.{*}.bias", to a config string
+            (see `create_init_fn`) or a function that fills a whole tensor in place.
+        checkpoint: A safetensors file or folder, a `torch.distributed.checkpoint` folder, or a
+            Hugging Face Hub name.
+        key_map: Renames the checkpoint's keys: a mapping of prefixes, or a function of a key. A
+            new name of None leaves the key out.
+        allow_missing: Patterns for tensors that the checkpoint may lack. Those are initialised.
+        progress: Whether rank 0 shows a bar. By default it does after a second, on a terminal.
+        max_scratch_bytes: The memory limit for steps that need whole tensors, such as QR.
+        process_group: More ranks that must agree and fail together, such as other pipeline stages.
+
+    Returns:
+        A `Report` of where each tensor's values came from.
+
+    Raises:
+        UninitializedError: If some elements would never be written.
+        RecordingError: If the ranks disagree on the seed or the model, an initialiser cannot be
+            replayed or needs over `max_scratch_bytes`, modules deferred apart would be copies
+            (see `prefix`), or this is called inside `defer`.
+        CheckpointError: If the checkpoint cannot be read, or does not fit the model.
+        ConfigError: If a pattern or a config string is wrong, or a rule matches nothing.
+        TypeError: If an argument has the wrong type.
+        ValueError: If `seed` is needed and missing, `device` is meta, `max_scratch_bytes` is
+            negative, or `key_map` or `allow_missing` comes without `checkpoint`.
+
+    Example:
+        >>> model = shardinit.defer(nn.Linear, 8, 2)
+        >>> report = shardinit.materialize(model, seed=0, rules={"bias": "nn.init.zeros_"})
+        >>> model.bias.tolist()
+        [0.0, 0.0]
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
+    if is_recording():
+        raise RecordingError("materialize cannot run inside defer. Call it on defer's result.")
+    start = time.perf_counter()
+    if checkpoint is not None or rules:
+        reshard(model)
+    parameters = list(model.parameters())
+    ranks = ranks_of(itertools.chain(parameters, model.buffers()), [process_group])
+    with contextlib.suppress(RuntimeError, TypeError):  # a bad device raises on all ranks, below
+        ranks = ranks.on(device)
+    with torch.inference_mode(False), torch.no_grad():
+        with ranks.fail_together() as has_live:
+            has_live.is_set = bool(live := sharded_replicas(model, ranks))
+            chosen = check_device(device, process_group)
+            planned = plan_sources(
+                model,
+                seed=seed,
+                init=init,
+                rules=rules,
+                checkpoint=checkpoint,
+                key_map=key_map,
+                allow_missing=allow_missing,
+                max_scratch_bytes=max_scratch_bytes,
+            )
+            links = weight_links(model, {t: source.recipe for t, source in planned.sources})
+            digests = planned.digests() if ranks.groups else {}
+        planned = agree(model, planned, digests, ranks, process_group)
+        with overwriting(target for target, _ in planned.sources), ranks.fail_together():
+            plain = planned.plain()
+            allocations = allocate_all(model, parameters, plain.sources, chosen)
+            fill_all(plain, allocations, progress)
+            wrap(model, planned.unwrapped, allocations)
+            new = [each for each in allocations.values() if each.target.tensor.is_meta]
+            replaced = unswappable(new)
+        commit(model, new, replaced, planned.attributes)
+        links.restore(model)
+        if has_live.is_set:
+            take_first_replica_(live, ranks)
+    entries = tuple(
+        ReportEntry(
+            target.names,
+            tuple(target.tensor.shape),
+            target.tensor.dtype,
+            source.kind,
+            source.recipe.describe(),
+            allocations[target].local_bytes,
+            depends_on_device(source.recipe.view),
+            any(draw.origin for draw in source.recipe.draws()),
+        )
+        for target, source in planned.sources
+    )
+    return Report(entries, planned.unused, time.perf_counter() - start)
+
+
+def agree(
+    model: nn.Module,
+    planned: Plan,
+    digests: Mapping[str, bytes],
+    ranks: Ranks,
+    process_group: ProcessGroup | None,
+) -> Plan:
+    """Raise on every rank unless all have planned one model, from one checkpoint.
+
+    Returns the plan, in which each global tensor has its first rank's seeds.
+    """
+    if not ranks.groups:
+        return planned
+    sources = planned.sources
+    order = [target.name for target, _ in sources if target.slots[0].kind == "parameter"]
+    recipes = {target: source.recipe for target, source in sources if source.recipe.seeded()}
+    units = fsdp_units(model) if recipes else {}
+    seeded = {t.name: (recipe, Spread.of(t.slots[0], units)) for t, recipe in recipes.items()}
+    reseeded = check_agreement(
+        digests, planned.seed, ranks, same_tensors=process_group is None, order=order, seeded=seeded
+    )
+    saved = [t for _, source in sources for t in saved_in(source.recipe.view)]
+    if saved or process_group is not None:  # another stage may have some
+        check_same_files(saved, ranks)
+    return planned.with_recipes(reseeded) if reseeded else planned

@@ -1,0 +1,232 @@
+"""Choose each tensor's source: a rule, else the checkpoint, else its recipe. Allocates nothing."""
+
+import contextlib
+import inspect
+import os
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import nn
+
+from shardinit._torch import reset_method
+from shardinit.adapters import ADAPTERS
+from shardinit.deferred import Attributes, built_of, check_ties, recipe_of, recipes_on, record_init
+from shardinit.errors import RecordingError
+from shardinit.formats import KeyMap
+from shardinit.materializing.late_loading import plan_loading
+from shardinit.materializing.live import check_unchanged, live_tensors
+from shardinit.materializing.load_plan import Loading
+from shardinit.materializing.rules import Rules, apply_rules
+from shardinit.materializing.sources import Source
+from shardinit.materializing.targets import meta_tensors
+from shardinit.materializing.unguarded import no_guard
+from shardinit.materializing.wrappers import Unwrapped, unwrap
+from shardinit.messages import listed
+from shardinit.model import ModelTensor
+from shardinit.recipe import (
+    MAX_SCRATCH_BYTES,
+    Recipe,
+    check_scratch,
+    check_seeded_buffers,
+    check_written,
+)
+from shardinit.redaction import redacted
+from shardinit.stream import Key
+
+Init = Callable[[Any], object]
+
+_UNWRITTEN = (
+    "Initialise them in {where}, or give each its initialiser in rules={{{{'{{name}}': ...}}}}."
+)
+_UNWRITTEN_ON_META = (
+    "Build the model with shardinit.defer(Model, ...), which records what its constructor "
+    "computes. Otherwise:\n"
+)
+
+
+@dataclass(frozen=True)
+class Plan:
+    sources: list[tuple[ModelTensor, Source]]
+    seed: int | None  # None if nothing is drawn
+    unused: tuple[str, ...]  # keys of the checkpoint
+    attributes: Attributes  # plain values that `init` sets
+    unwrapped: dict[ModelTensor, Unwrapped]
+
+    def digests(self) -> dict[str, bytes]:
+        """By name. They are equal on two ranks if the values will be."""
+        return {target.name: source.recipe.digest() for target, source in self.sources}
+
+    def with_recipes(self, recipes: Mapping[str, Recipe]) -> "Plan":
+        """With these recipes for the tensors that they name."""
+        sources = [(t, s._replace(recipe=recipes.get(t.name, s.recipe))) for t, s in self.sources]
+        unwrapped = {t: parts for t, source in sources if (parts := unwrap(t, source))}
+        return replace(self, sources=sources, unwrapped=unwrapped)
+
+    def plain(self) -> "Plan":
+        """With the inner tensors of each wrapper in its place."""
+        sources = [pair for pair in self.sources if pair[0] not in self.unwrapped]
+        sources += (pair for parts in self.unwrapped.values() for pair in parts.sources())
+        return replace(self, sources=sources)
+
+
+@no_guard()
+def plan_sources(
+    model: nn.Module,
+    *,
+    seed: int | None = None,
+    init: Init | None = None,
+    rules: Rules | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    key_map: KeyMap | None = None,
+    allow_missing: str | Iterable[str] = (),
+    max_scratch_bytes: int = MAX_SCRATCH_BYTES,
+) -> Plan:
+    """Raise what `materialize` would, or say where all values will come from. No collectives."""
+    if seed is not None:
+        seed = Key(seed, "").seed
+    if not isinstance(max_scratch_bytes, int | float) or not max_scratch_bytes >= 0:
+        raise ValueError(f"max_scratch_bytes must be 0 or more, not {max_scratch_bytes!r}.")
+    if init is not None and not callable(init):
+        raise TypeError(f"init must be a function that takes the model, not {init!r}.")
+    if checkpoint is None and (key_map is not None or allow_missing):
+        raise ValueError("key_map and allow_missing are for loading. Pass checkpoint= too.")
+
+    check_ties(model)
+    targets = meta_tensors(model)
+    if not targets and init is not None and [*model.parameters(), *model.buffers()]:
+        raise ValueError(
+            "The model already has its values, so init= would do nothing. Build it with "
+            "shardinit.defer, or pass rules=."
+        )
+    if checkpoint is not None or rules:
+        targets += live_tensors(model)
+    with contextlib.ExitStack() as patches:  # once, and not again for each tensor's recording
+        for adapter in ADAPTERS if rules else ():
+            patches.enter_context(adapter.while_recording())
+        ruled = apply_rules(model, targets, {} if rules is None else rules)
+    rest = [target for target in targets if target not in ruled]
+    loading = Loading()
+    if checkpoint is not None:
+        loading = plan_loading(model, rest, checkpoint, key_map, allow_missing)
+    loaded = {t: Recipe(view).cast(t.tensor.dtype) for t, view in loading.views.items()}
+    check_written(((t.name, recipe) for t, recipe in loaded.items()), "Use shardinit.defer.")
+    unfilled = [target for target in rest if target not in loaded and target.tensor.is_meta]
+    kind, recorded, attributes = _find_recipes(model, unfilled, init, {*ruled, *loaded})
+    if init is not None and loaded and not any(target.is_persistent for target in recorded):
+        warnings.warn(
+            f"{redacted(checkpoint)} has every weight, so none gets its values from init=. To edit "
+            "loaded weights, call shardinit.load(model, checkpoint), then "
+            "shardinit.defer(init, model).",
+            stacklevel=3,
+        )
+    _check_names(recorded | loaded)
+
+    recipes = recorded | loaded | ruled
+    check_seeded_buffers((target.name, recipe) for target, recipe in recipes.items())
+    drawn = next((target.name for target, recipe in recipes.items() if recipe.is_random), None)
+    if drawn is not None and seed is None:
+        raise ValueError(f"seed is required, since {drawn} is random. Pass the same on every rank.")
+    _check_no_copy_of_a_part(model, ruled | (recorded if init is not None else {}), seed)
+    sources = []
+    for target in filter(recipes.__contains__, targets):  # the others keep their values
+        check_scratch(target.name, recipe := recipes[target], max_scratch_bytes)
+        is_loaded = target in loaded or recipe.view.traits.is_saved
+        origin = "rule" if target in ruled else "checkpoint" if is_loaded else kind
+        sources.append((target, Source(origin, recipe, seed, max_scratch_bytes)))
+    attributes += loading.attributes
+    unwrapped = {t: parts for t, source in sources if (parts := unwrap(t, source))}
+    return Plan(sources, None if drawn is None else seed, loading.unused, attributes, unwrapped)
+
+
+def _find_recipes(
+    model: nn.Module, targets: list[ModelTensor], init: Init | None, replaced: set[ModelTensor]
+) -> tuple[str, dict[ModelTensor, Recipe], Attributes]:
+    attributes: Attributes = []
+    if init is None and (not targets or any(map(recipes_on, model.modules()))):
+        kind, advice = "constructor", _UNWRITTEN.format(where="the constructor")
+        recipes = {
+            target: recipe_of(target.slots) or Recipe.lost(target.tensor, "not made by defer")
+            for target in targets
+        }
+    else:
+        kind, where = "init", "init"
+        if init is None and callable(getattr(model, "init_weights", None)):
+            init, where = _init_weights, "init_weights()"
+        elif init is None:
+            init, where = _reset_parameters, "reset_parameters()"
+        makes_ties = init in (_init_weights, _reset_parameters) and any(
+            adapter.ties_in_init(module) for module in model.modules() for adapter in ADAPTERS
+        )
+        by_id, attributes, left_out = record_init(model, init, makes_ties=makes_ties)
+        if where == "init":  # a model's own scheme is only asked to fill what is on meta
+            for target in replaced:
+                left_out.pop(id(target.tensor), None)
+            check_unchanged(model, left_out)
+        recipes = {target: by_id[id(target.tensor)] for target in targets}
+        advice = _UNWRITTEN_ON_META + _UNWRITTEN.format(where=where)
+    named = ((target.name, recipe) for target, recipe in recipes.items())
+    check_written(named, advice)
+    return kind, recipes, attributes
+
+
+def _init_weights(model: Any) -> None:
+    model.init_weights()
+
+
+def _reset_parameters(model: nn.Module) -> None:
+    """Children first, as constructors run."""
+
+    def reset(module: nn.Module) -> None:
+        if method := reset_method(module):
+            method()
+        if callable(scheme := getattr(module, "init_weights", None)) and _needs_nothing(scheme):
+            scheme()  # a library's model may sit inside one of the user's own
+
+    model.apply(reset)
+
+
+def _needs_nothing(function: Callable[..., object]) -> bool:
+    try:
+        inspect.signature(function).bind()
+    except TypeError:
+        return False
+    return True
+
+
+def _check_names(recipes: Mapping[ModelTensor, Recipe]) -> None:
+    """Two draws of one name would be copies of each other. Those from one seed are meant to be."""
+    owners: dict[str | None, tuple[object, str]] = {}
+    clashes = []
+    for target, recipe in recipes.items():
+        for draw_name in (draw for draw in recipe.draws() if draw.origin is None):
+            first, owner = owners.setdefault(draw_name.text, (draw_name, target.name))
+            if first is not draw_name:
+                clashes.append(f"{owner} and {target.name} (both {draw_name.text!r})")
+    if clashes:
+        raise RecordingError(
+            f"Modules that were deferred apart have draws of the same name, and would be copies: "
+            f"{listed(clashes, limit=5)}.\n"
+            "Rename each module's with shardinit.prefix(module, name), or defer them together."
+        )
+
+
+def _check_no_copy_of_a_part(
+    model: nn.Module, recipes: Mapping[ModelTensor, Recipe], seed: int | None
+) -> None:
+    """The draws of rules and of `init` are named from `model`, so equal parts would share them."""
+    if (built := built_of(model)) is None or built.first_name is None:
+        return
+    for target, recipe in recipes.items():
+        if not recipe.is_random:
+            continue
+        earlier = recipe_of(target.slots) if target.tensor.is_meta else None
+        for draw in set(recipe.draws()).difference(earlier.draws() if earlier else ()):
+            key = seed, draw.text, recipe.shape
+            if draw.origin is None and built.part_draws.setdefault(key, id(built)) != id(built):
+                raise RecordingError(
+                    f"{target.name} would be a copy of {draw.text} in another part of this "
+                    "model, since rules= and init= name their draws from the module that they "
+                    "get. Materialize the whole model, or give each part a seed of its own."
+                )

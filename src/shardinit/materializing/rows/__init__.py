@@ -1,0 +1,1 @@
+"""Update rows of tables that have values."""

@@ -1,0 +1,3 @@
+"""Agreement between ranks, and each rank's device."""
+
+from shardinit.ranks.collectives import Ranks, backends_of, identify, rank_device

@@ -1,0 +1,20 @@
+"""Local files and URLs: read windows of the tensors in them, and replace files safely.
+
+A *run* is a range of bytes in a file. A *request* is the runs that one thread fetches in turn. A
+*part* is what one rank saved of a tensor. A *stamp* stands for one version of a file.
+"""
+
+from shardinit.storage.files import File, stamp_of
+from shardinit.storage.parts import Parts
+from shardinit.storage.permissions import open_privately
+from shardinit.storage.reads import in_files, side_by_side
+from shardinit.storage.staging import (
+    check_clashes,
+    check_destination,
+    publish,
+    staged,
+    staging_in,
+    writing,
+)
+from shardinit.storage.stored import Index, InOneFile, Position, Stored, span
+from shardinit.storage.urls import AccessDeniedError, Location, Url, is_url, location, open_file

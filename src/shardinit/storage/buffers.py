@@ -1,0 +1,62 @@
+"""A ring of buffers, for values that need a cast, other strides or another device."""
+
+import ctypes
+from collections import deque
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from shardinit.dtypes import copy_
+from shardinit.kernels import allocate
+from shardinit.storage.stored import BUFFER_BYTES, Request
+
+_ALL_MEMORY = ctypes.c_char * 2**46
+
+
+def memory_at(address: int, count: int) -> memoryview:
+    """Unlike `Tensor.numpy`, it leaves the storage resizable, as FSDP needs it."""
+    return memoryview(_ALL_MEMORY.from_address(address)).cast("B")[:count]
+
+
+@dataclass
+class Buffer:
+    memory: Tensor
+    copied: torch.cuda.Event | None = None  # until then, a GPU may still be reading it
+
+    def deliver(self, request: Request) -> None:
+        """Put the fetched values in their place. A GPU gets them as saved, and casts them."""
+        assert request.layout is not None
+        (dtype, strides), out = request.layout, request.out
+        values = self.memory[: request.nbytes]
+        if out.is_cuda:
+            values = values.to(out.device, non_blocking=True)
+            self.copied = torch.cuda.Event()
+            self.copied.record(torch.cuda.current_stream(out.device))
+        copy_(out, values.view(dtype).as_strided(out.shape, strides))
+
+
+class Ring:
+    """At most `size` buffers, made on demand. Only the thread that owns it may use it."""
+
+    def __init__(self, size: int, *, is_pinned: bool) -> None:
+        self._unmade, self._is_pinned = size, is_pinned
+        self._free: deque[Buffer] = deque()
+
+    def take(self) -> Buffer:
+        """It waits for a GPU only if that is a whole ring behind."""
+        oldest = self._free[0] if self._free else None
+        if self._unmade and (oldest is None or (oldest.copied and not oldest.copied.query())):
+            self._unmade -= 1
+            if self._is_pinned:
+                return Buffer(
+                    torch.empty(BUFFER_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True)
+                )
+            return Buffer(allocate((BUFFER_BYTES,), torch.uint8, "cpu"))
+        buffer = self._free.popleft()
+        if buffer.copied:
+            buffer.copied.synchronize()
+        return buffer
+
+    def give_back(self, buffer: Buffer) -> None:
+        self._free.append(buffer)

@@ -1,0 +1,177 @@
+"""Write files beside a folder's contents, and put them in place only when all are on the disk."""
+
+import contextlib
+import fcntl
+import filecmp
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from urllib.parse import quote
+
+from shardinit.errors import CheckpointError
+from shardinit.messages import listed
+from shardinit.storage.permissions import inherit_permissions
+
+_HIDDEN = ".shardinit-"
+_PARTIAL = f"{_HIDDEN}partial-"  # new files
+_PREVIOUS = f"{_HIDDEN}previous-"  # the files that they replace, while the two change places
+_LOCK = "lock"
+_URL_AS_PATH = re.compile(r"(\w+::)*[A-Za-z][\w+.-]+:/")  # `Path` makes one slash of the two
+
+
+def check_destination(folder: Path, *, force: bool) -> None:
+    """Raise unless `folder` is new or empty, or may be overwritten."""
+    if _URL_AS_PATH.match(str(folder)):
+        raise CheckpointError(
+            f"{folder} is a URL. Name a folder in a mounted file system, and upload that."
+        )
+    if folder.exists() and not folder.is_dir():
+        raise CheckpointError(f"{folder} is a file. Name a folder.")
+    if folder.exists() and not force:
+        names = sorted(p.name for p in folder.iterdir() if not p.name.startswith(_PARTIAL))
+        if names:
+            raise CheckpointError(
+                f"{folder} is not empty ({listed(names)}). To replace its weights, pass force=True "
+                "(on the command line, --force)."
+            )
+
+
+def check_clashes(folder: Path, clashes: Iterable[str]) -> None:
+    """Raise if `folder` has one of the files that would make a library open another model."""
+    if found := [name for name in clashes if (folder / name).exists()]:
+        raise CheckpointError(
+            f"{folder} holds {listed(found)}, which would change what the model's library opens "
+            "there. Remove that, or name another folder."
+        )
+
+
+@contextlib.contextmanager
+def writing(folder: Path) -> Iterator[None]:
+    """Name `folder` in the system's errors."""
+    try:
+        yield
+    except OSError as error:
+        raise CheckpointError(f"Cannot write {folder}: {error}.") from error
+
+
+@contextlib.contextmanager
+def staging_in(folder: Path, nbytes: int, *, force: bool) -> Iterator[Path]:
+    """A hidden folder with room for `nbytes`. While it exists, `folder` gets no second one.
+
+    It lies inside `folder`, so on its file system even if `folder` is a mount point.
+    """
+    with contextlib.ExitStack() as stack:
+        with writing(folder):
+            check_destination(folder, force=force)
+            if not folder.exists():
+                folder.mkdir(parents=True, exist_ok=True)
+                stack.callback(_remove_if_empty, folder)
+            # Spelt as `glob` spells it. Since Python 3.12, `mkdtemp` makes the path absolute.
+            staging = folder / Path(tempfile.mkdtemp(prefix=_PARTIAL, dir=folder)).name
+            stack.callback(shutil.rmtree, staging, ignore_errors=True)
+            if stack.enter_context(_locked(staging)):
+                for other in set(folder.glob(f"{_PARTIAL}*")) - {staging}:
+                    _remove_leftover(other)
+            check_destination(folder, force=force)  # another process may just have finished
+            if (free := shutil.disk_usage(folder).free) < nbytes:
+                raise CheckpointError(
+                    f"The weights take {nbytes:,} bytes, but {folder} has only {free:,} free."
+                )
+        yield staging
+
+
+def staged(staging: Path, name: str) -> Path:
+    """Where the file `name` waits. No loader looks for its suffix."""
+    return staging / f"{quote(name, safe='')}.partial"
+
+
+def publish(staging: Path, names: Sequence[str], replaces: Mapping[str, Sequence[str]]) -> None:
+    """Move the staged files into the folder, in the order of `names`, or change nothing.
+
+    `replaces` has the old weights that a name stands in for. Those step aside first, and then the
+    files of the same names. So old and new files never mix, and no old one is deleted until every
+    new one is in place.
+    """
+    folder = staging.parent
+    with writing(folder):
+        if taken := [name for name in names if (folder / name).is_dir()]:
+            raise CheckpointError(f"{folder / taken[0]} is a folder. Move it away.")
+        matches = list(dict.fromkeys(name for old in replaces.values() for name in old))
+        # A config that has not changed stays, so that replacing a lone weights file is one step.
+        new = [name for name in names if name in matches or not _is_there(staging, name)]
+        old = [name for name in dict.fromkeys(matches + new) if os.path.lexists(folder / name)]
+        for name in new:
+            is_there = (folder / name).exists()
+            models = [folder / each for each in ([name] if is_there else replaces.get(name, ()))]
+            # The lock has the permissions that the system gives any new file.
+            inherit_permissions(staged(staging, name), models, staged(staging, _LOCK))
+        moves = [(staged(staging, name), folder / name) for name in new]
+        if len(new) > 1 or old != new:
+            previous = folder / staging.name.replace(_PARTIAL, _PREVIOUS)
+            moves[:0] = [(folder / name, previous / name) for name in old]
+        _move_all(moves)
+    for parent in {(folder / name).parent for name in new}:
+        _sync_folder(parent)
+    for replaced in folder.glob(f"{_PREVIOUS}*"):
+        shutil.rmtree(replaced, ignore_errors=True)
+
+
+def _is_there(staging: Path, name: str) -> bool:
+    present = staging.parent / name
+    return present.is_file() and filecmp.cmp(staged(staging, name), present, shallow=False)
+
+
+def _move_all(moves: Sequence[tuple[Path, Path]]) -> None:
+    with contextlib.ExitStack() as undo:
+        for source, target in moves:
+            for parent in reversed([path for path in target.parents if not path.exists()]):
+                undo.callback(_remove_if_empty, parent)
+                parent.mkdir(0o700 if parent.name.startswith(_HIDDEN) else 0o777)
+            if len(moves) > 1:  # a lone move has replaced the old file, and must stand
+                undo.callback(_move_back, source, target)
+            source.replace(target)
+        undo.pop_all()
+
+
+def _move_back(source: Path, target: Path) -> None:
+    if not os.path.lexists(source):
+        target.replace(source)
+
+
+@contextlib.contextmanager
+def _locked(staging: Path) -> Iterator[bool]:
+    """Hold a lock that ends with the process. False where the file system has no locks."""
+    with staged(staging, _LOCK).open("ab") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            has_locks = True
+        except BlockingIOError:
+            raise CheckpointError(
+                f"Another process is writing {staging.parent}. Wait for it, or name another folder."
+            ) from None
+        except OSError:  # as on Lustre without its flock option
+            has_locks = False
+        yield has_locks
+
+
+def _remove_leftover(staging: Path) -> None:
+    """Delete what a killed process left, but raise if that process is alive."""
+    with contextlib.suppress(FileNotFoundError), _locked(staging):
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        folder.rmdir()
+
+
+def _sync_folder(folder: Path) -> None:
+    with contextlib.suppress(OSError):  # not every file system can
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
