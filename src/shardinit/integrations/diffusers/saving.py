@@ -11,7 +11,7 @@ from torch import nn
 from shardinit.adapters import Folder
 from shardinit.errors import CheckpointError
 from shardinit.integrations.peft import adapter_tensors
-from shardinit.integrations.transformers import outline_of
+from shardinit.integrations.transformers import unwrapped_copy
 from shardinit.model import named_modules
 from shardinit.sources import LazyTensor
 
@@ -22,7 +22,7 @@ def pretrained_folders(model: nn.Module, tied: Sequence[Sequence[LazyTensor]]) -
     root = dict(named_modules(model))[""]
     if not (library and isinstance(root, library.ModelMixin) and hasattr(root, "save_config")):
         return ()
-    outline: Any = outline_of(model)
+    outline: Any = unwrapped_copy(model)
     if adapters := list(vars(outline).get("peft_config", ())):
         return [_lora_folder(outline, tied, name, len(adapters) == 1) for name in adapters]
     if vars(outline).get("hf_quantizer") is not None:

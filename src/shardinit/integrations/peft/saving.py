@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from shardinit.adapters import Folder
 from shardinit.integrations.transformers import (
     generation_texts,
-    outline_of,
     pretrained_models,
     texts_of,
+    unwrapped_copy,
 )
 from shardinit.model import named_modules, registered_slots
 from shardinit.recording import converted
@@ -24,7 +24,7 @@ def pretrained_folders(model: nn.Module, tied: Sequence[Sequence[LazyTensor]]) -
     if (library := sys.modules.get("peft.peft_model")) is None:
         return ()
     if isinstance(dict(named_modules(model))[""], library.PeftModel):
-        outline: Any = outline_of(model)
+        outline: Any = unwrapped_copy(model)
         return [  # the tensors first, since AdaLoRA changes its config as it picks them
             _folder(adapter_tensors(outline, tied, name), _config_texts(outline, name), name)
             for name in outline.peft_config

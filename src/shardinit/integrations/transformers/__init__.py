@@ -2,7 +2,7 @@
 
 from shardinit.integrations.transformers.adapter import TransformersAdapter
 from shardinit.integrations.transformers.configs import builder_from_config
-from shardinit.integrations.transformers.outline import outline_of, pretrained_models
+from shardinit.integrations.transformers.outline import pretrained_models, unwrapped_copy
 from shardinit.integrations.transformers.saving import generation_texts, texts_of
 
 __all__ = ["TrainerMixin"]

@@ -18,7 +18,7 @@ def pretrained_models(model: nn.Module) -> dict[str, Any]:
     for path, module in named_modules(model) if library else ():
         is_outermost = found.keys().isdisjoint(parents(path))
         if library and isinstance(module, library.PreTrainedModel) and is_outermost:
-            found[path] = outline_of(module)
+            found[path] = unwrapped_copy(module)
     return found
 
 
@@ -38,7 +38,7 @@ def float32_parameters(model: nn.Module, dtype: torch.dtype) -> list[str]:
     return names
 
 
-def outline_of(model: nn.Module) -> nn.Module:
+def unwrapped_copy(model: nn.Module) -> nn.Module:
     """A shallow copy with no wrappers and with its own classes, for looking things up.
 
     transformers picks conversions by class name and module path. FSDP2 changes the one and
