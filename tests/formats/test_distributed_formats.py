@@ -16,7 +16,7 @@ from torch.testing._internal.distributed.checkpoint_utils import Rot13Example
 
 import shardinit
 from shardinit import CheckpointError
-from shardinit.formats import open_saved
+from shardinit.formats import open_checkpoint
 from tests.formats.test_pickles import Remover
 from tests.support.bits import same_bits
 from tests.support.ranks import run_ranks
@@ -56,7 +56,7 @@ def root(tmp_path_factory):
 
 @pytest.mark.parametrize("way", [*WAYS, "no collectives/__1.metadata", "threads/.metadata"])
 def test_the_parts_make_the_tensors_and_their_windows(root, way):
-    tensors = pickle.loads(pickle.dumps(open_saved(root / way).tensors))
+    tensors = pickle.loads(pickle.dumps(open_checkpoint(root / way).tensors))
     assert tensors.keys() == {*TENSORS, "steps"}
     assert tensors["steps"].read() == 7
     for key, (value, _) in TENSORS.items():
@@ -71,7 +71,7 @@ def test_the_parts_make_the_tensors_and_their_windows(root, way):
 def test_a_rank_whose_files_are_lost_is_noticed(root, tmp_path, way, lost):
     folder = shutil.copytree(root / way, tmp_path / "copy", ignore=shutil.ignore_patterns(lost))
     with pytest.raises(CheckpointError, match="only a part of 'rows'"):
-        open_saved(folder).tensors["rows"].read()
+        open_checkpoint(folder).tensors["rows"].read()
 
 
 def test_parts_of_two_saves_are_noticed(root, tmp_path):
@@ -79,7 +79,7 @@ def test_parts_of_two_saves_are_noticed(root, tmp_path):
     name = "model-00001-of-00002.safetensors"
     shutil.copy(folder / f"shard-00002-{name}", folder / f"shard-00004-{name}")
     with pytest.raises(CheckpointError, match="from two saves"):
-        open_saved(folder)
+        open_checkpoint(folder)
 
 
 def test_a_transformed_part_is_read_whole(tmp_path, monkeypatch):
@@ -88,7 +88,7 @@ def test_a_transformed_part_is_read_whole(tmp_path, monkeypatch):
     rows = TENSORS["rows"][0]
     writer = dcp.FileSystemWriter(tmp_path, _extensions=[Rot13Example()])
     dcp.save({"rows": rows}, storage_writer=writer, no_dist=True)
-    saved = open_saved(tmp_path).tensors["rows"]
+    saved = open_checkpoint(tmp_path).tensors["rows"]
     with pytest.raises(CheckpointError, match=r"Cannot read 'rows'.*rot13"):
         saved.read()
     (registry := filesystem.ExtensionRegistry()).register(Rot13Example)
@@ -103,7 +103,7 @@ def test_no_code_in_the_metadata_runs(root, tmp_path):
     (witness := tmp_path / "witness").touch()
     metadata.planner_data = Remover(os.fspath(witness))
     (folder / ".metadata").write_bytes(pickle.dumps(metadata))
-    assert same_bits(open_saved(folder).tensors["rows"].read(), TENSORS["rows"][0])
+    assert same_bits(open_checkpoint(folder).tensors["rows"].read(), TENSORS["rows"][0])
     assert witness.exists()
 
 

@@ -21,7 +21,7 @@ from torch import nn
 
 import shardinit
 from shardinit import CheckpointError
-from shardinit.formats import open_safetensors, open_saved
+from shardinit.formats import open_checkpoint, open_safetensors
 from shardinit.formats.index import MAX_INDEX_BYTES
 from tests.support.needs import needs
 
@@ -70,7 +70,7 @@ HALF = {
 @pytest.mark.parametrize("plain", PLAIN)
 def test_a_variant_counts_only_without_the_plain_weights(tmp_path, plain, half):
     HALF[half](tmp_path, state={key: value.half() for key, value in STATE.items()})
-    assert {saved.dtype for saved in open_saved(tmp_path).tensors.values()} == {torch.float16}
+    assert {saved.dtype for saved in open_checkpoint(tmp_path).tensors.values()} == {torch.float16}
     PLAIN[plain](tmp_path)
     assert_loads(tmp_path)
 
@@ -79,7 +79,7 @@ def test_safetensors_come_before_pickles_and_several_pickles_are_ambiguous(tmp_p
     for name in ("step1.pt", "step2.pt"):
         torch.save({}, tmp_path / name)
     with pytest.raises(CheckpointError, match=r"several pickled files: step1\.pt, step2\.pt"):
-        open_saved(tmp_path)
+        open_checkpoint(tmp_path)
     write_file(tmp_path, "weights.safetensors")
     assert_loads(tmp_path)
 
@@ -89,7 +89,7 @@ def test_a_huge_index_is_refused_unread(tmp_path, monkeypatch):
     os.truncate(path, MAX_INDEX_BYTES + 1)
     monkeypatch.delattr(os, "preadv")
     with pytest.raises(CheckpointError, match="an index may have 64 MiB"):
-        open_saved(path)
+        open_checkpoint(path)
 
 
 def write_header(path, header, data_bytes):
@@ -138,7 +138,7 @@ def test_unwanted_tensors_may_have_any_dtype_and_be_larger_than_memory(tmp_path)
 )
 def test_a_header_that_does_not_describe_the_file(tmp_path, header):
     with pytest.raises(CheckpointError, match="is not a safetensors file"):
-        open_saved(write_header(tmp_path / "a.safetensors", header, 8))
+        open_checkpoint(write_header(tmp_path / "a.safetensors", header, 8))
 
 
 @pytest.fixture(scope="module")
@@ -163,15 +163,15 @@ def test_urls_of_a_file_system(site):
     for place in PLACES:
         assert_loads(f"memory://site/{place}")
     assert_loads(f"file://{site}/single")
-    saved = open_saved("memory://site/single").tensors["bias"]
+    saved = open_checkpoint("memory://site/single").tensors["bias"]
     memory.pipe("/site/single/model.safetensors", save({k: -v for k, v in STATE.items()}))
     with pytest.raises(CheckpointError, match="changed while"):
         saved.read()
     memory.rm("/site", recursive=True)
     with pytest.raises(CheckpointError, match="does not exist"):
-        open_saved("memory://site/single")
+        open_checkpoint("memory://site/single")
     with pytest.raises(CheckpointError, match="Protocol not known"):
-        open_saved("nosuchscheme://site")
+        open_checkpoint("nosuchscheme://site")
 
 
 class WholeFiles(SimpleHTTPRequestHandler):
@@ -213,7 +213,7 @@ def test_urls_of_a_web_server(site, handler):
         for place in (*PLACES, "indexed/model.safetensors.index.json?signature=secret"):
             assert_loads(f"{url}/{place}")
         with pytest.raises(CheckpointError, match="does not exist") as caught:
-            open_saved(f"{url}/absent.safetensors?signature=secret")
+            open_checkpoint(f"{url}/absent.safetensors?signature=secret")
         assert "secret" not in str(caught.value)
 
 
@@ -228,6 +228,6 @@ def test_an_offline_hub_gives_what_is_cached_or_says_that_it_is_offline(
     (repository / "refs/main").write_text(snapshot.name)
     (snapshot / "config.json").write_text("{}")
     with pytest.raises(CheckpointError, match=r"not in the hub's cache.*offline mode"):
-        open_saved("someone/tiny")
+        open_checkpoint("someone/tiny")
     shutil.copy(site / "pickled/pytorch_model.bin", snapshot)
     assert_loads("someone/tiny")

@@ -13,7 +13,7 @@ from torch import nn
 
 import shardinit
 from shardinit import CheckpointError
-from shardinit.formats import open_pickle, open_saved
+from shardinit.formats import open_checkpoint, open_pickle
 from shardinit.sources import LazyTensor
 from tests.support.bits import same_bits
 
@@ -39,7 +39,7 @@ def views():
 @both_formats
 def test_views_of_one_storage_and_their_windows(tmp_path, is_zip):
     torch.save(state := views(), tmp_path / "a.pt", _use_new_zipfile_serialization=is_zip)
-    tensors = pickle.loads(pickle.dumps(open_saved(tmp_path / "a.pt").tensors))
+    tensors = pickle.loads(pickle.dumps(open_checkpoint(tmp_path / "a.pt").tensors))
     assert list(tensors) == list(state)
     for key, saved in tensors.items():
         assert saved.key == key
@@ -63,7 +63,7 @@ def test_any_nesting_comes_back_with_saved_tensors(tmp_path, is_zip):
     assert inner["base"] is inner["tied"] is not inner["permuted"]
     kinds = open_pickle(tmp_path / "a.ckpt", lambda saved, like: (type(like), like.requires_grad))
     assert kinds["more"][0][0]["parameter"] == (nn.Parameter, True)
-    assert "model.running_var" in open_saved(tmp_path / "a.ckpt").tensors
+    assert "model.running_var" in open_checkpoint(tmp_path / "a.ckpt").tensors
 
 
 class Remover:
@@ -79,7 +79,7 @@ def test_no_code_runs(tmp_path, is_zip):
     (witness := tmp_path / "witness").touch()
     torch.save([Remover(str(witness))], tmp_path / "a.pt", _use_new_zipfile_serialization=is_zip)
     with pytest.raises(CheckpointError, match="weights_only=True"):
-        open_saved(tmp_path / "a.pt")
+        open_checkpoint(tmp_path / "a.pt")
     assert witness.exists()
 
 
@@ -101,7 +101,7 @@ def test_odd_tensors_matter_only_if_they_are_wanted(tmp_path):
     }
     fine = {"weight": torch.eye(2), "float8": torch.eye(2).to(torch.float8_e4m3fn)}
     torch.save(odd | fine, tmp_path / "a.pt")
-    tensors = open_saved(tmp_path / "a.pt").tensors
+    tensors = open_checkpoint(tmp_path / "a.pt").tensors
     assert all(same_bits(tensors[key].read(), value) for key, value in fine.items())
     for key in odd:
         with pytest.raises(CheckpointError, match=f"'{key}' (is|was)"):
@@ -113,9 +113,9 @@ def test_odd_tensors_matter_only_if_they_are_wanted(tmp_path):
 def test_a_later_pickle_protocol_is_refused_with_advice_that_works(tmp_path):
     torch.save({"x": torch.ones(2)}, path := tmp_path / "a.pt", pickle_protocol=4)
     with pytest.raises(CheckpointError, match=r"torch\.save's defaults"):
-        open_saved(path)
+        open_checkpoint(path)
     torch.save(torch.load(path, weights_only=False), path)
-    assert open_saved(path).tensors["x"].read().tolist() == [1, 1]
+    assert open_checkpoint(path).tensors["x"].read().tolist() == [1, 1]
 
 
 def rezipped(path, compression):
@@ -130,12 +130,12 @@ def rezipped(path, compression):
 
 def test_a_zip_file_that_another_program_wrote(tmp_path):
     torch.save(state := views(), tmp_path / "a.pt")
-    tensors = open_saved(rezipped(tmp_path / "a.pt", zipfile.ZIP_STORED)).tensors
+    tensors = open_checkpoint(rezipped(tmp_path / "a.pt", zipfile.ZIP_STORED)).tensors
     assert all(same_bits(saved.read(), state[key].detach()) for key, saved in tensors.items())
     with pytest.raises(CheckpointError, match="is compressed"):
-        open_saved(path := rezipped(tmp_path / "a.pt", zipfile.ZIP_DEFLATED))
+        open_checkpoint(path := rezipped(tmp_path / "a.pt", zipfile.ZIP_DEFLATED))
     torch.save(torch.load(path), tmp_path / "again.pt")
-    assert same_bits(open_saved(tmp_path / "again.pt").tensors["base"].read(), state["base"])
+    assert same_bits(open_checkpoint(tmp_path / "again.pt").tensors["base"].read(), state["base"])
 
 
 @both_formats
@@ -144,7 +144,7 @@ def test_a_truncated_file_is_refused_on_opening(tmp_path, is_zip, kept):
     torch.save(views(), path := tmp_path / "a.pt", _use_new_zipfile_serialization=is_zip)
     os.truncate(path, int(path.stat().st_size * kept))
     with pytest.raises(CheckpointError, match="is truncated"):
-        open_saved(path)
+        open_checkpoint(path)
 
 
 @pytest.mark.parametrize("has_index", [True, False])

@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 from shardinit import CheckpointError
-from shardinit.formats import is_hub_name, open_saved
+from shardinit.formats import is_hub_name, open_checkpoint
 from tests.support.bits import same_bits
 from tests.support.memory import MiB, peak_growth
 from tests.support.ranks import run_alone, run_ranks
@@ -63,7 +63,7 @@ def read(saved, dtype=None):
 
 
 def assert_holds_everything(path):
-    tensors = open_saved(path).tensors
+    tensors = open_checkpoint(path).tensors
     assert tensors.keys() == TENSORS.keys()
     assert all(same_bits(read(tensors[key]), TENSORS[key]) for key in TENSORS)
 
@@ -75,7 +75,7 @@ def assert_holds_everything(path):
 def test_every_form_gives_the_tensors_and_their_windows(root, name):
     assert_holds_everything(str(root / name))
     out = torch.empty(2, 3, 4, dtype=torch.bfloat16).permute(2, 1, 0)
-    open_saved(root / name).tensors["a.weight"].read_(out, (2, 1, 1))
+    open_checkpoint(root / name).tensors["a.weight"].read_(out, (2, 1, 1))
     assert same_bits(out, TENSORS["a.weight"][2:6, 1:4, 1:3].bfloat16())
 
 
@@ -135,7 +135,7 @@ def test_damage_is_found_on_opening(root, kind):
     name, damage, message = DAMAGE[kind]
     damage(root / name)
     with pytest.raises(CheckpointError, match=message):
-        open_saved((root / name).parent)
+        open_checkpoint((root / name).parent)
 
 
 def test_paths_that_are_no_checkpoint(root):
@@ -147,9 +147,9 @@ def test_paths_that_are_no_checkpoint(root):
         ("", "empty string"),
     ]:
         with pytest.raises(CheckpointError, match=message):
-            open_saved(path)
+            open_checkpoint(path)
     with pytest.raises(TypeError, match="path or a hub name, not dict"):
-        open_saved(TENSORS)
+        open_checkpoint(TENSORS)
 
 
 def test_a_mistyped_path_is_not_sent_to_the_hub(root, monkeypatch):
@@ -160,7 +160,7 @@ def test_a_mistyped_path_is_not_sent_to_the_hub(root, monkeypatch):
 
 
 def growth_while_reading(path, shape):
-    saved, out = open_saved(path).tensors["table"], torch.ones(shape, dtype=torch.bfloat16)
+    saved, out = open_checkpoint(path).tensors["table"], torch.ones(shape, dtype=torch.bfloat16)
     saved.read_(out[:1], (0, 0))
     with peak_growth() as growth:
         saved.read_(out, (0, 0))

@@ -23,7 +23,7 @@ import shardinit
 from shardinit import CheckpointError, UninitializedError
 from shardinit.exchange import all_to_all as save_parcels
 from shardinit.exchange import rounds as save_exchange
-from shardinit.formats import open_saved
+from shardinit.formats import open_checkpoint
 from shardinit.saving import saving, writer
 from tests.support.bits import bytes_of
 from tests.support.memory import MiB, peak_growth
@@ -332,7 +332,7 @@ def test_a_killed_rank_leaves_the_earlier_save(tmp_path):
     with pytest.raises(AssertionError, match="-9"):
         run_ranks(2, lose_a_rank, tmp_path)
     assert saved_bytes(tmp_path) == state_bytes(model, without=["head.weight"])
-    assert "embed.weight" in open_saved(tmp_path).tensors
+    assert "embed.weight" in open_checkpoint(tmp_path).tensors
     shardinit.save(model, tmp_path, force=True)
     assert os.listdir(tmp_path) == ["model.safetensors"]
 

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 from shardinit import CheckpointError
-from shardinit.formats import open_saved
+from shardinit.formats import open_checkpoint
 from shardinit.formats.safetensors_reader import DTYPES
 from shardinit.saving import write_folder, writer
 from shardinit.sources import in_memory
@@ -50,7 +50,7 @@ def test_every_dtype_and_shape_comes_back(tmp_path, monkeypatch):
     assert (
         index["metadata"]["total_size"] == sum(written) == sum(t.nbytes for t in tensors.values())
     )
-    ours = open_saved(tmp_path).tensors
+    ours = open_checkpoint(tmp_path).tensors
     for key, tensor in tensors.items():
         assert same_bits(load_file(tmp_path / index["weight_map"][key])[key], tensor), key
         if tensor.ndim == 2 and tensor.numel():
@@ -63,7 +63,7 @@ def test_every_dtype_and_shape_comes_back(tmp_path, monkeypatch):
 def test_an_export_in_a_later_format_is_refused(tmp_path):
     write(tmp_path, 1.0, metadata={"shardinit_format": "2"})
     with pytest.raises(CheckpointError, match=r"in format 2.*Upgrade shardinit"):
-        open_saved(tmp_path)
+        open_checkpoint(tmp_path)
 
 
 def test_force_replaces_the_weights_and_nothing_else(tmp_path):
@@ -161,7 +161,7 @@ def test_a_kill_leaves_nothing_to_load_and_does_not_block_the_next_try(tmp_path)
         run_alone(die_in_the_last_file, tmp_path)
     assert {path.suffix for path in tmp_path.rglob("*") if path.is_file()} == {".partial"}
     with pytest.raises(CheckpointError, match="holds no checkpoint"):
-        open_saved(tmp_path)
+        open_checkpoint(tmp_path)
     files = write(tmp_path, 1.0)
     assert sorted(os.listdir(tmp_path)) == sorted(files)
 

@@ -17,7 +17,7 @@ from torch import nn
 
 import shardinit
 from shardinit import CheckpointError
-from shardinit.formats import open_saved
+from shardinit.formats import open_checkpoint
 from shardinit.materializing import check_same_files
 from shardinit.ranks import Ranks
 from tests.support.ranks import run_alone, run_ranks
@@ -136,7 +136,7 @@ def compare_copies(root):
     rank, ranks = dist.get_rank(), Ranks((dist.group.WORLD,))
 
     def outcome(*paths, keys=("body", "head")):
-        tensors = [open_saved(root / path).tensors[key] for path in paths for key in keys]
+        tensors = [open_checkpoint(root / path).tensors[key] for path in paths for key in keys]
         with mock.patch("os.preadv", wraps=os.preadv) as reading:
             try:
                 check_same_files(tensors, ranks)

@@ -14,7 +14,7 @@ from torch import nn
 
 import shardinit
 from shardinit import CheckpointError, RecordingError
-from shardinit.formats import is_hub_name, open_saved
+from shardinit.formats import is_hub_name, open_checkpoint
 from tests.formats.test_locating import STATE, Ranges, assert_loads, serving, write_file
 from tests.support.needs import needs
 
@@ -56,7 +56,7 @@ def test_a_bucket_loads_and_says_what_to_pass_if_it_cannot_be_listed(monkeypatch
     Bucket().pipe_file("/run/model.safetensors", save(STATE))
     assert_loads("bucket://run")
     monkeypatch.setattr(Bucket, "may_list", False)
-    message = refusal(open_saved, f"bucket://run?sig={SECRET}")
+    message = refusal(open_checkpoint, f"bucket://run?sig={SECRET}")
     assert "Forbidden" in message
     assert "the URL of the weights file" in message
     assert_loads("bucket://run/model.safetensors")
@@ -64,13 +64,13 @@ def test_a_bucket_loads_and_says_what_to_pass_if_it_cannot_be_listed(monkeypatch
 
 def test_no_error_shows_a_signature():
     url = f"memory://signed/w.safetensors?sig={SECRET}"
-    assert "does not exist" in refusal(open_saved, url)
-    refusal(open_saved, f"zip://w.pt::{url}")
-    refusal(open_saved, f"nosuchscheme://me:{SECRET}@host/w.pt")
+    assert "does not exist" in refusal(open_checkpoint, url)
+    refusal(open_checkpoint, f"zip://w.pt::{url}")
+    refusal(open_checkpoint, f"nosuchscheme://me:{SECRET}@host/w.pt")
     refusal(shardinit.save, nn.Linear(2, 2), url, kind=ValueError)
     fsspec.filesystem("memory").pipe_file(url, save(STATE))
     assert "wrong shapes" in refusal(shardinit.load, shardinit.defer(nn.Linear, 2, 2), url)
-    assert SECRET not in repr(vars(open_saved(url).tensors["bias"].location.file)["_url"])
+    assert SECRET not in repr(vars(open_checkpoint(url).tensors["bias"].location.file)["_url"])
     fsspec.filesystem("memory").rm_file(url)
 
 
@@ -107,8 +107,8 @@ def test_only_a_404_means_that_a_file_is_absent(tmp_path):
             failing.clear()
             failing[name] = status
             shown = "Disconnected" if status == "hang up" else f": {status}, message"
-            assert shown in refusal(open_saved, url)
-        assert ": 503, message" in refusal(open_saved, f"zip://w.pt::{url}")
+            assert shown in refusal(open_checkpoint, url)
+        assert ": 503, message" in refusal(open_checkpoint, f"zip://w.pt::{url}")
 
 
 @pytest.mark.integration
@@ -139,11 +139,11 @@ def test_a_hub_that_fails_does_not_choose_the_cached_pickle(tmp_path, monkeypatc
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
         monkeypatch.setenv("DISABLE_SAFETENSORS_CONVERSION", "1")
-        assert "403" in refusal(open_saved, "someone/tiny")
+        assert "403" in refusal(open_checkpoint, "someone/tiny")
         opening = shardinit.defer, type(model).from_pretrained, "someone/tiny"
         message = refusal(*opening, kind=RecordingError)
         assert "has model.safetensors.index.json" in message
         assert "403" in message
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)  # as the errors advise
-        assert open_saved("someone/tiny").tensors.keys() == model.state_dict().keys()
+        assert open_checkpoint("someone/tiny").tensors.keys() == model.state_dict().keys()
         assert shardinit.materialize(shardinit.defer(*opening[1:])).loaded

@@ -3,7 +3,7 @@
 import threading
 import time
 
-from shardinit.storage.reads import side_by_side
+from shardinit.storage.reads import parallel_map
 from tests.support.ranks import fake_rank
 
 
@@ -14,7 +14,7 @@ def test_after_one_item_has_waited_the_others_wait_together():
         time.sleep(0.01) if item == 0 else together.wait()
         return -item
 
-    assert side_by_side(work, range(9)) == [-item for item in range(9)]
+    assert parallel_map(work, range(9)) == [-item for item in range(9)]
 
 
 def test_ranks_start_at_different_items_and_give_one_order():
@@ -22,7 +22,7 @@ def test_ranks_start_at_different_items_and_give_one_order():
     for rank in range(4):
         seen = []
         with fake_rank(rank, 4):
-            assert side_by_side(lambda item, seen=seen: seen.append(item) or item, "abc") == [
+            assert parallel_map(lambda item, seen=seen: seen.append(item) or item, "abc") == [
                 *"abc"
             ]
         firsts.append(seen[0])

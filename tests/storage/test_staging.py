@@ -11,7 +11,7 @@ import pytest
 from safetensors.torch import load_file
 
 from shardinit import CheckpointError
-from shardinit.formats import open_saved
+from shardinit.formats import open_checkpoint
 from shardinit.storage.staging import publish, staged, staging_in
 from tests.saving.test_writer import contents, write
 from tests.support.ranks import run_alone
@@ -75,7 +75,7 @@ def test_a_kill_in_the_last_step_loses_no_old_file(tmp_path, move):
     with pytest.raises(AssertionError, match="-9"):
         run_alone(rewrite_failing_at, tmp_path, move, die)
     with pytest.raises(CheckpointError):
-        open_saved(tmp_path)
+        open_checkpoint(tmp_path)
     (previous,) = tmp_path.glob(".shardinit-previous-*")
     assert (contents(tmp_path) | contents(previous)).items() >= before.items()
     files = write(tmp_path, 3.0, texts={"config.json": "third"}, force=True)

@@ -14,7 +14,7 @@ from torch import nn
 
 import shardinit
 from shardinit import CheckpointError
-from shardinit.formats import open_saved
+from shardinit.formats import open_checkpoint
 from shardinit.storage import reads
 from shardinit.storage.files import LocalFile
 from shardinit.storage.stored import Stored, span
@@ -118,7 +118,7 @@ def test_two_casts_round_twice(tmp_path):
 
 def test_columns_far_apart_are_read_without_the_rest(tmp_path, requests):
     save_file({"wide": (wide := torch.randn(100, 4096))}, tmp_path / "model.safetensors")
-    saved = open_saved(tmp_path).tensors["wide"]
+    saved = open_checkpoint(tmp_path).tensors["wide"]
     requests.clear()
     saved.read_(out := torch.empty(100, 512), (0, 1024))
     assert torch.equal(out, wide[:, 1024:1536])
@@ -171,7 +171,7 @@ def test_short_reads_are_continued(tmp_path, monkeypatch):
     save_file({"x": VALUES[:100]}, tmp_path / "model.safetensors")
     preadv = os.preadv
     monkeypatch.setattr(os, "preadv", lambda fd, into, at: preadv(fd, [into[0][:7]], at))
-    assert torch.equal(open_saved(tmp_path).tensors["x"].read(), VALUES[:100])
+    assert torch.equal(open_checkpoint(tmp_path).tensors["x"].read(), VALUES[:100])
 
 
 def test_the_bar_counts_each_byte_once_and_shows_a_rate(tmp_path, capsys):

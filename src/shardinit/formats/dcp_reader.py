@@ -19,30 +19,30 @@ from shardinit.formats.safetensors_reader import part_offsets, read_safetensors
 from shardinit.layout import Chunk
 from shardinit.sources import LazyTensor, Read, Reader, computed, unreadable
 from shardinit.storage import (
+    AnyPath,
     File,
     Index,
     InOneFile,
-    Location,
     Parts,
     Position,
     Stored,
     in_files,
     open_file,
-    side_by_side,
+    parallel_map,
     stamp_of,
 )
 
 _Path = Sequence[str | int]
 
 
-def open_dcp(paths: Sequence[Location]) -> Checkpoint:
+def open_dcp(paths: Sequence[AnyPath]) -> Checkpoint:
     """Open a folder by its `.metadata`, or by each rank's if they saved without collectives."""
     folder = str(paths[0].parent)
-    headers = side_by_side(open_file, paths)
-    metadata = _merged(side_by_side(read_metadata, headers), folder)
+    headers = parallel_map(open_file, paths)
+    metadata = _merged(parallel_map(read_metadata, headers), folder)
     files = _data_files(paths[0], metadata)
     # A save overwrites the data first, so what the metadata says now is true of those files.
-    side_by_side(lambda file: file.check_unchanged(), headers)
+    parallel_map(lambda file: file.check_unchanged(), headers)
     stamp = stamp_of([*headers, *(data.file for data in files.values())])
     tensors = {
         key: _tensor(key, entry, files, folder, stamp) for key, entry in metadata.tensors.items()
@@ -129,13 +129,13 @@ def _merged(ranks: list[Metadata], folder: str) -> Metadata:
     return merged
 
 
-def _data_files(metadata_path: Location, metadata: Metadata) -> dict[str, _DataFile]:
+def _data_files(metadata_path: AnyPath, metadata: Metadata) -> dict[str, _DataFile]:
     """They are opened only when they are read: a rank needs few of a large job's files."""
     parts = [item for entry in metadata.tensors.values() for item in entry.parts.values()]
     ends: dict[str, int] = {}
     for item in [*parts, *metadata.objects.values()]:
         ends[item.file_name] = max(ends.get(item.file_name, 0), item.start + item.length)
-    files = side_by_side(partial(open_listed, metadata_path, open_now=False), list(ends))
+    files = parallel_map(partial(open_listed, metadata_path, open_now=False), list(ends))
     for file, end in zip(files, ends.values(), strict=True):
         if file.size < end:
             raise file.truncated(end)

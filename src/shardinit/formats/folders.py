@@ -7,7 +7,7 @@ from shardinit.errors import CheckpointError
 from shardinit.formats.index import weight_map
 from shardinit.formats.safetensors_reader import INDEX_NAME, SINGLE_NAME
 from shardinit.messages import listed
-from shardinit.storage import AccessDeniedError, Location, Url
+from shardinit.storage import AccessDeniedError, AnyPath, Url
 
 PICKLE_NAME, PICKLE_INDEX_NAME = "pytorch_model.bin", "pytorch_model.bin.index.json"
 _DCP_NAME = ".metadata"
@@ -30,7 +30,7 @@ def is_dcp_metadata(name: str) -> bool:
     return name == _DCP_NAME or bool(_RANK_METADATA.fullmatch(name))
 
 
-def files_to_open(folder: Location) -> list[Location]:
+def files_to_open(folder: AnyPath) -> list[AnyPath]:
     """One index, the metadata of `torch.distributed.checkpoint`, or files of weights."""
     names = _names_in(folder)
     visible = _without_variants([name for name in names if not name.startswith(".")])
@@ -55,7 +55,7 @@ def rank_metadata(names: Sequence[str]) -> list[str]:
     return [ranks[rank] for rank in sorted(ranks)]
 
 
-def _names_in(folder: Location) -> list[str]:
+def _names_in(folder: AnyPath) -> list[str]:
     """A web server need not list its folders, or their hidden files."""
     try:
         names = sorted(path.name for path in folder.iterdir())
@@ -66,7 +66,7 @@ def _names_in(folder: Location) -> list[str]:
     return names if any(map(is_file_name, names)) else names + _probed(folder)
 
 
-def _probed(folder: Location) -> list[str]:
+def _probed(folder: AnyPath) -> list[str]:
     """The usual names of the best format that exists behind a URL."""
     formats = (SINGLE_NAME, INDEX_NAME), (_DCP_NAME,), (PICKLE_NAME, PICKLE_INDEX_NAME)
     for names in formats if isinstance(folder, Url) else ():
@@ -79,7 +79,7 @@ def _ending(names: Sequence[str], *suffixes: str) -> list[str]:
     return [name for name in names if _VARIANT.sub("", name.lower()).endswith(suffixes)]
 
 
-def _usual(folder: Location, names: Sequence[str], single: str, index: str) -> list[str]:
+def _usual(folder: AnyPath, names: Sequence[str], single: str, index: str) -> list[str]:
     # from_pretrained prefers the single file too: saving it leaves an older index behind.
     if index in names and (single not in names or single in weight_map(folder / index).values()):
         return [index]
@@ -97,7 +97,7 @@ def _without_variants(names: Sequence[str]) -> list[str]:
     return [name for name in names if not (_VARIANT.search(name) and family(name) in plain)]
 
 
-def _only(folder: Location, what: str, names: list[str]) -> list[str]:
+def _only(folder: AnyPath, what: str, names: list[str]) -> list[str]:
     if len(names) > 1:
         raise CheckpointError(
             f"{folder} has several {what}: {listed(names)}. Pass the one to load."
@@ -105,14 +105,14 @@ def _only(folder: Location, what: str, names: list[str]) -> list[str]:
     return names
 
 
-def _pickles(folder: Location, names: list[str]) -> list[str]:
+def _pickles(folder: AnyPath, names: list[str]) -> list[str]:
     names = [name for name in names if not _TRAINING_STATE.match(name)]
     if all(map(_NUMBERED.fullmatch, names)):
         return _complete(folder, names)
     return _only(folder, "pickled files", names)
 
 
-def _complete(folder: Location, names: list[str]) -> list[str]:
+def _complete(folder: AnyPath, names: list[str]) -> list[str]:
     # A rank of torch's writer skips the files of which it holds nothing.
     matches = [_NUMBERED.fullmatch(name) for name in names if not name.startswith("shard-")]
     series = [(match[1], match[3], match[4]) for match in matches if match]
@@ -125,7 +125,7 @@ def _complete(folder: Location, names: list[str]) -> list[str]:
     return names
 
 
-def _advice(folder: Location, names: Sequence[str]) -> str:
+def _advice(folder: AnyPath, names: Sequence[str]) -> str:
     if _ending(names, ".distcp"):
         return (
             f"Its hidden file {_DCP_NAME} is missing: the save or the copy is not complete. "

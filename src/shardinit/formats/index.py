@@ -11,7 +11,7 @@ from shardinit.formats.checkpoints import Checkpoint
 from shardinit.formats.pickle_reader import is_pickle, read_pickle
 from shardinit.formats.safetensors_reader import joined, part_offsets, read_safetensors
 from shardinit.messages import listed
-from shardinit.storage import File, Location, open_file, side_by_side, stamp_of
+from shardinit.storage import AnyPath, File, open_file, parallel_map, stamp_of
 
 T = TypeVar("T")
 
@@ -26,9 +26,9 @@ def read_file(file: File) -> Checkpoint:
     return read_safetensors(file, head=head)
 
 
-def open_files(paths: Sequence[Location]) -> Checkpoint:
+def open_files(paths: Sequence[AnyPath]) -> Checkpoint:
     """Files that have no key in common, or that each hold one rank's parts."""
-    opened = side_by_side(lambda path: _with_content(open_file(path)), paths)
+    opened = parallel_map(lambda path: _with_content(open_file(path)), paths)
     files, contents = [file for file, _ in opened], [content for _, content in opened]
     is_split = any(any(at) for content in contents for at in part_offsets(content).values())
     if is_split or (paths[0].name.startswith("shard-") and part_offsets(contents[0])):
@@ -38,11 +38,11 @@ def open_files(paths: Sequence[Location]) -> Checkpoint:
     return _united({file.name: content for file, content in opened}, {})
 
 
-def open_index(index: Location) -> Checkpoint:
+def open_index(index: AnyPath) -> Checkpoint:
     """The files that `index` lists. It says which file counts for a key that several hold."""
     homes = weight_map(index)
     names = sorted(set(homes.values()))
-    contents = side_by_side(lambda name: read_file(open_listed(index, name)), names)
+    contents = parallel_map(lambda name: read_file(open_listed(index, name)), names)
     found = _united(dict(zip(names, contents, strict=True)), homes)
     held = found.tensors.keys() | found.extra_state.keys()
     if absent := [f"{key} ({name})" for key, name in homes.items() if key not in held]:
@@ -53,7 +53,7 @@ def open_index(index: Location) -> Checkpoint:
     return replace(found, is_state_dict=False)
 
 
-def weight_map(index: Location) -> dict[str, str]:
+def weight_map(index: AnyPath) -> dict[str, str]:
     """The file name of each key in `index`."""
     file = open_file(index)
     if file.size > MAX_INDEX_BYTES:
@@ -76,7 +76,7 @@ def weight_map(index: Location) -> dict[str, str]:
     return names
 
 
-def open_listed(index: Location, name: str, *, open_now: bool = True) -> File:
+def open_listed(index: AnyPath, name: str, *, open_now: bool = True) -> File:
     """The file that `index` calls `name`. It may be a link, as in the hub's cache."""
     as_typed = PureWindowsPath(name)  # knows both separators, and drives
     if as_typed.anchor or ".." in as_typed.parts or "\0" in name:

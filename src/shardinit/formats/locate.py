@@ -19,17 +19,17 @@ from shardinit.formats.hub import download, is_hub_name
 from shardinit.formats.index import open_files, open_index
 from shardinit.formats.pickle_reader import Convert, Pickled
 from shardinit.formats.safetensors_reader import read_safetensors
-from shardinit.storage import Location, Url, location, open_file
+from shardinit.storage import AnyPath, Url, as_path, open_file
 
 
-def open_saved(checkpoint: str | os.PathLike[str]) -> Checkpoint:
+def open_checkpoint(checkpoint: str | os.PathLike[str]) -> Checkpoint:
     """Open a file, an index, a folder or a hub repository, in any format."""
     if not isinstance(checkpoint, str | os.PathLike):
         raise TypeError(f"checkpoint must be a path or a hub name, not {type(checkpoint).__name__}")
     if checkpoint == "":
         raise CheckpointError("checkpoint is an empty string. Pass None to load nothing.")
     is_hub = isinstance(checkpoint, str) and is_hub_name(checkpoint)
-    path = download(str(checkpoint)) if is_hub else location(checkpoint)
+    path = download(str(checkpoint)) if is_hub else as_path(checkpoint)
     with _opening(path):
         paths = files_to_open(path) if _is_folder(path) else [path]
         if is_dcp_metadata(paths[0].name):
@@ -42,7 +42,7 @@ def open_saved(checkpoint: str | os.PathLike[str]) -> Checkpoint:
 
 def open_safetensors(path: str | os.PathLike[str]) -> Checkpoint:
     """The tensors and the metadata of one safetensors file, whatever its name."""
-    with _opening(where := location(path)):
+    with _opening(where := as_path(path)):
         return read_safetensors(open_file(where))
 
 
@@ -52,19 +52,19 @@ def open_pickle(path: str | os.PathLike[str], convert: Convert | None = None) ->
     With `convert`, `convert(saved, like)` stands there, where `like` is the tensor on the meta
     device. Tensors that are the same view of one storage share one call and its result.
     """
-    with _opening(where := location(path)):
+    with _opening(where := as_path(path)):
         pickled = Pickled(open_file(where))
     return pickled.converted(convert or (lambda saved, like: saved), pickled.content)
 
 
-def _is_folder(path: Location) -> bool:
+def _is_folder(path: AnyPath) -> bool:
     if isinstance(path, Url) and path.is_web:  # there, asking means downloading
         return not is_file_name(path.name)
     return path.is_dir()
 
 
 @contextlib.contextmanager
-def _opening(path: Location) -> Iterator[None]:
+def _opening(path: AnyPath) -> Iterator[None]:
     try:
         yield
     except FileNotFoundError as error:

@@ -11,7 +11,7 @@ from shardinit._torch import EXTRA_STATE_KEY, leaves, no_modes
 from shardinit.adapters import ADAPTERS, Conversion
 from shardinit.deferred import Attributes, earlier_names
 from shardinit.errors import CheckpointError
-from shardinit.formats import Checkpoint, ExtraState, KeyMap, open_saved, renamed
+from shardinit.formats import Checkpoint, ExtraState, KeyMap, open_checkpoint, renamed
 from shardinit.materializing.live import check_writable, present_values, snapshot_if_read
 from shardinit.materializing.mismatches import dtype_message, missing_message, shape_message
 from shardinit.materializing.state_dicts import written_by_load
@@ -63,7 +63,7 @@ def record_load(
     for pattern in [allow_missing] if isinstance(allow_missing, str) else allow_missing:
         allowed |= match_tensors(pattern, model, wanted, strict=False)
     with no_modes():
-        opened, state = open_saved(checkpoint), persistent_tensors(model)
+        opened, state = open_checkpoint(checkpoint), persistent_tensors(model)
         live = [target for target in targets if not target.tensor.is_meta]
         present = {target: present_values(target) for target in live}
 

@@ -7,7 +7,7 @@ A *run* is a range of bytes in a file. A *request* is the runs that one thread f
 from shardinit.storage.files import File, stamp_of
 from shardinit.storage.parts import Parts
 from shardinit.storage.permissions import open_privately
-from shardinit.storage.reads import in_files, side_by_side
+from shardinit.storage.reads import in_files, parallel_map
 from shardinit.storage.staging import (
     check_clashes,
     check_destination,
@@ -17,4 +17,4 @@ from shardinit.storage.staging import (
     writing,
 )
 from shardinit.storage.stored import Index, InOneFile, Position, Stored, span
-from shardinit.storage.urls import AccessDeniedError, Location, Url, is_url, location, open_file
+from shardinit.storage.urls import AccessDeniedError, AnyPath, Url, as_path, is_url, open_file

@@ -40,7 +40,7 @@ class _Wait:
         return passed - (time.thread_time() - self._busy) > max(_LEAST_WAIT, passed / 4)
 
 
-def side_by_side(work: Callable[[T], R], items: Sequence[T]) -> list[R]:
+def parallel_map(work: Callable[[T], R], items: Sequence[T]) -> list[R]:
     """`work` on each item, in threads once one has waited for storage.
 
     Each rank starts at another item, so that a thousand do not all ask for the same file at once.
@@ -90,7 +90,7 @@ def _requests_for(reads: Sequence[Read]) -> Iterator[Request]:
     ]
     windows.sort(key=lambda window: window.source.position)
     if unknown := {window.source: None for window in windows if not window.source.is_located}:
-        side_by_side(methodcaller("located"), list(unknown))
+        parallel_map(methodcaller("located"), list(unknown))
     for source, out, offsets in windows:
         yield from source.located().requests(out, offsets)
 
@@ -113,7 +113,7 @@ class _ReadPool:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._pool.shutdown(cancel_futures=True)
         if kind is None:
-            side_by_side(methodcaller("check_unchanged"), list(self._files))
+            parallel_map(methodcaller("check_unchanged"), list(self._files))
 
     def run(self, requests: Iterable[Request], on_read: Progress) -> None:
         direct: deque[Request] = deque()

@@ -105,14 +105,14 @@ class Url:
         return self._ask(request)
 
 
-Location = Path | Url
+AnyPath = Path | Url
 
 
 def is_url(text: str) -> bool:
     return bool(_SCHEME.match(text))
 
 
-def location(where: str | os.PathLike[str] | Url) -> Location:
+def as_path(where: str | os.PathLike[str] | Url) -> AnyPath:
     """A local path or a URL, as a user gave it."""
     if isinstance(where, Url):
         return where
@@ -128,7 +128,7 @@ def location(where: str | os.PathLike[str] | Url) -> Location:
     return Path(path) if isinstance(system, LocalFileSystem) else Url(system, path, where)
 
 
-def open_file(where: Location, *, open_now: bool = True) -> File:
+def open_file(where: AnyPath, *, open_now: bool = True) -> File:
     """Raises FileNotFoundError as it is, so that the caller can say who wanted the file."""
     if isinstance(where, Url):
         return RemoteFile(where)

@@ -6,7 +6,6 @@ gates, so they are few, and each makes its other patches when it is called.
 """
 
 from shardinit.integrations.loaders.files import FilesAdapter, deferred_contents
-from shardinit.integrations.loaders.float8 import FLOAT8_METHODS, dequantised
 from shardinit.integrations.loaders.gates import (
     NO_DEVICE_MAP,
     NO_QUANTISER,

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from shardinit._torch import no_modes
 from shardinit.errors import CheckpointError
-from shardinit.integrations.loaders.float8 import dequantised
+from shardinit.formats import dequantised
 from shardinit.materializing import dtype_message
 from shardinit.model import ModelTensor, persistent_tensors, slots, ties
 from shardinit.recipe import saved_in

@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 from shardinit.adapters import Adapter, Conversion, Folder
-from shardinit.integrations.loaders import dequantised, once_imported
+from shardinit.formats import dequantised
+from shardinit.integrations.loaders import once_imported
 from shardinit.integrations.transformers import pretrained
 from shardinit.integrations.transformers.configs import config_text, published
 from shardinit.integrations.transformers.conversion import convert

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from shardinit.integrations.loaders import FLOAT8_METHODS
+from shardinit.formats import FLOAT8_METHODS
 
 
 def quantisation_of(config: object) -> dict[str, Any]:
