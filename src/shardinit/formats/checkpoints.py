@@ -1,5 +1,6 @@
 """What a reader of any format returns."""
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
@@ -22,3 +23,8 @@ class Checkpoint:
     is_state_dict: bool  # saved from a live model, rather than in a layout for publishing
     extra_state: Mapping[str, ExtraState] = field(default_factory=dict)
     metadata: Mapping[str, str] = field(default_factory=dict)  # of a single safetensors file
+    name: str = "The checkpoint"  # for messages, so it holds no secret of a URL
+
+
+CheckpointLike = str | os.PathLike[str] | Checkpoint
+"""A path, a URL, a hub name, or a checkpoint that is open already."""

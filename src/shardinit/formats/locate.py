@@ -1,12 +1,13 @@
 """Open what a path, a URL or a hub name stands for. Only headers are read."""
 
 import contextlib
+import dataclasses
 import os
 from collections.abc import Iterator
 from typing import Any
 
 from shardinit.errors import CheckpointError
-from shardinit.formats.checkpoints import Checkpoint
+from shardinit.formats.checkpoints import Checkpoint, CheckpointLike
 from shardinit.formats.dcp_reader import open_dcp
 from shardinit.formats.folders import (
     files_to_open,
@@ -19,11 +20,18 @@ from shardinit.formats.hub import download, is_hub_name
 from shardinit.formats.index import open_files, open_index
 from shardinit.formats.pickle_reader import Convert, Pickled
 from shardinit.formats.safetensors_reader import read_safetensors
+from shardinit.redaction import redacted
 from shardinit.storage import AnyPath, Url, as_path, open_file
 
 
-def open_checkpoint(checkpoint: str | os.PathLike[str]) -> Checkpoint:
-    """Open a file, an index, a folder or a hub repository, in any format."""
+def open_checkpoint(checkpoint: CheckpointLike) -> Checkpoint:
+    """Open a file, an index, a folder or a hub repository, in any format, unless it is open."""
+    if isinstance(checkpoint, Checkpoint):
+        return checkpoint
+    return dataclasses.replace(_open_any(checkpoint), name=redacted(checkpoint))
+
+
+def _open_any(checkpoint: str | os.PathLike[str]) -> Checkpoint:
     if not isinstance(checkpoint, str | os.PathLike):
         raise TypeError(f"checkpoint must be a path or a hub name, not {type(checkpoint).__name__}")
     if checkpoint == "":

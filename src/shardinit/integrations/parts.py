@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from shardinit.deferred import is_deferred
+from shardinit.formats import open_checkpoint
 from shardinit.materializing import load, materialize, plan_sources
 
 _LOADING = ("checkpoint", "key_map", "allow_missing")
@@ -32,6 +33,8 @@ def part_materializer(
         )
     loading = {name: options[name] for name in _LOADING if name in options}
     planning = {name: options[name] for name in _PLANNING if name in options}
+    if loading.get("checkpoint") is not None:
+        loading["checkpoint"] = open_checkpoint(loading["checkpoint"])
     plan_sources(model, **loading, **planning)
     if loading.get("checkpoint") is not None:
         # Its keys are names in the whole model.

@@ -1,6 +1,5 @@
 """`materialize(checkpoint=...)` loads after every edit. Refuse where that would be wrong."""
 
-import os
 from collections.abc import Iterable, Mapping
 
 from torch import Tensor, nn
@@ -8,7 +7,7 @@ from torch import Tensor, nn
 from shardinit._torch import map_leaves
 from shardinit.deferred import EarlierRecordings, recipe_of
 from shardinit.errors import CheckpointError
-from shardinit.formats import KeyMap
+from shardinit.formats import CheckpointLike, KeyMap
 from shardinit.materializing.load_plan import LOAD_FIRST, Loading, check_none_moved, record_load
 from shardinit.messages import listed
 from shardinit.model import ModelTensor
@@ -19,7 +18,7 @@ from shardinit.recording import StorageHistories, recording
 def plan_loading(
     model: nn.Module,
     targets: list[ModelTensor],
-    checkpoint: str | os.PathLike[str],
+    checkpoint: CheckpointLike,
     key_map: KeyMap | None,
     allow_missing: str | Iterable[str],
 ) -> Loading:

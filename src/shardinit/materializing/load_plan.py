@@ -1,6 +1,5 @@
 """Record the model's own `load_state_dict` on a checkpoint. No values are read."""
 
-import os
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,7 +10,14 @@ from shardinit._torch import EXTRA_STATE_KEY, leaves, no_modes
 from shardinit.adapters import ADAPTERS, Conversion
 from shardinit.deferred import Attributes, earlier_names
 from shardinit.errors import CheckpointError
-from shardinit.formats import Checkpoint, ExtraState, KeyMap, open_checkpoint, renamed
+from shardinit.formats import (
+    Checkpoint,
+    CheckpointLike,
+    ExtraState,
+    KeyMap,
+    open_checkpoint,
+    renamed,
+)
 from shardinit.materializing.live import check_writable, present_values, snapshot_if_read
 from shardinit.materializing.mismatches import dtype_message, missing_message, shape_message
 from shardinit.materializing.state_dicts import written_by_load
@@ -49,7 +55,7 @@ class Loading:
 def record_load(
     model: nn.Module,
     targets: list[ModelTensor],
-    checkpoint: str | os.PathLike[str],
+    checkpoint: CheckpointLike,
     key_map: KeyMap | None,
     allow_missing: str | Iterable[str],
     values_of: Callable[[ModelTensor], View],
@@ -84,7 +90,7 @@ def record_load(
         )
     except RuntimeError as error:
         message = shape_message({name: state[name] for name in state if name in wanted}, given)
-        raise CheckpointError(f"{checkpoint}: {message or error}") from error
+        raise CheckpointError(f"{opened.name}: {message or error}") from error
     views = {target: view for target, view in written.items() if view is not None}
 
     used = {saved.key for view in views.values() for saved in saved_in(view)}
@@ -100,12 +106,12 @@ def record_load(
         and not all(name in never_saved for name in target.names)
     ]
     if any(problems := [missing_message(missing, unused), dtype_message(views, unused)]):
-        raise CheckpointError(f"{checkpoint}: " + "\n".join(filter(None, problems)))
+        raise CheckpointError(f"{opened.name}: " + "\n".join(filter(None, problems)))
     loading = Loading(views, attributes, set(found), unused)
     check_none_moved(model, loading, within_defer=True)
     unread = _unread(converted, [name for name in left if name not in state], attributes, used)
     if message := unplaced_message(model, unread, opened.tensors):
-        raise CheckpointError(f"{checkpoint}: {message}")
+        raise CheckpointError(f"{opened.name}: {message}")
     with no_modes():
         snapshot_if_read(present.values(), views.values())
     return loading

@@ -1,6 +1,5 @@
 """`load`: saved values become the recipes of deferred tensors, and overwrite live ones."""
 
-import os
 from collections.abc import Iterable
 from typing import TypeVar
 
@@ -11,7 +10,7 @@ from torch.distributed import ProcessGroup
 from shardinit._torch import interrupt_safe, is_wrapper, no_modes, sole_inner
 from shardinit.deferred import defer
 from shardinit.errors import CheckpointError
-from shardinit.formats import KeyMap
+from shardinit.formats import CheckpointLike, KeyMap
 from shardinit.layout import ranks_of
 from shardinit.materializing.allocation import in_place
 from shardinit.materializing.filling import fill_all
@@ -33,7 +32,7 @@ M = TypeVar("M", bound=nn.Module)
 @interrupt_safe
 def load(
     model: M,
-    checkpoint: str | os.PathLike[str],
+    checkpoint: CheckpointLike,
     *,
     key_map: KeyMap | None = None,
     allow_missing: str | Iterable[str] = (),
@@ -101,7 +100,7 @@ def load(
 
 def _load_recipes(
     model: nn.Module,
-    checkpoint: str | os.PathLike[str],
+    checkpoint: CheckpointLike,
     key_map: KeyMap | None,
     allow_missing: str | Iterable[str],
 ) -> Plan:

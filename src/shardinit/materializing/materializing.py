@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import os
 import time
 from collections.abc import Iterable, Mapping
 
@@ -14,7 +13,7 @@ from shardinit._torch import interrupt_safe
 from shardinit.collector import paused_collector
 from shardinit.deferred import weight_links
 from shardinit.errors import RecordingError
-from shardinit.formats import KeyMap
+from shardinit.formats import CheckpointLike, KeyMap
 from shardinit.layout import ranks_of
 from shardinit.materializing.agreement import check_agreement
 from shardinit.materializing.allocation import allocate_all, check_device
@@ -43,7 +42,7 @@ def materialize(
     device: torch.device | str | int | None = None,
     init: Init | None = None,
     rules: Rules | None = None,
-    checkpoint: str | os.PathLike[str] | None = None,
+    checkpoint: CheckpointLike | None = None,
     key_map: KeyMap | None = None,
     allow_missing: str | Iterable[str] = (),
     progress: bool | None = None,

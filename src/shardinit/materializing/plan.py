@@ -2,7 +2,6 @@
 
 import contextlib
 import inspect
-import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -14,7 +13,7 @@ from shardinit._torch import reset_method
 from shardinit.adapters import ADAPTERS
 from shardinit.deferred import Attributes, built_of, check_ties, recipe_of, recipes_on, record_init
 from shardinit.errors import RecordingError
-from shardinit.formats import KeyMap
+from shardinit.formats import CheckpointLike, KeyMap
 from shardinit.materializing.late_loading import plan_loading
 from shardinit.materializing.live import check_unchanged, live_tensors
 from shardinit.materializing.load_plan import Loading
@@ -32,7 +31,6 @@ from shardinit.recipe import (
     check_seeded_buffers,
     check_written,
 )
-from shardinit.redaction import redacted
 from shardinit.stream import Key
 
 Init = Callable[[Any], object]
@@ -78,7 +76,7 @@ def plan_sources(
     seed: int | None = None,
     init: Init | None = None,
     rules: Rules | None = None,
-    checkpoint: str | os.PathLike[str] | None = None,
+    checkpoint: CheckpointLike | None = None,
     key_map: KeyMap | None = None,
     allow_missing: str | Iterable[str] = (),
     max_scratch_bytes: int = MAX_SCRATCH_BYTES,
@@ -116,7 +114,7 @@ def plan_sources(
     kind, recorded, attributes = _find_recipes(model, unfilled, init, {*ruled, *loaded})
     if init is not None and loaded and not any(target.is_persistent for target in recorded):
         warnings.warn(
-            f"{redacted(checkpoint)} has every weight, so none gets its values from init=. To edit "
+            "The checkpoint has every weight, so none gets its values from init=. To edit "
             "loaded weights, call shardinit.load(model, checkpoint), then "
             "shardinit.defer(init, model).",
             stacklevel=3,
