@@ -8,7 +8,6 @@ from torch import nn
 from torch.distributed.tensor import Replicate, Shard
 
 import shardinit
-from shardinit.adapters import ADAPTERS, Adapter
 from shardinit.parallel import precision
 from tests.parallel import models
 from tests.parallel.training import batch
@@ -23,9 +22,8 @@ CONFIGS = {
 }
 
 
-class Keeping(Adapter):
-    def kept_in_float32(self, model, dtype):
-        return [name for name, _ in model.named_parameters() if set(name.split(".")) & {*KEPT}]
+def kept_names(model, dtype):
+    return [name for name, _ in model.named_parameters() if set(name.split(".")) & {*KEPT}]
 
 
 class Layer(nn.Module):
@@ -81,7 +79,7 @@ def _gradients(config, build=Model):
 
 
 def _on_two_ranks():
-    ADAPTERS.append(Keeping())
+    precision.FLOAT32_FINDERS.append(kept_names)
     precision.MIN_UNIT_NUMEL = 200  # only the head is large
     dense = {name: _gradients(own | {"reduce_dtype": "fp32"}) for name, own in CONFIGS.items()}
     experts = _gradients({"moe_modules": "experts", "expert_parallel_size": 2}, MixedMoe)

@@ -1,14 +1,13 @@
 """A string for a model's global values. docs/fingerprint.md defines it, and it never changes."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from shardinit.adapters import ADAPTERS
 from shardinit.checks.hashing import MODULUS, signed, window_sum
 from shardinit.checks.meshes import sum_over_meshes
 from shardinit.checks.state import first_names, has_no_values, is_readable
@@ -20,6 +19,9 @@ from shardinit.model import state_dict_tensors
 from shardinit.ranks import Ranks
 
 _VERSION = "v1"
+
+# For each library: whether this key of a state dict only says how the model is sharded.
+DESCRIBES_LAYOUT: list[Callable[[str], bool]] = []
 
 
 @dataclass(frozen=True)
@@ -78,7 +80,7 @@ def _tensors_of(subject: nn.Module | Tensor) -> dict[str, Tensor]:
         return {
             name: tensor
             for name, tensor in state_dict_tensors(subject).items()
-            if not any(adapter.describes_layout(name) for adapter in ADAPTERS)
+            if not any(describes(name) for describes in DESCRIBES_LAYOUT)
         }
     raise TypeError(f"fingerprint takes a module or a tensor, not {type(subject).__name__}.")
 

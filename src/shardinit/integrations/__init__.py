@@ -1,25 +1,37 @@
-"""All that is specific to another library. Importing this imports none of those libraries."""
+"""All that is specific to another library. Importing this imports none of those libraries.
+
+A lower package that needs to know something of model libraries owns a list of implementers, and
+this file fills those lists. To support another library, add its folder and its entries here.
+"""
 
 import importlib.util
 from types import ModuleType
 
-from shardinit.adapters import ADAPTERS
-from shardinit.integrations.diffusers import DiffusersAdapter
-from shardinit.integrations.loaders import FilesAdapter, ThreadsAdapter
+from shardinit import checks, materializing, model, parallel, recording, saving
+from shardinit.integrations import diffusers, loaders, peft, torchrec, transformers
 from shardinit.integrations.mixins import FSDP2Mixin, WeightInitMixin
-from shardinit.integrations.peft import PeftAdapter
-from shardinit.integrations.torchrec import TorchRecAdapter
-from shardinit.integrations.transformers import TransformersAdapter
 
-ADAPTERS.extend(
+model.PATH_UNMANGLERS.append(transformers.plain_module_path)
+recording.LIBRARY_PATCHES.extend(
     [
-        FilesAdapter(),
-        ThreadsAdapter(),
-        TransformersAdapter(),
-        DiffusersAdapter(),
-        PeftAdapter(),
-        TorchRecAdapter(),
+        loaders.deferring_files,
+        loaders.running_contexts_alone,
+        transformers.while_recording,
+        diffusers.while_recording,
+        torchrec.marking_first_fills,
     ]
+)
+checks.DESCRIBES_LAYOUT.append(torchrec.describes_layout)
+parallel.SHARDERS.append(transformers.shard_by_config)
+parallel.FLOAT32_FINDERS.append(transformers.float32_parameters)
+parallel.IS_CACHE.append(transformers.is_cache)
+parallel.ADAPTER_FINDERS.append(peft.adapted_experts)
+materializing.TIES_IN_INIT.append(transformers.ties_in_init)
+materializing.CONVERTERS.extend(
+    [transformers.from_saved, diffusers.from_saved, torchrec.refuse_sharded]
+)
+saving.LIBRARIES.extend(
+    [transformers.TransformersLibrary(), diffusers.DiffusersLibrary(), peft.PeftLibrary()]
 )
 
 

@@ -8,12 +8,12 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from shardinit.adapters import ADAPTERS
 from shardinit.deferred import is_deferred
 from shardinit.integrations.parts import part_materializer
 from shardinit.layout import is_distributed
 from shardinit.messages import listed
 from shardinit.model import parameter_slots
+from shardinit.parallel import float32_names
 
 __all__ = ["materialize"]
 
@@ -66,7 +66,7 @@ def materialize(
     zero = deepspeed.zero.Init(config_dict_or_path=config)
 
     # `deepspeed.initialize` casts no parameter that is partitioned already.
-    kept = {name for adapter in ADAPTERS for name in adapter.kept_in_float32(model, zero.dtype)}
+    kept = float32_names(model, zero.dtype)
     if zero.remote_device is not zero.local_device:  # offloaded partitions share one buffer
         _check_none_kept(model, kept, zero.dtype)
     defaults = {"device": zero.local_device, "process_group": dist.group.WORLD}

@@ -2,12 +2,13 @@
 
 from shardinit.materializing.agreement import check_agreement
 from shardinit.materializing.allocation import check_device
+from shardinit.materializing.conversion import CONVERTERS, Conversion
 from shardinit.materializing.late_loading import plan_loading
 from shardinit.materializing.live import live_tensors
 from shardinit.materializing.loading import load
 from shardinit.materializing.materializing import materialize
 from shardinit.materializing.mismatches import dtype_message
-from shardinit.materializing.plan import Init, plan_sources
+from shardinit.materializing.plan import TIES_IN_INIT, Init, plan_sources
 from shardinit.materializing.rank_seeds import Spread
 from shardinit.materializing.report import Report, ReportEntry
 from shardinit.materializing.rows.index_put import before_row_writes, index_put_

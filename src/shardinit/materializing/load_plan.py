@@ -7,7 +7,6 @@ from typing import Any
 from torch import Tensor, nn
 
 from shardinit._torch import EXTRA_STATE_KEY, leaves, no_modes
-from shardinit.adapters import ADAPTERS, Conversion
 from shardinit.deferred import Attributes, earlier_names
 from shardinit.errors import CheckpointError
 from shardinit.formats import (
@@ -18,6 +17,7 @@ from shardinit.formats import (
     open_checkpoint,
     renamed,
 )
+from shardinit.materializing.conversion import CONVERTERS, Conversion
 from shardinit.materializing.live import check_writable, present_values, snapshot_if_read
 from shardinit.materializing.mismatches import dtype_message, missing_message, shape_message
 from shardinit.materializing.state_dicts import written_by_load
@@ -48,7 +48,7 @@ class Loading:
 
     views: dict[ModelTensor, View] = field(default_factory=dict)  # the new values
     attributes: Attributes = field(default_factory=list)  # set by hooks and by `set_extra_state`
-    names: Collection[str] = ()  # of the saved tensors, after `key_map` and the adapters
+    names: Collection[str] = ()  # of the saved tensors, after `key_map` and the converters
     unused: tuple[str, ...] = ()  # keys that nothing reads
 
 
@@ -191,8 +191,8 @@ def _state_dict(
         else:
             foreign[name] = saved_tensor(saved)
     conversion = Conversion(foreign)
-    for adapter in ADAPTERS:
-        conversion = adapter.from_saved(model, conversion, wanted - own.keys())
+    for convert in CONVERTERS:
+        conversion = convert(model, conversion, wanted - own.keys())
     return replace(conversion, tensors={**conversion.tensors, **own})
 
 

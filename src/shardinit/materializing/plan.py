@@ -10,7 +10,6 @@ from typing import Any
 from torch import nn
 
 from shardinit._torch import reset_method
-from shardinit.adapters import ADAPTERS
 from shardinit.deferred import Attributes, built_of, check_ties, recipe_of, recipes_on, record_init
 from shardinit.errors import RecordingError
 from shardinit.formats import CheckpointLike, KeyMap
@@ -31,6 +30,7 @@ from shardinit.recipe import (
     check_seeded_buffers,
     check_written,
 )
+from shardinit.recording import patching_libraries
 from shardinit.stream import Key
 
 Init = Callable[[Any], object]
@@ -42,6 +42,9 @@ _UNWRITTEN_ON_META = (
     "Build the model with shardinit.defer(Model, ...), which records what its constructor "
     "computes. Otherwise:\n"
 )
+
+# For each model library: whether a module's own initialisation ties its weights.
+TIES_IN_INIT: list[Callable[[nn.Module], bool]] = []
 
 
 @dataclass(frozen=True)
@@ -100,9 +103,7 @@ def plan_sources(
         )
     if checkpoint is not None or rules:
         targets += live_tensors(model)
-    with contextlib.ExitStack() as patches:  # once, and not again for each tensor's recording
-        for adapter in ADAPTERS if rules else ():
-            patches.enter_context(adapter.while_recording())
+    with patching_libraries() if rules else contextlib.nullcontext():  # once for all tensors
         ruled = apply_rules(model, targets, {} if rules is None else rules)
     rest = [target for target in targets if target not in ruled]
     loading = Loading()
@@ -155,7 +156,7 @@ def _find_recipes(
         elif init is None:
             init, where = _reset_parameters, "reset_parameters()"
         makes_ties = init in (_init_weights, _reset_parameters) and any(
-            adapter.ties_in_init(module) for module in model.modules() for adapter in ADAPTERS
+            ties(module) for module in model.modules() for ties in TIES_IN_INIT
         )
         by_id, attributes, left_out = record_init(model, init, makes_ties=makes_ties)
         if where == "init":  # a model's own scheme is only asked to fill what is on meta

@@ -30,4 +30,4 @@ from shardinit.model.paths import (
     remove_wrappers_,
     without_indices,
 )
-from shardinit.model.patterns import MAX_INDEX, Pattern
+from shardinit.model.patterns import MAX_INDEX, PATH_UNMANGLERS, Pattern

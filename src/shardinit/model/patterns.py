@@ -4,11 +4,10 @@ import difflib
 import itertools
 import re
 import reprlib
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Self
 
-from shardinit.adapters import ADAPTERS
 from shardinit.errors import ConfigError
 from shardinit.model.paths import canonical
 
@@ -22,6 +21,9 @@ _RANGE = re.compile(r"\s*([0-9]+)\s*(?:-\s*([0-9]+)\s*)?")
 _VARIABLE = re.compile(r"\{[^{}]*\}|(?<![^.])[0-9]+(?![^.])")  # braces, or a part that is a number
 
 _Indices = tuple[range, ...]  # sorted and disjoint
+
+# For each library that mangles a Python module's dotted path: the path as a person writes it.
+PATH_UNMANGLERS: list[Callable[[str], str]] = []
 
 
 @dataclass(frozen=True)
@@ -183,8 +185,8 @@ def _qualifier_of(cls: type) -> list[str]:
 
 
 def _plain_path(path: str) -> str:
-    for adapter in ADAPTERS:
-        path = adapter.plain_module_path(path)
+    for unmangle in PATH_UNMANGLERS:
+        path = unmangle(path)
     return path
 
 

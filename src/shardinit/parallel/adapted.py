@@ -3,12 +3,35 @@
 The outermost adapter is what gets split, and the experts inside it exchange the tokens.
 """
 
-from torch import nn
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Protocol
 
-from shardinit.adapters import ADAPTERS, AdaptedExperts
+from torch import Tensor, nn
+
 from shardinit.model import named_modules, parents
 from shardinit.parallel.config import ShardConfig, located, refuse
 from shardinit.parallel.selection import Modules
+
+
+@dataclass(frozen=True)
+class AdaptedExperts:
+    """A module that changes the weights of stacked experts, and then calls them."""
+
+    inner: nn.Module  # the experts, or another such module
+    interleaved: Collection[Tensor]  # its matrices whose column `j` belongs to expert `j % count`
+    attributes: Mapping[str, object]  # to set on it while it sees only one rank's experts
+
+
+class AdapterFinder(Protocol):
+    def __call__(self, module: nn.Module, ranks: int, /) -> AdaptedExperts | None:
+        """Return how `module` works on experts that are split over `ranks`, if it adapts any.
+
+        Raises `ValueError`, with the rest of a sentence about `module`, if it cannot be split.
+        """
+
+
+ADAPTER_FINDERS: list[AdapterFinder] = []  # one for each library of adapters
 
 
 def adapters_of(module: nn.Module, ranks: int) -> tuple[nn.Module, dict[nn.Module, AdaptedExperts]]:
@@ -38,4 +61,4 @@ def with_adapters(model: nn.Module, experts: Modules, config: ShardConfig) -> Mo
 
 
 def _adapted(module: nn.Module, ranks: int) -> AdaptedExperts | None:
-    return next(filter(None, (a.adapted_experts(module, ranks) for a in ADAPTERS)), None)
+    return next(filter(None, (find(module, ranks) for find in ADAPTER_FINDERS)), None)

@@ -4,13 +4,12 @@ FSDP2 casts all of a unit's parameters alike. So these either make up a unit, or
 """
 
 import dataclasses
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from shardinit.adapters import ADAPTERS
 from shardinit.model import named_modules
 from shardinit.parallel.optional import optional_modules
 from shardinit.parallel.owners import Slots
@@ -19,12 +18,20 @@ from shardinit.parallel.selection import Modules, Selection, is_under
 # Smaller layers stay whole, which also serves a model that reads their weights without a call.
 MIN_UNIT_NUMEL = 2**22
 
+# Each model library's part of `float32_names`.
+FLOAT32_FINDERS: list[Callable[[nn.Module, torch.dtype], Collection[str]]] = []
+
+
+def float32_names(model: nn.Module, dtype: torch.dtype) -> set[str]:
+    """Return the canonical names of the parameters that their library does not cast to `dtype`."""
+    return {name for find in FLOAT32_FINDERS for name in find(model, dtype)}
+
 
 def kept_in_float32(model: nn.Module, slots: Slots, dtype: torch.dtype | None) -> set[Tensor]:
     """The float32 parameters that must not be cast to `dtype`."""
     if dtype is None or dtype.itemsize >= torch.float32.itemsize:
         return set()
-    names = {name for adapter in ADAPTERS for name in adapter.kept_in_float32(model, dtype)}
+    names = float32_names(model, dtype)
     return {
         parameter
         for parameter, held in slots.items()

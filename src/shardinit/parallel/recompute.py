@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,8 +10,10 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from shardinit._torch import flatten, uncompiled, version
-from shardinit.adapters import ADAPTERS
 from shardinit.parallel.forwards import Forward, needs_grad, wrap_forward
+
+# For each model library: whether `forward` adds to this argument, as it does to a key-value cache.
+IS_CACHE: list[Callable[[object], bool]] = []
 
 
 def recompute(module: nn.Module, *, use_reentrant: bool) -> None:
@@ -38,7 +41,7 @@ def _forward(
 
 
 def _is_cache(value: object) -> bool:
-    return any(adapter.is_cache(value) for adapter in ADAPTERS)
+    return any(is_cache(value) for is_cache in IS_CACHE)
 
 
 @uncompiled

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any, TypeVar
 
@@ -26,7 +26,6 @@ from shardinit._torch import (
     no_subclass_functions,
     wrapping_quickly,
 )
-from shardinit.adapters import ADAPTERS
 from shardinit.collector import paused_collector
 from shardinit.model import named_modules, parameter_slots
 from shardinit.parallel.adapted import with_adapters
@@ -45,6 +44,9 @@ from shardinit.parallel.units import inner_options, wrap_units
 from shardinit.ranks import Ranks
 
 _Model = TypeVar("_Model", bound=nn.Module)
+
+# For each library with its own kind of config: shard the model and return True, if it is that kind.
+SHARDERS: list[Callable[[nn.Module, object], bool]] = []
 
 
 @dataclasses.dataclass(frozen=True)
@@ -190,7 +192,7 @@ def _shard_by_library(model: nn.Module, config: object, everyone: Ranks) -> None
     with wrapping_quickly(), ExitStack() as patches:
         for group in everyone.groups:
             patches.enter_context(inheriting_timeout(group))
-        if any(adapter.shard(model, config) for adapter in ADAPTERS):
+        if any(sharder(model, config) for sharder in SHARDERS):
             return guard(model)
     raise TypeError(
         "config is a path, a mapping, a ShardConfig or transformers' DistributedConfig, "

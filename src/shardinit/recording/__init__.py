@@ -18,6 +18,7 @@ from shardinit.recording.context import (
 )
 from shardinit.recording.dispatch_mode import Recorder
 from shardinit.recording.histories import StorageHistories
+from shardinit.recording.libraries import LIBRARY_PATCHES, patching_libraries
 from shardinit.recording.saved import converted, saved_tensor, view_of
 from shardinit.recording.seeds import Held
 from shardinit.recording.writes import written_by

@@ -20,10 +20,10 @@ from shardinit._torch import (
     with_subclass_functions,
     wrappers_on_meta,
 )
-from shardinit.adapters import ADAPTERS
 from shardinit.recording.dispatch_mode import Recorder
 from shardinit.recording.function_mode import SHOWN_DEVICE, AppearOnCpu
 from shardinit.recording.histories import StorageHistories, count_collections
+from shardinit.recording.libraries import patching_libraries
 from shardinit.recording.seeded_draws import following_seeds
 from shardinit.recording.threads import watching_workers
 from shardinit.recording.value_readers import giving_values
@@ -63,8 +63,7 @@ def recording(histories: StorageHistories) -> Iterator[None]:
         stack.enter_context(giving_values(histories))
         stack.enter_context(watching_workers(histories))
         stack.enter_context(ignoring_loads_in_fsdp())
-        for adapter in ADAPTERS:
-            stack.enter_context(adapter.while_recording())
+        stack.enter_context(patching_libraries())
         stack.enter_context(wrappers_on_meta(SHOWN_DEVICE))
         stack.enter_context(AppearOnCpu(histories))
         stack.callback(reset_mode_flags)

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from torch import nn
 
-from shardinit.adapters import ADAPTERS, Folder
 from shardinit.errors import ConfigError
 from shardinit.materializing import plan_sources
 from shardinit.model import persistent_tensors
 from shardinit.recipe import lazy_replay
+from shardinit.saving.libraries import LIBRARIES, Folder
 from shardinit.saving.writer import MAX_FILE_BYTES, write_folder
 from shardinit.sources import LazyTensor, in_memory
 from shardinit.storage import check_clashes
@@ -40,7 +40,7 @@ def export_weights(
     if not (tied := _tied_tensors(model, seed)):
         name = type(model).__name__
         raise ConfigError(f"{name} has no parameter or persistent buffer to export.")
-    contents = next(filter(None, (adapter.to_saved(model, tied) for adapter in ADAPTERS)), None)
+    contents = next(filter(None, (library.to_saved(model, tied) for library in LIBRARIES)), None)
     contents = contents or Folder([names[0] for names in tied])
     check_clashes(folder, contents.clashes)
     total = sum(tensor.nbytes for tensor in contents.tensors)

@@ -12,7 +12,6 @@ from torch import nn
 from torch.distributed import ProcessGroup
 
 from shardinit._torch import interrupt_safe
-from shardinit.adapters import ADAPTERS, Folder
 from shardinit.errors import CheckpointError, RecordingError
 from shardinit.exchange import Exchange, catalog_of
 from shardinit.layout import ranks_of
@@ -21,6 +20,7 @@ from shardinit.model import named_modules
 from shardinit.ranks import Ranks, identify
 from shardinit.recording import is_recording
 from shardinit.redaction import redacted
+from shardinit.saving.libraries import LIBRARIES, Folder
 from shardinit.saving.writer import Contents, contents_of, finish_folder, write_weights
 from shardinit.sources import LazyTensor
 from shardinit.storage import check_clashes, staging_in
@@ -129,7 +129,7 @@ def _folders(
         raise CheckpointError(
             f"{type(model).__name__} has no parameter or persistent buffer to save."
         )
-    folders = next(filter(None, (adapter.to_pretrained(model, tied) for adapter in ADAPTERS)), ())
+    folders = next(filter(None, (library.to_pretrained(model, tied) for library in LIBRARIES)), ())
     check_clashes(path, (name for each in folders for name in each.clashes))
     return folders or [Folder([names[0] for names in tied])]
 

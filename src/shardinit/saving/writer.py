@@ -20,12 +20,12 @@ from typing import BinaryIO
 import torch
 from torch import Tensor
 
-from shardinit.adapters import Folder
 from shardinit.dtypes import raw_bytes
 from shardinit.errors import CheckpointError
 from shardinit.formats import DTYPES, FORMAT_KEY, FORMAT_VERSION, weight_map
 from shardinit.layout import chunks
 from shardinit.messages import listed
+from shardinit.saving.libraries import Folder
 from shardinit.sources import LazyTensor, Progress, Read, Reader, no_progress
 from shardinit.storage import open_privately, publish, staged, staging_in, writing
 

@@ -1,3 +1,3 @@
 """diffusers' `from_pretrained` and folders. Importing this does not import diffusers."""
 
-from shardinit.integrations.diffusers.adapter import DiffusersAdapter
+from shardinit.integrations.diffusers.hooks import DiffusersLibrary, from_saved, while_recording

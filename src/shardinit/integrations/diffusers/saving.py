@@ -8,11 +8,11 @@ from typing import Any
 
 from torch import nn
 
-from shardinit.adapters import Folder
 from shardinit.errors import CheckpointError
 from shardinit.integrations.peft import adapter_tensors
 from shardinit.integrations.transformers import unwrapped_copy
 from shardinit.model import named_modules
+from shardinit.saving import Folder
 from shardinit.sources import LazyTensor
 
 

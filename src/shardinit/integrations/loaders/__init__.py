@@ -5,7 +5,7 @@ records. A *gate* is a patch of one entry point, such as `from_pretrained`. Ever
 gates, so they are few, and each makes its other patches when it is called.
 """
 
-from shardinit.integrations.loaders.files import FilesAdapter, deferred_contents
+from shardinit.integrations.loaders.files import deferred_contents, deferring_files
 from shardinit.integrations.loaders.gates import (
     NO_DEVICE_MAP,
     NO_QUANTISER,
@@ -16,4 +16,4 @@ from shardinit.integrations.loaders.gates import (
     refuse_options,
 )
 from shardinit.integrations.loaders.quantised import decoding, may_be_quantised
-from shardinit.integrations.loaders.threads import ThreadsAdapter, without_threads
+from shardinit.integrations.loaders.threads import running_contexts_alone, without_threads

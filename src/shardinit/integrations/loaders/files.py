@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 
 from shardinit._torch import no_modes
-from shardinit.adapters import Adapter
 from shardinit.errors import CheckpointError
 from shardinit.formats import open_pickle, open_safetensors
 from shardinit.integrations.loaders import hub
@@ -26,15 +25,14 @@ SMALL_FILE_BYTES = 2**20  # read at once: the code may go on to cache or rewrite
 Loader = Callable[..., Any]
 
 
-class FilesAdapter(Adapter):
-    @contextmanager
-    def while_recording(self) -> Iterator[None]:
-        with (
-            once_imported("torch", _gate_torch),
-            once_imported("safetensors.torch", _gate_file),
-            once_imported(hub.MODULE, hub.refusing_failures),
-        ):
-            yield
+@contextmanager
+def deferring_files() -> Iterator[None]:
+    with (
+        once_imported("torch", _gate_torch),
+        once_imported("safetensors.torch", _gate_file),
+        once_imported(hub.MODULE, hub.refusing_failures),
+    ):
+        yield
 
 
 def deferred_contents(path: str | os.PathLike[str]) -> Any:

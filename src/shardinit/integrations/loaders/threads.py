@@ -7,7 +7,6 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 from shardinit._torch import patched
-from shardinit.adapters import Adapter
 from shardinit.integrations.loaders.gates import gate, once_imported
 from shardinit.turns import running_alone
 
@@ -26,15 +25,12 @@ _PROCESS_WIDE = {
 }
 
 
-class ThreadsAdapter(Adapter):
-    """Runs those contexts alone also where set-up code enters them outside `from_pretrained`."""
-
-    @contextmanager
-    def while_recording(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            for name in _PROCESS_WIDE:
-                stack.enter_context(once_imported(name, _gate_contexts))
-            yield
+@contextmanager
+def running_contexts_alone() -> Iterator[None]:
+    with ExitStack() as stack:
+        for name in _PROCESS_WIDE:
+            stack.enter_context(once_imported(name, _gate_contexts))
+        yield
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from shardinit.adapters import AdaptedExperts
+from shardinit.parallel import AdaptedExperts
 
 
 def adapted_experts(module: nn.Module, ranks: int) -> AdaptedExperts | None:

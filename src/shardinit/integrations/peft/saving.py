@@ -7,7 +7,6 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from shardinit.adapters import Folder
 from shardinit.integrations.transformers import (
     generation_texts,
     pretrained_models,
@@ -16,6 +15,7 @@ from shardinit.integrations.transformers import (
 )
 from shardinit.model import named_modules, registered_slots
 from shardinit.recording import converted
+from shardinit.saving import Folder
 from shardinit.sources import LazyTensor
 
 

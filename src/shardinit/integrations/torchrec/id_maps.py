@@ -10,7 +10,7 @@ from torch import nn
 from torchrec.modules.mc_modules import ManagedCollisionModule
 
 from shardinit.errors import CheckpointError
-from shardinit.integrations.torchrec.adapter import BOUNDARIES
+from shardinit.integrations.torchrec.hooks import BOUNDARIES
 from shardinit.integrations.torchrec.tables import planned_sharding
 from shardinit.integrations.torchrec.torchrec_internals import all_modules
 from shardinit.layout import layout_of

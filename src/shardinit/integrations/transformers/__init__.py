@@ -1,8 +1,20 @@
 """transformers' checkpoint layouts and configs. Importing this does not import transformers."""
 
-from shardinit.integrations.transformers.adapter import TransformersAdapter
 from shardinit.integrations.transformers.configs import builder_from_config
-from shardinit.integrations.transformers.outline import pretrained_models, unwrapped_copy
+from shardinit.integrations.transformers.distributed import shard_by_config
+from shardinit.integrations.transformers.hooks import (
+    TransformersLibrary,
+    from_saved,
+    is_cache,
+    plain_module_path,
+    ties_in_init,
+    while_recording,
+)
+from shardinit.integrations.transformers.outline import (
+    float32_parameters,
+    pretrained_models,
+    unwrapped_copy,
+)
 from shardinit.integrations.transformers.saving import generation_texts, texts_of
 
 __all__ = ["TrainerMixin"]

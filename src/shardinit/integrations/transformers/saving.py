@@ -7,11 +7,11 @@ from typing import Any
 
 from torch import nn
 
-from shardinit.adapters import Folder
 from shardinit.errors import CheckpointError
 from shardinit.integrations.transformers.configs import saved_config, untied
 from shardinit.integrations.transformers.outline import pretrained_models
 from shardinit.recording import converted
+from shardinit.saving import Folder
 from shardinit.sources import LazyTensor
 
 CLASHES = ("adapter_config.json",)  # `from_pretrained` would apply that adapter

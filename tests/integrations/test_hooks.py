@@ -1,11 +1,11 @@
-"""A library of one's own plugs in through the list of adapters alone."""
+"""A library of one's own plugs in through the lists that `integrations/` fills."""
 
 import pytest
 from torch import nn
 
 import shardinit
-from shardinit.adapters import ADAPTERS, Adapter
-from shardinit.model import match_modules
+from shardinit.materializing import TIES_IN_INIT
+from shardinit.model import PATH_UNMANGLERS, match_modules
 from tests.support.models import on_meta
 
 
@@ -25,20 +25,14 @@ class Tying(nn.Module):
         self.head.weight = self.embed.weight
 
 
-class Mine(Adapter):
-    def plain_module_path(self, path):
-        return path.replace("_DASH_", "-")
-
-    def ties_in_init(self, module):
-        return isinstance(module, Tying)
-
-
 @pytest.fixture(params=[False, True])
 def is_listed(request):
-    before = list(ADAPTERS)
-    ADAPTERS.extend([Mine()] * request.param)
+    if request.param:
+        PATH_UNMANGLERS.append(lambda path: path.replace("_DASH_", "-"))
+        TIES_IN_INIT.append(lambda module: isinstance(module, Tying))
     yield request.param
-    ADAPTERS[:] = before
+    if request.param:
+        del PATH_UNMANGLERS[-1], TIES_IN_INIT[-1]
 
 
 def test_patterns_follow_its_spelling(is_listed):

@@ -1,0 +1,40 @@
+"""diffusers' entries in the lists that `shardinit.integrations` fills."""
+
+import re
+import sys
+from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+
+from torch import nn
+
+from shardinit.integrations.diffusers import pretrained
+from shardinit.integrations.diffusers.saving import pretrained_folders
+from shardinit.integrations.loaders import once_imported
+from shardinit.materializing import Conversion
+from shardinit.model import named_modules
+from shardinit.saving import Folder, Library
+from shardinit.sources import LazyTensor
+
+
+def while_recording() -> AbstractContextManager[object]:
+    return once_imported(pretrained.MODULE, pretrained.deferring_loads)
+
+
+def from_saved(model: nn.Module, saved: Conversion, wanted: Collection[str]) -> Conversion:
+    """Mark the keys that a model's class tells `from_pretrained` to pass over."""
+    library, unmatched = sys.modules.get(pretrained.MODULE), dict(saved.unmatched)
+    for path, module in named_modules(model) if library else ():
+        if library and isinstance(module, library.ModelMixin):
+            head = f"{path}." if path else ""
+            for pattern in module._keys_to_ignore_on_load_unexpected or ():
+                own = (key for key in saved.tensors if key.startswith(head))
+                unmatched |= {key: None for key in own if re.search(pattern, key[len(head) :])}
+    return replace(saved, unmatched=unmatched)
+
+
+class DiffusersLibrary(Library):
+    def to_pretrained(
+        self, model: nn.Module, tied: Sequence[Sequence[LazyTensor]]
+    ) -> Sequence[Folder]:
+        return pretrained_folders(model, tied)

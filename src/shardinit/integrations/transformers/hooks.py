@@ -1,0 +1,54 @@
+"""transformers' entries in the lists that `shardinit.integrations` fills."""
+
+from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+
+from torch import nn
+
+from shardinit.formats import dequantised
+from shardinit.integrations.loaders import once_imported
+from shardinit.integrations.transformers import pretrained
+from shardinit.integrations.transformers.configs import config_text, published
+from shardinit.integrations.transformers.conversion import convert
+from shardinit.integrations.transformers.outline import pretrained_models
+from shardinit.integrations.transformers.quantisation import is_float8, stated_quantisation
+from shardinit.integrations.transformers.saving import CLASHES, pretrained_folders
+from shardinit.materializing import Conversion
+from shardinit.saving import Folder, Library
+from shardinit.sources import LazyTensor
+
+
+def plain_module_path(path: str) -> str:
+    return path.replace("_hyphen_", "-").replace("_dot_", ".")  # in folders of remote code
+
+
+def while_recording() -> AbstractContextManager[object]:
+    return once_imported(pretrained.MODULE, pretrained.deferring_loads)
+
+
+def is_cache(value: object) -> bool:
+    return hasattr(type(value), "get_seq_length")
+
+
+def ties_in_init(module: nn.Module) -> bool:
+    return hasattr(module, "tie_weights")
+
+
+def from_saved(model: nn.Module, saved: Conversion, wanted: Collection[str]) -> Conversion:
+    stated = stated_quantisation(model)
+    tensors = dequantised(saved.tensors, wanted, stated if is_float8(stated) else None)
+    return convert(model, replace(saved, tensors=tensors), wanted)
+
+
+class TransformersLibrary(Library):
+    def to_saved(self, model: nn.Module, tied: Sequence[Sequence[LazyTensor]]) -> Folder | None:
+        if (outline := pretrained_models(model).get("")) is None:
+            return None
+        texts = {"config.json": config_text(outline)}
+        return Folder(published(outline, tied), texts, clashes=CLASHES)
+
+    def to_pretrained(
+        self, model: nn.Module, tied: Sequence[Sequence[LazyTensor]]
+    ) -> Sequence[Folder]:
+        return pretrained_folders(model, tied)
