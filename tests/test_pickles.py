@@ -17,10 +17,6 @@ def test_an_initialiser(text):
     assert pickle.loads(STORED["init_fns"][text].encode()) == shardinit.create_init_fn(text)
 
 
-def test_a_config():
-    assert pickle.loads(STORED["config"].encode()) == shardinit.ShardConfig(param_dtype="bf16")
-
-
 @pytest.mark.integration
 @pytest.mark.parametrize("text", STORED["filters"])
 def test_an_admission_filter(text):

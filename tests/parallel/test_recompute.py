@@ -5,7 +5,7 @@ import torch
 import transformers
 
 import shardinit
-from shardinit.parallel.recompute import recompute
+from shardinit.parallel.runtime.recompute import recompute
 from tests.parallel import models
 from tests.parallel.training import batch
 

@@ -2,7 +2,6 @@
 
 from shardinit.parallel.adapted import ADAPTER_FINDERS, AdaptedExperts
 from shardinit.parallel.blocks import is_norm
-from shardinit.parallel.clip import clip_grad_norm_
 from shardinit.parallel.config import ConfigLike, ShardConfig, as_config
 from shardinit.parallel.first_replica import (
     fsdp_units,
@@ -13,7 +12,8 @@ from shardinit.parallel.first_replica import (
 )
 from shardinit.parallel.mesh import calling_ranks
 from shardinit.parallel.precision import FLOAT32_FINDERS, float32_names
-from shardinit.parallel.recompute import IS_CACHE
+from shardinit.parallel.runtime.clip import clip_grad_norm_
+from shardinit.parallel.runtime.recompute import IS_CACHE
 from shardinit.parallel.selection import select
 from shardinit.parallel.sharding import SHARDERS, prepare, shard
 from shardinit.parallel.units import watch_units, wrap_units

@@ -19,7 +19,7 @@ _KEY, _PARAMETER, _ORDER = "key ", "parameter ", "order"
 _Disputes = Mapping[str, Mapping[str | None, int]]
 
 
-def check_agreement(settings: Mapping[str, object], slots: Slots, ranks: Ranks) -> None:
+def require_same_sharding(settings: Mapping[str, object], slots: Slots, ranks: Ranks) -> None:
     """Raise on every rank if they differ in a setting, a parameter or the parameters' order.
 
     Where all agree, it makes one small all-reduce on each group.

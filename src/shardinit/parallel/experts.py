@@ -17,11 +17,17 @@ from shardinit.model import join, parameter_slots, parents
 from shardinit.parallel.adapted import adapters_of
 from shardinit.parallel.blocks import is_norm
 from shardinit.parallel.config import ShardConfig, located, refuse
-from shardinit.parallel.dispatch import can_dispatch, dispatch, local_columns
-from shardinit.parallel.forwards import Forward, Location, depending_on, reading, wrap_forward
-from shardinit.parallel.nested_keys import ExpertPlan
+from shardinit.parallel.config.nested_keys import ExpertPlan
 from shardinit.parallel.owners import Slots, set_parameter
 from shardinit.parallel.precision import uncast
+from shardinit.parallel.runtime.dispatch import can_dispatch, dispatch, local_columns
+from shardinit.parallel.runtime.forwards import (
+    Forward,
+    Location,
+    depending_on,
+    reading,
+    wrap_forward,
+)
 from shardinit.parallel.selection import Modules
 from shardinit.parallel.stacked import even_placement
 from shardinit.ranks import rank_device

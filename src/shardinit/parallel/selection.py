@@ -10,7 +10,7 @@ from torch.distributed.fsdp import FSDPModule
 from shardinit.model import MAX_INDEX, join, match_modules, named_modules, parents
 from shardinit.parallel.blocks import has_forward, is_norm_or_router, repeated_blocks
 from shardinit.parallel.config import ShardConfig, job_of, located, refuse
-from shardinit.parallel.nested_keys import Job
+from shardinit.parallel.config.nested_keys import Job
 from shardinit.parallel.optional import optional_modules
 
 Modules = dict[str, nn.Module]  # by canonical name, in the model's order

@@ -29,17 +29,17 @@ from shardinit._torch import (
 from shardinit.collector import paused_collector
 from shardinit.model import named_modules, parameter_slots
 from shardinit.parallel.adapted import with_adapters
-from shardinit.parallel.agreement import check_agreement
+from shardinit.parallel.agreement import require_same_sharding
 from shardinit.parallel.config import ConfigLike, ShardConfig, as_config, expert_plan, settings
 from shardinit.parallel.experts import check_experts, expert_slots, shard_experts
 from shardinit.parallel.first_replica import take_first_replica_, unsharded_replicas
-from shardinit.parallel.latecomers import check_units, guard, unmanaged_slots
 from shardinit.parallel.mesh import DataRanks, calling_ranks
 from shardinit.parallel.owners import Slots, owner, units_above
 from shardinit.parallel.precision import float32_units, kept_in_float32, uncast
-from shardinit.parallel.replicas import replicate, unshardable
+from shardinit.parallel.runtime.added_parameters import check_units, guard, unmanaged_slots
+from shardinit.parallel.runtime.replicas import replicate, unshardable
+from shardinit.parallel.runtime.unused_parameters import allow_unused_parameters, check_torch
 from shardinit.parallel.selection import Modules, Selection, is_under, select
-from shardinit.parallel.uneven import allow_unused_parameters, check_torch
 from shardinit.parallel.units import inner_options, wrap_units
 from shardinit.ranks import Ranks
 
@@ -151,7 +151,9 @@ def prepare(
         with no_subclass_functions():
             parts = _divide(model, selection, config)
     with no_subclass_functions():
-        check_agreement({**settings(config), "device": ranks.device_type}, parts.synced, everyone)
+        require_same_sharding(
+            {**settings(config), "device": ranks.device_type}, parts.synced, everyone
+        )
     if has_live.is_set:
         take_first_replica_(live, everyone)
 
@@ -186,7 +188,7 @@ def _shard_by_library(model: nn.Module, config: object, everyone: Ranks) -> None
         check_units(model)
     fields = vars(config) if dataclasses.is_dataclass(config) else {}
     plain = {k: v for k, v in fields.items() if isinstance(v, int | str | dict | list | None)}
-    check_agreement({"kind": kind, **plain}, parameter_slots(model), everyone)
+    require_same_sharding({"kind": kind, **plain}, parameter_slots(model), everyone)
     if has_live.is_set and fields:  # any other config is refused below
         take_first_replica_(live, everyone)
     with wrapping_quickly(), ExitStack() as patches:

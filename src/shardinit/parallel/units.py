@@ -14,12 +14,16 @@ from shardinit._torch import child_dict, inheriting_timeout, parameter_dict, wra
 from shardinit.model import named_modules, parameter_slots, parents
 from shardinit.parallel.config import ShardConfig
 from shardinit.parallel.experts import expert_slots
-from shardinit.parallel.latecomers import guard
 from shardinit.parallel.owners import owner, units_above
-from shardinit.parallel.recompute import recompute
+from shardinit.parallel.runtime.added_parameters import guard
+from shardinit.parallel.runtime.recompute import recompute
+from shardinit.parallel.runtime.unused_parameters import (
+    allow_unused_parameters,
+    is_watched,
+    refuse_different_units,
+)
 from shardinit.parallel.selection import Modules, Selection, is_under
 from shardinit.parallel.stacked import placement_of_stacks
-from shardinit.parallel.uneven import allow_unused_parameters, is_watched, refuse_different_units
 
 Options = Mapping[str, Any]  # the keyword arguments of `fully_shard`
 

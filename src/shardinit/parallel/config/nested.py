@@ -10,9 +10,9 @@ import pydantic
 
 from shardinit.errors import ConfigError
 from shardinit.messages import did_you_mean, listed
-from shardinit.parallel.nested_keys import Job, Keys, Parallel
-from shardinit.parallel.reader import Origin
-from shardinit.parallel.values import invalid, is_true
+from shardinit.parallel.config.nested_keys import Job, Keys, Parallel
+from shardinit.parallel.config.values import invalid, is_true
+from shardinit.parallel.config.yaml_files import Origin
 
 _PLAN = "parallel.fsdp_plan"
 _EXPERT_SHARDS = "parallel.expert_fully_shard_parallel_size"

@@ -22,9 +22,15 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from shardinit._torch import flatten, uncompiled
 from shardinit.model import named_modules, parents
 from shardinit.parallel.blocks import has_forward
-from shardinit.parallel.forwards import Forward, Location, depending_on, reading, wrap_forward
 from shardinit.parallel.mesh import to_local
 from shardinit.parallel.owners import Slots, set_parameter
+from shardinit.parallel.runtime.forwards import (
+    Forward,
+    Location,
+    depending_on,
+    reading,
+    wrap_forward,
+)
 from shardinit.parallel.selection import is_under
 from shardinit.ranks import rank_device
 from shardinit.stream import contiguous_strides

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardinit.parallel.forwards import Forward
+from shardinit.parallel.runtime.forwards import Forward
 
 _INDEX_NAME = re.compile("ind|idx|ids|experts")
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import pydantic
 from pydantic import AfterValidator, BeforeValidator
 
-from shardinit.parallel.values import (
+from shardinit.parallel.config.values import (
     Count,
     Dtype,
     Flag,

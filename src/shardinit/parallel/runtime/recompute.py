@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from shardinit._torch import flatten, uncompiled, version
-from shardinit.parallel.forwards import Forward, needs_grad, wrap_forward
+from shardinit.parallel.runtime.forwards import Forward, needs_grad, wrap_forward
 
 # For each model library: whether `forward` adds to this argument, as it does to a key-value cache.
 IS_CACHE: list[Callable[[object], bool]] = []

@@ -10,10 +10,9 @@ import pydantic
 
 from shardinit.errors import ConfigError
 from shardinit.messages import did_you_mean, listed
-from shardinit.parallel import nested
-from shardinit.parallel.nested_keys import ExpertPlan, Job
-from shardinit.parallel.reader import Origin, read_yaml
-from shardinit.parallel.values import (
+from shardinit.parallel.config import nested
+from shardinit.parallel.config.nested_keys import ExpertPlan, Job
+from shardinit.parallel.config.values import (
     Count,
     Dtype,
     Flag,
@@ -24,6 +23,7 @@ from shardinit.parallel.values import (
     invalid,
     is_given,
 )
+from shardinit.parallel.config.yaml_files import Origin, read_yaml
 
 
 class _Keys(pydantic.BaseModel):

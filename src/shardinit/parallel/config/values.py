@@ -11,7 +11,7 @@ from pydantic import BeforeValidator, PlainSerializer
 from shardinit.dtypes import FLOATS_BY_NAME, parse_float_dtype
 from shardinit.messages import did_you_mean
 from shardinit.model import Pattern
-from shardinit.parallel.reader import Origin, Section, Unreadable
+from shardinit.parallel.config.yaml_files import Origin, Section, Unreadable
 
 _FLAGS = {
     **dict.fromkeys(["true", "yes", "on", "1"], True),
