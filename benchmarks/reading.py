@@ -29,7 +29,7 @@ import shardinit
 from benchmarks.results import Result
 from benchmarks.timing import best_times, threads, warm_free_memory
 from shardinit.kernels import allocate
-from shardinit.materializing.filling import fill_all
+from shardinit.materializing.filling import _write_all
 from shardinit.storage import reads
 from tests.support.memory import MiB
 from tests.support.models import LLAMA_405B, llama, on_meta
@@ -270,13 +270,13 @@ def _many_small_tensors(folder: Path) -> Iterator[Result]:
 
         def timed_fill(*arguments: object) -> None:
             start = time.perf_counter()
-            fill_all(*arguments)
+            _write_all(*arguments)
             spent.append(time.perf_counter() - start)
 
         with (
             mock.patch("os.preadv", slow_preadv),
             mock.patch.object(reads, "STREAMS", streams),
-            mock.patch("shardinit.materializing.materializing.fill_all", timed_fill),
+            mock.patch("shardinit.materializing.filling._write_all", timed_fill),
         ):
             shardinit.materialize(model, progress=False)
         return spent[0]

@@ -8,6 +8,7 @@ import torch
 import shardinit
 from shardinit.layout import Piece
 from shardinit.materializing import plan_sources
+from shardinit.recipe import replay_
 from tests.support.bits import same_bits, tensors_of
 from tests.support.samples import ROUNDS, Samples
 
@@ -95,7 +96,8 @@ def _window(target, source, box=None):
     shape = tuple(target.tensor.shape)
     box = box or [slice(0, size) for size in shape]
     out = torch.empty([part.stop - part.start for part in box], dtype=target.tensor.dtype)
-    source.fill_([Piece(out, shardinit.Window(shape, tuple(part.start for part in box)))])
+    piece = Piece(out, shardinit.Window(shape, tuple(part.start for part in box)))
+    replay_(source.recipe, [piece], seed=source.seed, max_scratch_bytes=source.max_scratch_bytes)
     return out
 
 

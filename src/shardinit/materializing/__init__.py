@@ -1,8 +1,8 @@
 """Choose each tensor's recipe, allocate it and fill it."""
 
-from shardinit.materializing.agreement import check_agreement
 from shardinit.materializing.allocation import check_device
 from shardinit.materializing.conversion import CONVERTERS, Conversion
+from shardinit.materializing.filling import fill
 from shardinit.materializing.late_loading import plan_loading
 from shardinit.materializing.live import live_tensors
 from shardinit.materializing.loading import load
@@ -14,5 +14,4 @@ from shardinit.materializing.report import Report, ReportEntry
 from shardinit.materializing.rows.index_put import before_row_writes, index_put_
 from shardinit.materializing.rows.redrawing import init_rows_
 from shardinit.materializing.rules import Rules
-from shardinit.materializing.same_files import check_same_files
 from shardinit.materializing.targets import meta_tensors

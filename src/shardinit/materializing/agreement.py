@@ -1,40 +1,51 @@
 """Make sure that all ranks are about to fill in parts of one and the same model."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from shardinit.errors import RecordingError
 from shardinit.materializing.rank_seeds import RankSeeds, Spread, from_first_ranks
+from shardinit.materializing.same_files import check_same_files
 from shardinit.messages import listed
 from shardinit.ranks import Ranks, identify
-from shardinit.recipe import Recipe
+from shardinit.recipe import Recipe, saved_in
 
 _SEED, _ORDER, _OWN_SEEDS = "<seed>", "<order>", "<own seeds>"
 
 
-def check_agreement(
-    digests: Mapping[str, bytes],
-    seed: int | None,
+def agree_on_recipes(
+    recipes: Mapping[str, Recipe],
     ranks: Ranks,
-    *,
-    same_tensors: bool = True,
-    order: Sequence[str] = (),
-    seeded: Mapping[str, tuple[Recipe, Spread]] | None = None,
-) -> dict[str, Recipe]:
-    """Raise on every rank if they differ in the seed, or in the digest of a tensor's source.
+    seed: int | None,
+    spread_of: Callable[[str], Spread],
+    order: Sequence[str],
+    same_tensors: bool,
+) -> Mapping[str, Recipe]:
+    """Raise on every rank if they differ in the seed, a recipe or a file. See `fill` for the rest.
 
-    Without `same_tensors`, as across pipeline stages, only tensors of the same name must agree.
-    Ranks with the same parameters must also have them in the same `order`: FSDP2 and DDP pack
-    them into buffers by position.
-
-    Ranks may differ in the seeds that the recorded code set. `seeded` has the tensors that depend
-    on those. Returns a new recipe for each of them that takes another rank's seed.
+    Ranks may differ in the seeds that the recorded code set. Return `recipes` itself, or a copy in
+    which each tensor has its first rank's seeds.
     """
-    mine: dict[str, Any] = {**digests} if seed is None else {**digests, _SEED: seed}
-    mine[f"{_ORDER}{identify(sorted(order))}"] = tuple(order)
-    mine[_OWN_SEEDS] = RankSeeds.of(seeded or {})
-    disputed = ranks.disagreements(mine, same_keys=same_tensors)
+    with ranks.fail_together() as shared:
+        seeded = {name: (r, spread_of(name)) for name, r in recipes.items() if r.seeded()}
+        mine: dict[str, Any] = {name: recipe.digest() for name, recipe in recipes.items()}
+        if seed is not None:
+            mine[_SEED] = seed
+        mine[f"{_ORDER}{identify(sorted(order))}"] = tuple(order)
+        mine[_OWN_SEEDS] = RankSeeds.of(seeded)
+        shared.compare(sorted(mine.items()))
+    disputed = ranks.differences(mine, same_keys=same_tensors) if shared.differs else {}
     everyones_seeds = [seeds for seeds in disputed.pop(_OWN_SEEDS, {}) if seeds is not None]
+    _refuse_disputed(disputed)
+    reseeded = from_first_ranks(seeded, everyones_seeds)
+    read = [tensor for recipe in recipes.values() for tensor in saved_in(recipe.view)]
+    if read or not same_tensors:  # another stage may read some
+        check_same_files(read, ranks)
+    return {**recipes, **reseeded} if reseeded else recipes
+
+
+def _refuse_disputed(disputed: dict[str, dict[Any, int]]) -> None:
+    """Raise for the first kind of difference. Orders count, since FSDP2 packs by position."""
     orders = [disputed.pop(key) for key in list(disputed) if key.startswith(_ORDER)]
     if seeds := disputed.get(_SEED):
         shown = listed(f"rank {rank} has {seed}" for seed, rank in seeds.items())
@@ -60,4 +71,3 @@ def check_agreement(
             f"rank {other} has {b}. Build modules in one order on every rank: iterate over a "
             "sorted list, not over a set."
         )
-    return from_first_ranks(seeded or {}, everyones_seeds)

@@ -1,5 +1,6 @@
 """Give each meta tensor's local part its memory, without touching the model yet."""
 
+import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -10,12 +11,12 @@ from torch.distributed.tensor import DTensor
 
 from shardinit._torch import FsdpShard, fsdp_shards, is_meta, local_tensor, placed_like
 from shardinit.kernels import allocate, share_huge_pages
-from shardinit.layout import StridedRegion, local_tensors
+from shardinit.layout import Piece, StridedRegion, layout_of, local_tensors
 from shardinit.materializing.live import writable_alias
-from shardinit.materializing.sources import Source
+from shardinit.materializing.targets import ChosenRecipe
 from shardinit.model import ModelTensor
 from shardinit.ranks import rank_device
-from shardinit.stream import contiguous_strides
+from shardinit.stream import Window, contiguous_strides
 
 _CPU = torch.device("cpu")
 
@@ -26,6 +27,18 @@ class Allocation:
     values: Tensor  # laid out like the target, and not yet written
     local_bytes: int
     padded: tuple[FsdpShard, Tensor] | None = None
+    is_new: bool = True  # False for the memory that a live tensor has
+
+    def pieces(self) -> Sequence[Piece]:
+        values = self.values
+        if type(values) is Tensor and values.numel():  # `layout_of` would take longer than the fill
+            return [Piece(values, _whole(values.shape))]
+        return layout_of(values).pieces
+
+
+@functools.lru_cache(maxsize=1024)
+def _whole(shape: tuple[int, ...]) -> Window:
+    return Window(shape, (0,) * len(shape))
 
 
 def check_device(
@@ -39,8 +52,7 @@ def check_device(
 
 def allocate_all(
     model: nn.Module,
-    parameters: Iterable[Tensor],
-    sources: Sequence[tuple[ModelTensor, Source]],
+    sources: Sequence[tuple[ModelTensor, ChosenRecipe]],
     device: torch.device | None,
 ) -> dict[ModelTensor, Allocation]:
     shards = fsdp_shards(model)
@@ -65,12 +77,12 @@ def allocate_all(
             s.kind == "attribute" and (s.in_object or source.recipe.on_cpu) for s in target.slots
         ):
             on_cpu.add(target)
-    default = device or _model_device(parameters)
+    default = device or (_model_device(model.parameters()) if sharing else _CPU)
     for group in sharing.values():
         where = _CPU if on_cpu.issuperset(group) else default
         for target, values in zip(group, _plain([t.tensor for t in group], where), strict=True):
             allocations[target] = Allocation(target, values, values.nbytes)
-    new = (each.values for each in allocations.values() if is_meta(each.target.tensor))
+    new = (each.values for each in allocations.values() if each.is_new)
     share_huge_pages(local for values in new for local in local_tensors(values))
     return allocations
 
@@ -80,7 +92,7 @@ def in_place(target: ModelTensor) -> Allocation:
     tensor = target.tensor
     local = writable_alias(local_tensor(tensor) if isinstance(tensor, DTensor) else tensor)
     values = placed_like(tensor, local) if isinstance(tensor, DTensor) else local
-    return Allocation(target, values, local.nbytes)
+    return Allocation(target, values, local.nbytes, is_new=False)
 
 
 def _model_device(parameters: Iterable[Tensor]) -> torch.device:

@@ -1,52 +1,66 @@
-"""Fill every allocated shard from its source."""
+"""`fill`: the one way from named recipes to the memory that each rank holds."""
 
 import contextlib
-import functools
 import sys
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from torch import Tensor
-
-from shardinit.layout import Piece, layout_of
-from shardinit.materializing.allocation import Allocation
-from shardinit.materializing.plan import Plan
-from shardinit.materializing.sources import Source
-from shardinit.model import ModelTensor
+from shardinit.materializing.agreement import agree_on_recipes
+from shardinit.materializing.rank_seeds import Spread
 from shardinit.ranks import Ranks
-from shardinit.recipe import ReplayJob, replay_many_
+from shardinit.recipe import Recipe, ReplayJob, replay_many_
 from shardinit.sources import Progress, Reader, no_progress
-from shardinit.stream import Window
 
-_ORDER = {"constructor": 0, "init": 0, "checkpoint": 1, "rule": 2}  # where tensors share memory
+Place = Callable[[Mapping[str, Recipe]], contextlib.AbstractContextManager[Sequence[ReplayJob]]]
+"""Takes the agreed recipes, finds or allocates this rank's pieces, and yields their jobs.
+
+Its block ends once the pieces are written. It must make no collective.
+"""
 
 
-def fill_all(
-    planned: Plan, allocations: dict[ModelTensor, Allocation], progress: bool | None
+def fill(
+    recipes: Mapping[str, Recipe],
+    place: Place,
+    ranks: Ranks,
+    *,
+    seed: int | None,
+    spread_of: Callable[[str], Spread],
+    once_agreed: Callable[[], object],
+    order: Sequence[str] = (),
+    same_tensors: bool = True,
+    progress: bool | None = None,
 ) -> None:
-    # All at once: after a fill, which empties the processor's caches, Python is twice as slow.
-    sources = sorted(planned.sources, key=lambda pair: _ORDER[pair[1].kind])
-    jobs = [_job(target, source, allocations[target].values) for target, source in sources]
-    total = sum(allocations[target].local_bytes for target, _ in sources)
-    with _progress(total, progress) as advance, Reader() as reader:
+    """Check that all ranks have the same recipes, then write each rank's pieces of them.
+
+    Every rank calls it. If it raises on one rank, it raises on all.
+
+    Args:
+        recipes: The global values of each tensor, by name.
+        place: Gives the pieces. Where two jobs share memory, the later one wins.
+        ranks: Those that must agree and fail together.
+        seed: Must be equal on all ranks. None if nothing is drawn.
+        spread_of: Returns the ranks that hold the named tensor. If the recorded code set a seed
+            of its own, the tensor takes that of the first of them.
+        once_agreed: Is called before `place`, and may make collectives.
+        order: Names that must come in the same order on all ranks that have them.
+        same_tensors: False if ranks may have different names, as pipeline stages do.
+        progress: Whether rank 0 shows a bar. By default it does after a second, on a terminal.
+    """
+    if ranks.groups:
+        recipes = agree_on_recipes(recipes, ranks, seed, spread_of, order, same_tensors)
+    once_agreed()
+    # All jobs are made first: after a fill, which empties the processor's caches, Python is slow.
+    with ranks.fail_together(), place(recipes) as jobs:
+        _write_all(jobs, progress)
+
+
+def _write_all(jobs: Sequence[ReplayJob], progress: bool | None) -> None:
+    with _progress_bar(jobs, progress) as advance, Reader() as reader:
         for batch in _batches(jobs):
             replay_many_(batch, reader, advance)
 
 
-def _job(target: ModelTensor, source: Source, values: Tensor) -> ReplayJob:
-    if type(values) is Tensor and values.numel():  # `layout_of` would take longer than the fill
-        pieces: Sequence[Piece] = [Piece(values, _whole(values.shape))]
-    else:
-        pieces = layout_of(values).pieces
-    return ReplayJob(target.name, source.recipe, pieces, source.seed, source.max_scratch_bytes)
-
-
-@functools.lru_cache(maxsize=1024)
-def _whole(shape: tuple[int, ...]) -> Window:
-    return Window(shape, (0,) * len(shape))
-
-
-def _batches(jobs: list[ReplayJob]) -> list[list[ReplayJob]]:
+def _batches(jobs: Sequence[ReplayJob]) -> Sequence[Sequence[ReplayJob]]:
     """Give a job that shares memory with another a batch of its own, so that their order holds."""
     if not any(job.recipe.view.traits.is_saved for job in jobs):
         return [jobs]
@@ -62,14 +76,14 @@ def _batches(jobs: list[ReplayJob]) -> list[list[ReplayJob]]:
 
 
 @contextlib.contextmanager
-def _progress(total: int, wanted: bool | None) -> Iterator[Progress]:
-    """By default, a bar appears after a second, on rank 0 of a terminal."""
+def _progress_bar(jobs: Sequence[ReplayJob], wanted: bool | None) -> Iterator[Progress]:
     shown = sys.stderr is not None and (sys.stderr.isatty() if wanted is None else wanted)
     if not shown or Ranks.global_rank() != 0:
         yield no_progress
         return
     from tqdm import tqdm
 
+    total = sum(piece.tensor.nbytes for job in jobs for piece in job.pieces)
     delay = 0 if wanted else 1
     with tqdm(
         desc="materialize", total=total, unit="B", unit_scale=True, unit_divisor=1024, delay=delay

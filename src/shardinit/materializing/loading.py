@@ -12,14 +12,11 @@ from shardinit.deferred import defer
 from shardinit.errors import CheckpointError
 from shardinit.formats import CheckpointLike, KeyMap
 from shardinit.layout import ranks_of
-from shardinit.materializing.allocation import in_place
-from shardinit.materializing.filling import fill_all
-from shardinit.materializing.live import live_tensors, overwriting, reshard
+from shardinit.materializing.live import live_tensors, reshard
 from shardinit.materializing.load_plan import record_load
-from shardinit.materializing.materializing import agree, materialize
+from shardinit.materializing.materializing import fill_model, materialize
 from shardinit.materializing.plan import Plan
-from shardinit.materializing.sources import Source
-from shardinit.materializing.targets import check_not_emptied
+from shardinit.materializing.targets import ChosenRecipe, check_not_emptied
 from shardinit.materializing.wrappers import unwrap
 from shardinit.model import ModelTensor, slots, ties
 from shardinit.ranks import Ranks
@@ -91,10 +88,7 @@ def load(
     with ranks.fail_together():
         planned = defer(_load_recipes, model, checkpoint, key_map, allow_missing)
     with torch.inference_mode(False), no_modes():
-        agree(model, planned, planned.digests(), ranks, process_group)
-        with overwriting(target for target, _ in planned.sources), ranks.fail_together():
-            plain = planned.plain()
-            fill_all(plain, {target: in_place(target) for target, _ in plain.sources}, False)
+        fill_model(model, planned, ranks, same_tensors=process_group is None)
     return model
 
 
@@ -126,7 +120,7 @@ def _load_recipes(
         for target, recipe in recipes.items():
             check_scratch(target.name, recipe, MAX_SCRATCH_BYTES)
         sources = [
-            (t, Source("checkpoint", r, None, MAX_SCRATCH_BYTES)) for t, r in recipes.items()
+            (t, ChosenRecipe("checkpoint", r, None, MAX_SCRATCH_BYTES)) for t, r in recipes.items()
         ]
         unwrapped = {t: parts for t, source in sources if (parts := unwrap(t, source))}
         writes = [(_plain(t), loading.views[t]) for t in deferred if t in loading.views]

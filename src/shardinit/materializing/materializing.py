@@ -1,9 +1,11 @@
 """`materialize`: plan, agree, allocate, fill, and only then change the model."""
 
 import contextlib
+import functools
 import itertools
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -15,21 +17,22 @@ from shardinit.deferred import weight_links
 from shardinit.errors import RecordingError
 from shardinit.formats import CheckpointLike, KeyMap
 from shardinit.layout import ranks_of
-from shardinit.materializing.agreement import check_agreement
-from shardinit.materializing.allocation import allocate_all, check_device
+from shardinit.materializing.allocation import Allocation, allocate_all, check_device
 from shardinit.materializing.committing import commit, unswappable
-from shardinit.materializing.filling import fill_all
+from shardinit.materializing.filling import fill
 from shardinit.materializing.live import overwriting, reshard
 from shardinit.materializing.plan import Init, Plan, Rules, plan_sources
 from shardinit.materializing.rank_seeds import Spread
 from shardinit.materializing.report import Report, ReportEntry
-from shardinit.materializing.same_files import check_same_files
 from shardinit.materializing.unguarded import no_guard
 from shardinit.materializing.wrappers import wrap
+from shardinit.model import ModelTensor
 from shardinit.parallel import fsdp_units, sharded_replicas, take_first_replica_
 from shardinit.ranks import Ranks
-from shardinit.recipe import MAX_SCRATCH_BYTES, depends_on_device, saved_in
+from shardinit.recipe import MAX_SCRATCH_BYTES, Recipe, ReplayJob, depends_on_device
 from shardinit.recording import is_recording
+
+_ORDER = {"constructor": 0, "init": 0, "checkpoint": 1, "rule": 2}  # where tensors share memory
 
 
 @interrupt_safe
@@ -104,14 +107,12 @@ def materialize(
     start = time.perf_counter()
     if checkpoint is not None or rules:
         reshard(model)
-    parameters = list(model.parameters())
-    ranks = ranks_of(itertools.chain(parameters, model.buffers()), [process_group])
-    with contextlib.suppress(RuntimeError, TypeError):  # a bad device raises on all ranks, below
-        ranks = ranks.on(device)
+    tensors = itertools.chain(model.parameters(), model.buffers())
+    ranks = ranks_of(tensors, [process_group]).on(device)
     with torch.inference_mode(False), torch.no_grad():
         with ranks.fail_together() as has_live:
-            has_live.is_set = bool(live := sharded_replicas(model, ranks))
             chosen = check_device(device, process_group)
+            has_live.is_set = bool(live := sharded_replicas(model, ranks))
             planned = plan_sources(
                 model,
                 seed=seed,
@@ -123,15 +124,15 @@ def materialize(
                 max_scratch_bytes=max_scratch_bytes,
             )
             links = weight_links(model, {t: source.recipe for t, source in planned.sources})
-            digests = planned.digests() if ranks.groups else {}
-        planned = agree(model, planned, digests, ranks, process_group)
-        with overwriting(target for target, _ in planned.sources), ranks.fail_together():
-            plain = planned.plain()
-            allocations = allocate_all(model, parameters, plain.sources, chosen)
-            fill_all(plain, allocations, progress)
-            wrap(model, planned.unwrapped, allocations)
-            new = [each for each in allocations.values() if each.target.tensor.is_meta]
-            replaced = unswappable(new)
+        planned, allocations, replaced = fill_model(
+            model,
+            planned,
+            ranks,
+            same_tensors=process_group is None,
+            device=chosen,
+            progress=progress,
+        )
+        new = [allocation for allocation in allocations.values() if allocation.is_new]
         commit(model, new, replaced, planned.attributes)
         links.restore(model)
         if has_live.is_set:
@@ -152,28 +153,56 @@ def materialize(
     return Report(entries, planned.unused, time.perf_counter() - start)
 
 
-def agree(
+class Filled(NamedTuple):
+    """The result of `fill_model`."""
+
+    plan: Plan  # in which each tensor has its first rank's seeds
+    allocations: dict[ModelTensor, Allocation]
+    replaced: set[Allocation]  # new ones that cannot go into the tensor objects that exist
+
+
+def fill_model(
     model: nn.Module,
     planned: Plan,
-    digests: Mapping[str, bytes],
     ranks: Ranks,
-    process_group: ProcessGroup | None,
-) -> Plan:
-    """Raise on every rank unless all have planned one model, from one checkpoint.
+    *,
+    same_tensors: bool,
+    device: torch.device | None = None,
+    progress: bool | None = False,
+) -> Filled:
+    """Carry out a plan with `fill`. Every rank calls it.
 
-    Returns the plan, in which each global tensor has its first rank's seeds.
+    Live tensors are overwritten in place. Meta tensors get new memory, which `commit` hands over.
     """
-    if not ranks.groups:
-        return planned
-    sources = planned.sources
-    order = [target.name for target, _ in sources if target.slots[0].kind == "parameter"]
-    recipes = {target: source.recipe for target, source in sources if source.recipe.seeded()}
-    units = fsdp_units(model) if recipes else {}
-    seeded = {t.name: (recipe, Spread.of(t.slots[0], units)) for t, recipe in recipes.items()}
-    reseeded = check_agreement(
-        digests, planned.seed, ranks, same_tensors=process_group is None, order=order, seeded=seeded
-    )
-    saved = [t for _, source in sources for t in saved_in(source.recipe.view)]
-    if saved or process_group is not None:  # another stage may have some
-        check_same_files(saved, ranks)
-    return planned.with_recipes(reseeded) if reseeded else planned
+    targets = {target.name: target for target, _ in planned.sources}
+    recipes = {target.name: chosen.recipe for target, chosen in planned.sources}
+    units = functools.cache(lambda: fsdp_units(model))
+    filled: list[Filled] = []
+
+    @contextlib.contextmanager
+    def place(agreed: Mapping[str, Recipe]) -> Iterator[list[ReplayJob]]:
+        reseeded = {name: recipe for name, recipe in agreed.items() if recipe is not recipes[name]}
+        plan = planned.with_recipes(reseeded) if reseeded else planned
+        plain = plan.plain().sources
+        allocations = allocate_all(model, plain, device)
+        yield [
+            ReplayJob(t.name, c.recipe, allocations[t].pieces(), c.seed, c.max_scratch_bytes)
+            for t, c in sorted(plain, key=lambda pair: _ORDER[pair[1].kind])
+        ]
+        wrap(model, plan.unwrapped, allocations)
+        replaced = unswappable([each for each in allocations.values() if each.is_new])
+        filled.append(Filled(plan, allocations, replaced))
+
+    with contextlib.ExitStack() as writing:
+        fill(
+            recipes,
+            place,
+            ranks,
+            seed=planned.seed,
+            spread_of=lambda name: Spread.of(targets[name].slots[0], units()),
+            once_agreed=lambda: writing.enter_context(overwriting(targets.values())),
+            order=[name for name, t in targets.items() if t.slots[0].kind == "parameter"],
+            same_tensors=same_tensors,
+            progress=progress,
+        )
+    return filled[0]

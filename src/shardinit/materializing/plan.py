@@ -17,8 +17,7 @@ from shardinit.materializing.late_loading import plan_loading
 from shardinit.materializing.live import check_unchanged, live_tensors
 from shardinit.materializing.load_plan import Loading
 from shardinit.materializing.rules import Rules, apply_rules
-from shardinit.materializing.sources import Source
-from shardinit.materializing.targets import meta_tensors
+from shardinit.materializing.targets import ChosenRecipe, meta_tensors
 from shardinit.materializing.unguarded import no_guard
 from shardinit.materializing.wrappers import Unwrapped, unwrap
 from shardinit.messages import listed
@@ -49,15 +48,11 @@ TIES_IN_INIT: list[Callable[[nn.Module], bool]] = []
 
 @dataclass(frozen=True)
 class Plan:
-    sources: list[tuple[ModelTensor, Source]]
+    sources: list[tuple[ModelTensor, ChosenRecipe]]
     seed: int | None  # None if nothing is drawn
     unused: tuple[str, ...]  # keys of the checkpoint
     attributes: Attributes  # plain values that `init` sets
     unwrapped: dict[ModelTensor, Unwrapped]
-
-    def digests(self) -> dict[str, bytes]:
-        """By name. They are equal on two ranks if the values will be."""
-        return {target.name: source.recipe.digest() for target, source in self.sources}
 
     def with_recipes(self, recipes: Mapping[str, Recipe]) -> "Plan":
         """With these recipes for the tensors that they name."""
@@ -133,7 +128,7 @@ def plan_sources(
         check_scratch(target.name, recipe := recipes[target], max_scratch_bytes)
         is_loaded = target in loaded or recipe.view.traits.is_saved
         origin = "rule" if target in ruled else "checkpoint" if is_loaded else kind
-        sources.append((target, Source(origin, recipe, seed, max_scratch_bytes)))
+        sources.append((target, ChosenRecipe(origin, recipe, seed, max_scratch_bytes)))
     attributes += loading.attributes
     unwrapped = {t: parts for t, source in sources if (parts := unwrap(t, source))}
     return Plan(sources, None if drawn is None else seed, loading.unused, attributes, unwrapped)

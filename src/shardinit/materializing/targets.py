@@ -1,6 +1,6 @@
-"""The tensors that `materialize` has to fill."""
+"""The tensors that `materialize` has to fill, and what it fills each with."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
@@ -9,6 +9,16 @@ from shardinit._torch import is_meta, is_wrapper, own_class
 from shardinit.deferred import check_all_reachable, recipes_on, was_emptied
 from shardinit.errors import RecordingError, UninitializedError
 from shardinit.model import ModelTensor, Slot, slots, ties
+from shardinit.recipe import Recipe
+
+
+class ChosenRecipe(NamedTuple):
+    """The recipe that a plan has chosen for one tensor, and how to replay it."""
+
+    kind: str  # constructor, init, rule or checkpoint
+    recipe: Recipe
+    seed: int | None
+    max_scratch_bytes: int
 
 
 def meta_tensors(model: nn.Module) -> list[ModelTensor]:

@@ -22,7 +22,7 @@ from shardinit.deferred import EarlierRecordings
 from shardinit.errors import RecordingError
 from shardinit.layout import local_tensors, splits_by_dim
 from shardinit.materializing.allocation import Allocation
-from shardinit.materializing.sources import Source
+from shardinit.materializing.targets import ChosenRecipe
 from shardinit.model import ModelTensor
 from shardinit.recipe import Copy, Recipe, View, Wrapped
 from shardinit.recording import StorageHistories, current_recording, recording, view_of
@@ -33,9 +33,9 @@ class Unwrapped:
     """This rank's part of a wrapper, with a plain target for each inner tensor."""
 
     spec: WrapperSpec
-    inner: Mapping[str, "tuple[ModelTensor, Source] | Unwrapped"]
+    inner: Mapping[str, "tuple[ModelTensor, ChosenRecipe] | Unwrapped"]
 
-    def sources(self) -> Iterator[tuple[ModelTensor, Source]]:
+    def sources(self) -> Iterator[tuple[ModelTensor, ChosenRecipe]]:
         for part in self.inner.values():
             yield from part.sources() if isinstance(part, Unwrapped) else [part]
 
@@ -50,7 +50,7 @@ class Unwrapped:
         )
 
 
-def unwrap(target: ModelTensor, source: Source) -> Unwrapped | None:
+def unwrap(target: ModelTensor, source: ChosenRecipe) -> Unwrapped | None:
     """How to fill `target`, or None unless its local tensor is a wrapper."""
     tensor = target.tensor
     local = local_tensor(tensor) if isinstance(tensor, DTensor) else tensor
@@ -85,7 +85,7 @@ def wrap(
             local = local.cpu() if shard.is_offloaded else local
             padded = shard, local.view(-1)  # FSDP2 pads an uneven one by the class's own ops
         values = placed_like(tensor, local) if isinstance(tensor, DTensor) else local
-        allocations[target] = Allocation(target, values, nbytes, padded)
+        allocations[target] = Allocation(target, values, nbytes, padded, is_meta(tensor))
 
 
 def _target(outer: ModelTensor, inner: Tensor) -> ModelTensor:
@@ -119,10 +119,10 @@ def _cut(whole: Tensor, like: Tensor, name: str) -> Tensor:
     return whole
 
 
-def _unwrapped(target: ModelTensor, source: Source, wrapper: Tensor) -> Unwrapped:
+def _unwrapped(target: ModelTensor, source: ChosenRecipe, wrapper: Tensor) -> Unwrapped:
     parts = take_apart(wrapper)
     assert parts is not None
-    inner: dict[str, tuple[ModelTensor, Source] | Unwrapped] = {}
+    inner: dict[str, tuple[ModelTensor, ChosenRecipe] | Unwrapped] = {}
     for name, tensor in parts[1].items():
         if is_wrapper(tensor):
             inner[name] = _unwrapped(target, source, tensor)

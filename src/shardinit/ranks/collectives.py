@@ -19,10 +19,21 @@ T = TypeVar("T")
 
 
 @dataclass
-class AnyRank:
-    """A flag that `fail_together` shares at no cost. Set in its block, it is set on all ranks."""
+class Shared:
+    """What the ranks learn of each other in `fail_together`, with no further collective.
+
+    Attributes:
+        is_set: Set in the block on any rank, it is set on all ranks after it.
+        differs: After the block, whether the ranks gave different values to `compare`.
+    """
 
     is_set: bool = False
+    differs: bool = False
+    identity: int = 0
+
+    def compare(self, value: object) -> None:
+        """Have `repr(value)` compared between the ranks when the block ends."""
+        self.identity = identify(value)
 
 
 @dataclass(frozen=True)
@@ -37,8 +48,14 @@ class Ranks:
     device: torch.device | None = None  # the caller's choice, for groups that take no CPU tensors
 
     def on(self, device: torch.device | str | int | None) -> Self:
-        """The same ranks, which use `device` where a group needs one of its type."""
-        return self if device is None else replace(self, device=torch.device(device))
+        """Return the same ranks, which use `device` where a group needs one of its type.
+
+        It never raises, so that the caller can check its user's `device` in `fail_together`.
+        """
+        try:
+            return self if device is None else replace(self, device=torch.device(device))
+        except (RuntimeError, TypeError):  # not a device
+            return self
 
     def device_for(self, group: ProcessGroup) -> torch.device:
         """Where `group` takes its tensors: the CPU if it can."""
@@ -97,12 +114,18 @@ class Ranks:
     def disagreements(
         self, mine: Mapping[str, T], *, same_keys: bool = True
     ) -> dict[str, dict[T | None, int]]:
-        """Each key on whose value the ranks differ, with the first rank that has each value.
-
-        With `same_keys`, a rank that lacks a key has None. Where all agree, it costs `all_equal`.
-        """
+        """Return `differences`, at the cost of `all_equal` where there are none."""
         if not self.groups or self.all_equal(sorted(mine.items())):
             return {}
+        return self.differences(mine, same_keys=same_keys)
+
+    def differences(
+        self, mine: Mapping[str, T], *, same_keys: bool = True
+    ) -> dict[str, dict[T | None, int]]:
+        """Return each key on whose value the ranks differ, with the first rank of each value.
+
+        With `same_keys`, a rank that lacks a key has None. It gathers every rank's `mine`.
+        """
         everyone = self.gather(mine)
         holders: dict[str, dict[T | None, int]] = {}
         for key in dict.fromkeys(key for _, theirs in everyone for key in theirs):
@@ -112,31 +135,33 @@ class Ranks:
         return {key: values for key, values in holders.items() if len(values) > 1}
 
     @contextlib.contextmanager
-    def fail_together(self) -> Iterator[AnyRank]:
+    def fail_together(self) -> Iterator[Shared]:
         """If the block raises on any rank, raise the lowest such rank's error on all of them.
 
         Ctrl-C counts, and comes before any error. The block must make no collective that a failing
         rank could miss.
         """
-        flag = AnyRank()
+        shared = Shared()
         try:
-            yield flag
+            yield shared
         except (Exception, KeyboardInterrupt) as error:
             if not self._shared_groups():
                 raise
-            self._raise_first(error, flag)
+            self._raise_first(error, shared)
         else:
             if self._shared_groups():
-                self._raise_first(None, flag)
+                self._raise_first(None, shared)
 
     @staticmethod
     def global_rank() -> int:
         """This process's rank in the default group, or 0 if there is none."""
         return dist.get_rank() if dist.is_initialized() else 0
 
-    def _raise_first(self, error: BaseException | None, flag: AnyRank) -> None:
-        flags = torch.tensor([error is not None, flag.is_set], dtype=torch.int64, device="cpu")
-        has_failed, flag.is_set = map(bool, self.max(flags).tolist())
+    def _raise_first(self, error: BaseException | None, shared: Shared) -> None:
+        numbers = [error is not None, shared.is_set, shared.identity, -shared.identity]
+        reduced = self.max(torch.tensor(numbers, dtype=torch.int64, device="cpu"))
+        has_failed, is_set, highest, negated_lowest = reduced.tolist()
+        shared.is_set, shared.differs = bool(is_set), highest != -negated_lowest
         if not has_failed:
             return
         mine = None if error is None else _portable(error)

@@ -13,9 +13,9 @@ from shardinit.errors import CheckpointError
 from shardinit.integrations.torchrec.hooks import BOUNDARIES
 from shardinit.integrations.torchrec.tables import planned_sharding
 from shardinit.integrations.torchrec.torchrec_internals import all_modules
-from shardinit.layout import layout_of
+from shardinit.layout import Piece, layout_of
 from shardinit.model import Slot, registered_slots, state_dict_tensors
-from shardinit.recipe import Recipe, evaluate, replay_
+from shardinit.recipe import Recipe, evaluate
 
 
 @dataclass(frozen=True)
@@ -82,11 +82,12 @@ def check_boundaries(plan: Any, id_maps: Sequence[SavedIdMap]) -> None:
             )
 
 
-def fill_id_maps(sharded: nn.Module, id_maps: Sequence[SavedIdMap], max_scratch_bytes: int) -> None:
-    if not id_maps:
-        return
-    state = state_dict_tensors(sharded)
-    modules: dict[str, Any] = dict(all_modules(sharded))
+def id_map_pieces(
+    sharded: nn.Module, id_maps: Sequence[SavedIdMap]
+) -> dict[str, tuple[Piece, ...]]:
+    """Return this rank's pieces of each buffer that is to be loaded, by name."""
+    state = state_dict_tensors(sharded) if id_maps else {}
+    pieces = {}
     for saved in id_maps:
         for name, recipe in saved.buffers.items():
             layout = layout_of(state[name]) if name in state else None
@@ -95,5 +96,12 @@ def fill_id_maps(sharded: nn.Module, id_maps: Sequence[SavedIdMap], max_scratch_
                     f"After sharding, the model has no {name} of shape {list(recipe.shape)}. Leave "
                     "checkpoint= out, and call the sharded model's load_state_dict."
                 )
-            replay_(recipe, layout.pieces, seed=None, max_scratch_bytes=max_scratch_bytes)
-        modules[saved.path].validate_state()  # sorts the shards that were merged
+            pieces[name] = layout.pieces
+    return pieces
+
+
+def sort_id_maps(sharded: nn.Module, id_maps: Sequence[SavedIdMap]) -> None:
+    """Sort each rank's loaded ids, which may come from several saved shards."""
+    modules: dict[str, Any] = dict(all_modules(sharded))
+    for saved in id_maps:
+        modules[saved.path].validate_state()

@@ -43,6 +43,11 @@ class Sources:
     dense_options: dict[str, Any]  # with which `materialize` loads the dense parts
     attributes: Attributes  # extra state, if `materialize` does not set it
 
+    def recipes(self) -> dict[str, Recipe]:
+        """Return all that is filled after sharding, by name: tables, then id maps."""
+        ids = {name: recipe for id_map in self.id_maps for name, recipe in id_map.buffers.items()}
+        return {table.label: recipe for table, recipe in self.tables.items()} | ids
+
 
 def plan_sources(
     model: nn.Module,

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -22,8 +22,8 @@ from shardinit.integrations.torchrec.cpu_sequences import (
     plan_without_dense_sequences,
 )
 from shardinit.integrations.torchrec.dense import dense_part
-from shardinit.integrations.torchrec.id_maps import check_boundaries, fill_id_maps
-from shardinit.integrations.torchrec.saved import Sources, plan_sources
+from shardinit.integrations.torchrec.id_maps import check_boundaries, id_map_pieces, sort_id_maps
+from shardinit.integrations.torchrec.saved import plan_sources
 from shardinit.integrations.torchrec.tables import COLLECTIONS, Table, record_tables
 from shardinit.integrations.torchrec.torchrec_internals import (
     ShardedTable,
@@ -38,15 +38,14 @@ from shardinit.materializing import (
     Rules,
     Spread,
     before_row_writes,
-    check_agreement,
     check_device,
-    check_same_files,
+    fill,
     materialize,
 )
 from shardinit.model import join
 from shardinit.parallel import take_first_replica_, unsharded_replicas
 from shardinit.ranks import Ranks, rank_device
-from shardinit.recipe import MAX_SCRATCH_BYTES, check_scratch, replay_, saved_in
+from shardinit.recipe import MAX_SCRATCH_BYTES, Recipe, ReplayJob, check_scratch
 from shardinit.stream import Key
 
 # The others are key-value stores, which make up a row when it is first read.
@@ -113,9 +112,7 @@ def distribute(
         []
     """
     group = _process_group(dmp_arguments.get("env"))
-    ranks = Ranks(() if group is None else (group,))
-    with contextlib.suppress(RuntimeError, TypeError):  # a bad device raises on all ranks, below
-        ranks = ranks.on(dmp_arguments.get("device"))
+    ranks = Ranks(() if group is None else (group,)).on(dmp_arguments.get("device"))
     with ranks.fail_together():
         device = rank_device(_check_arguments(module, dmp_arguments), group)
         seed = Key(seed, "").seed
@@ -129,39 +126,47 @@ def distribute(
             check_boundaries(dmp_arguments["plan"], sources.id_maps)
             if device.type == "cpu":
                 check_dense_sequences(dmp_arguments["plan"], tables)
-    _agree(sources, seed, ranks)
-    if device.type == "cpu" and dmp_arguments.get("plan") is None:
-        sharders = dmp_arguments.get("sharders")
-        dmp_arguments["plan"] = plan_without_dense_sequences(module, tables, sharders, group)
+    model: Any = None
 
-    with dense_part(module, tables) as dense:
-        sources.written.update_readers(dense)
-        materialize(
-            dense,
-            seed=seed,
-            device=device,
-            init=init,
-            rules=rules,
-            max_scratch_bytes=max_scratch_bytes,
-            process_group=group,
-            **sources.dense_options,
-        )
-        # TorchRec's DDP sends no buffers. A wrapper of the user's may keep parts apart on purpose.
-        if dmp_arguments.get("data_parallel_wrapper") is None:
-            take_first_replica_(unsharded_replicas(dense, ranks), ranks)
-    for owner, name, value in sources.attributes:
-        object.__setattr__(owner, name, value)
+    def shard() -> None:
+        """Fill the dense parts, then let TorchRec allocate the tables' shards."""
+        nonlocal model
+        if device.type == "cpu" and dmp_arguments.get("plan") is None:
+            sharders = dmp_arguments.get("sharders")
+            dmp_arguments["plan"] = plan_without_dense_sequences(module, tables, sharders, group)
+        with dense_part(module, tables) as dense:
+            sources.written.update_readers(dense)
+            materialize(
+                dense,
+                seed=seed,
+                device=device,
+                init=init,
+                rules=rules,
+                max_scratch_bytes=max_scratch_bytes,
+                process_group=group,
+                **sources.dense_options,
+            )
+            # TorchRec's DDP sends no buffers. A user's wrapper may keep parts apart on purpose.
+            if dmp_arguments.get("data_parallel_wrapper") is None:
+                take_first_replica_(unsharded_replicas(dense, ranks), ranks)
+        for owner, name, value in sources.attributes:
+            object.__setattr__(owner, name, value)
+        postponed = {"device": device, "init_parameters": False, "init_data_parallel": False}
+        with skipping_fills({table.collection for table in tables}):
+            model = DistributedModelParallel(module, **dmp_arguments | postponed)
 
-    postponed = {"device": device, "init_parameters": False, "init_data_parallel": False}
-    with skipping_fills({table.collection for table in tables}):
-        model = DistributedModelParallel(module, **dmp_arguments | postponed)
-    with ranks.fail_together():
+    @contextlib.contextmanager
+    def place(recipes: Mapping[str, Recipe]) -> Iterator[list[ReplayJob]]:
         _check_plan(model.plan, tables)  # TorchRec's planner may have made it just now
         check_boundaries(model.plan, sources.id_maps)
-        for table, pieces in _pieces_of(tables, model.module, device):
-            replay_(sources.tables[table], pieces, seed=seed, max_scratch_bytes=max_scratch_bytes)
+        pieces = {table.label: held for table, held in _pieces_of(tables, model.module, device)}
         _check_nothing_left(model.module)
-        fill_id_maps(model.module, sources.id_maps, max_scratch_bytes)
+        pieces |= id_map_pieces(model.module, sources.id_maps)
+        yield [ReplayJob(n, r, pieces[n], seed, max_scratch_bytes) for n, r in recipes.items()]
+        sort_id_maps(model.module, sources.id_maps)
+
+    spread = Spread(Ranks.global_rank()) if group is None else Spread.over(group)
+    fill(sources.recipes(), place, ranks, seed=seed, spread_of=lambda _: spread, once_agreed=shard)
     watch_cached_tables(model.module)
     _guard_bare_shards(model.module)
     if dmp_arguments.get("init_data_parallel", True):
@@ -184,19 +189,6 @@ def _check_arguments(module: nn.Module, dmp_arguments: dict[str, Any]) -> torch.
         raise ConfigError("module is already sharded. Pass the model as it was built.")
     inspect.signature(DistributedModelParallel).bind(module, **dmp_arguments)
     return check_device(dmp_arguments.get("device")) or torch.device("cpu")
-
-
-def _agree(sources: Sources, seed: int, ranks: Ranks) -> None:
-    """Raise unless all ranks have the same tables. A seeded table takes the first rank's seed."""
-    tables = {f"table {table.draw_name!r}": table for table in sources.tables}
-    recipes = {name: sources.tables[table] for name, table in tables.items()}
-    seeded = {name: (recipes[name], Spread.over(g)) for name in tables for g in ranks.groups}
-    recipes |= {name: recipe for saved in sources.id_maps for name, recipe in saved.buffers.items()}
-    digests = {name: recipe.digest() for name, recipe in recipes.items()}
-    for name, recipe in check_agreement(digests, seed, ranks, seeded=seeded).items():
-        sources.tables[tables[name]] = recipe
-    if saved := [saved for recipe in recipes.values() for saved in saved_in(recipe.view)]:
-        check_same_files(saved, ranks)
 
 
 def _check_paths(plan: Any, module: nn.Module) -> None:

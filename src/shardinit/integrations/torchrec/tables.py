@@ -33,6 +33,11 @@ class Table:
     init_fn: Callable[[Tensor], object]
     recipe: Recipe  # of `init_fn`
 
+    @property
+    def label(self) -> str:
+        """Its name in errors, which no other tensor has."""
+        return f"table {self.draw_name!r}"
+
 
 def record_tables(model: nn.Module, max_scratch_bytes: int) -> list[Table]:
     """Every table of `model`, with the recipe that its `init_fn` gives the global shape."""
