@@ -19,25 +19,19 @@ from shardinit._torch import (
     reset_versions,
 )
 from shardinit.collector import paused_collector
-from shardinit.deferred.initialisers import with_own_seeds
+from shardinit.deferred.initialisers import named_views
 from shardinit.deferred.placeholders import adopt, restore, with_placeholders
 from shardinit.deferred.renumbering import noting_names
 from shardinit.deferred.store import keep, recipes_on
 from shardinit.deferred.unreachable import note_unreachable
-from shardinit.deferred.values import EarlierRecordings, contents_of, hold, outdate, set_states
+from shardinit.deferred.values import contents_of, hold, outdate, set_states
 from shardinit.deferred.watching import watch_all
 from shardinit.deferred.wrappers import is_recorded_wrapper, twin_slots
 from shardinit.errors import RecordingError
-from shardinit.layout import StridedRegion, is_distributed
+from shardinit.layout import is_distributed
 from shardinit.model import Slot, slots, ties
-from shardinit.recipe import Recipe, Renamer, View, Write, name_draws
-from shardinit.recording import (
-    StorageHistories,
-    current_recording,
-    fill_escaped_constants,
-    is_recording,
-    recording,
-)
+from shardinit.recipe import Recipe, Renamer, Write
+from shardinit.recording import Recording, current_recording, is_recording
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -87,22 +81,22 @@ def defer(build: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
 
 
 def _record(build: Callable[[], T], arguments: object) -> T:
-    histories = StorageHistories(EarlierRecordings())
+    recording = Recording()
     given = list(leaves(arguments, nn.Module))
     has_grad = torch.is_grad_enabled()  # which leaving inference mode would turn on
     with torch.inference_mode(False), torch.set_grad_enabled(has_grad):
         before = [slot for module in given for slot in slots(module)]
-        adopt(histories, before)
+        adopt(recording, before)
         sharded = [slot for slot in before if slot.tensor.is_meta and is_distributed(slot.tensor)]
         recorded: list[Slot] = []
         roots: list[nn.Module] = []
         try:
-            with with_placeholders(histories, sharded) as originals, noting_names(roots):
+            with with_placeholders(recording, sharded) as originals, noting_names(roots):
                 try:
-                    with recording(histories):
+                    with recording.active():
                         result = build()
                 finally:
-                    outdate(histories.edited)
+                    outdate(recording.edited_storages)
                 roots += dict.fromkeys([*leaves(result, nn.Module), *given])
                 if not roots:
                     raise TypeError(
@@ -110,19 +104,19 @@ def _record(build: Callable[[], T], arguments: object) -> T:
                         "be given the model that it edits, as in defer(edit, model)."
                     )
                 everything = [slot for root in roots for slot in slots(root)]
-                recorded = [each for slot in everything for each in _plain_slots(histories, slot)]
-                _keep_recipes(histories, recorded, originals)
+                recorded = [each for slot in everything for each in _plain_slots(recording, slot)]
+                _keep_recipes(recording, recorded, originals)
                 for slot in everything:
                     if is_recorded_wrapper(slot.tensor):
                         keep(slot.module, slot.path, slot.tensor)
                         watch_all([slot.tensor])
                 restore({slot.module for slot in recorded} if originals else (), originals)
         finally:
-            fill_escaped_constants(histories, {slot.tensor.untyped_storage() for slot in recorded})
+            recording.fill_escaped_constants(slot.tensor for slot in recorded)
     if sharded:
         _check_still_sharded(sharded, given)
     found = {id(slot.tensor) for slot in recorded}
-    note_unreachable(roots, lambda tensor: id(tensor) not in found and histories.made(tensor))
+    note_unreachable(roots, lambda tensor: id(tensor) not in found and recording.made(tensor))
     return result
 
 
@@ -182,11 +176,11 @@ def prefix(module: M, name: str) -> M:
     if not isinstance(name, str) or not name:
         raise ValueError(f"name must be a dotted name, such as 'encoder', not {name!r}.")
     renamer = Renamer(name)
-    if (histories := current_recording()) is not None:
+    if is_recording():
+        recording = current_recording()
         with no_modes():
-            plain = [s.tensor for slot in slots(module) for s in _plain_slots(histories, slot)]
-            for tensor in {tensor.untyped_storage(): tensor for tensor in plain}.values():
-                histories.states[tensor.untyped_storage()] = renamer.state(histories.state(tensor))
+            plain = [s.tensor for slot in slots(module) for s in _plain_slots(recording, slot)]
+        recording.rename_draws(plain, renamer)
         return module
     found = slots(module)
     with no_function_modes():
@@ -198,10 +192,10 @@ def prefix(module: M, name: str) -> M:
     return module
 
 
-def _plain_slots(histories: StorageHistories, slot: Slot) -> Iterable[Slot]:
+def _plain_slots(recording: Recording, slot: Slot) -> Iterable[Slot]:
     if not _is_recorded(slot):
         return ()
-    return twin_slots(histories, slot) if is_wrapper(slot.tensor) else (slot,)
+    return twin_slots(recording, slot) if is_wrapper(slot.tensor) else (slot,)
 
 
 def _is_recorded(slot: Slot) -> bool:
@@ -216,15 +210,10 @@ def _is_recorded(slot: Slot) -> bool:
     return tensor.is_meta and not is_distributed(tensor)
 
 
-def _keep_recipes(
-    histories: StorageHistories, found: list[Slot], originals: dict[int, Tensor]
-) -> None:
+def _keep_recipes(recording: Recording, found: list[Slot], originals: dict[int, Tensor]) -> None:
     groups = ties(found)
     tensors = [tied[0].tensor for tied in groups]
-    views = [View(histories.final_state(tensor), StridedRegion.of(tensor)) for tensor in tensors]
-    name_draws([(tied[0].name, view) for tied, view in zip(groups, views, strict=True)])
-    if histories.seeds.has_seeded_draws:
-        views = with_own_seeds(histories, groups, views)
+    views = recording.name_draws(named_views(groups, recording.final_views(tensors)))
     for tied, recorded in zip(groups, tensors, strict=True) if originals else ():
         tensor = originals.get(id(recorded), recorded)
         if (tensor.shape, tensor.dtype) != (recorded.shape, recorded.dtype):
@@ -248,8 +237,9 @@ def _keep_recipes(
             # A list of a module's own parameters, as in an RNN, is left behind by sharding.
             if slot.kind != "attribute" or tied[0].kind != "parameter":
                 keep(slot.module, slot.path, tensor)
+    on_cpu = recording.cpu_storages
     for storage, by_dtype in states.items():
-        set_states(storage, by_dtype).on_cpu |= storage in histories.on_cpu
+        set_states(storage, by_dtype).on_cpu |= storage in on_cpu
     for shard, view in shards:  # last, since its local part may lie in one of those storages
         hold(shard, Recipe(view))
     reset_versions(kept)

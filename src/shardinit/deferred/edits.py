@@ -23,11 +23,10 @@ from shardinit._torch import (
     reset_versions,
     run_as_on_cpu,
 )
-from shardinit.deferred.too_early import check_needs_no_values, too_early
+from shardinit.deferred.errors import check_needs_no_values, still_deferred
 from shardinit.deferred.values import (
     REPLACED,
     WRITTEN,
-    EarlierRecordings,
     contents_of,
     hold,
     lose,
@@ -39,7 +38,7 @@ from shardinit.deferred.values import (
 )
 from shardinit.errors import RecordingError
 from shardinit.recipe import Recipe, Write
-from shardinit.recording import StorageHistories, is_cast, recording, written_by
+from shardinit.recording import Recording, is_cast, written_by
 
 _DRAWN = "drawn after defer"
 _COPIES = {"to", "type", "type_as", "half", "bfloat16", "float", "double", "clone", "contiguous"}
@@ -78,7 +77,7 @@ def follow(call: Call) -> Any:
     if call.args and call.args[0] is deferred[0]:
         check_needs_no_values(call.name, call.args, call.kwargs)
     if any(not t.is_meta and t.dim() and has_own_data(t) for t in tensors) and in_forward():
-        raise too_early("forward")
+        raise still_deferred("forward")
     try:
         if call.function == Tensor.data.__set__:  # type: ignore[attr-defined]
             return _set_data(*call.args)
@@ -87,7 +86,7 @@ def follow(call: Call) -> Any:
         return _read(call)
     except (RuntimeError, TypeError) as error:
         if "meta" in str(error).lower().replace("metadata", ""):
-            raise too_early(f"{call.name}()") from error
+            raise still_deferred(f"{call.name}()") from error
         raise
     finally:
         for tensor in deferred:
@@ -96,7 +95,7 @@ def follow(call: Call) -> Any:
 
 def _write(call: Call, written: list[Tensor]) -> Any:
     if not all(tensor.is_meta for tensor in written):
-        raise too_early(f"{call.name}() into a tensor that has memory")
+        raise still_deferred(f"{call.name}() into a tensor that has memory")
     if any(contents.is_filled for tensor in written if (contents := contents_of(tensor))):
         raise RecordingError(
             f"{call.name}() writes to a tensor that was taken from the model before materialize, "
@@ -106,10 +105,10 @@ def _write(call: Call, written: list[Tensor]) -> Any:
     # Ops such as batch norm write to arguments unannounced, so a forward is never followed.
     if _can_record(twins) and not in_forward():
         with contextlib.suppress(RecordingError):
-            result, histories = _recorded(twins)
+            result, recording = _recorded(twins)
             reset_versions(tensor for tensor in twins.tensors() if tensor.is_meta)
             for tensor in map(plain, written):
-                _note(tensor, histories, tensor)
+                _note(tensor, recording, tensor)
             originals = {id(plain(tensor)): tensor for tensor in written}
             return map_leaves(result, Tensor, lambda tensor: originals.get(id(tensor), tensor))
     result = call.run()
@@ -168,10 +167,10 @@ def _derive(call: Call, made: list[Tensor]) -> None:
         set_state(made[0], Write.nothing(made[0].dtype))
     elif _can_record(call):
         with contextlib.suppress(Exception), torch.no_grad():  # as above
-            again, histories = _recorded(call)
+            again, recording = _recorded(call)
             for tensor, recorded in zip(made, leaves(again, Tensor), strict=True):
                 if not contents_of(tensor):
-                    _note(tensor, histories, recorded)
+                    _note(tensor, recording, recorded)
     if call.name in _MOVES and source and (contents := contents_of(made[0])):
         contents.moved_from = source.origin
 
@@ -182,16 +181,16 @@ def _can_record(call: Call) -> bool:
     return all(known) and not is_mode_active(TorchDispatchMode)
 
 
-def _recorded(call: Call) -> tuple[Any, StorageHistories]:
-    histories = StorageHistories(EarlierRecordings())
-    with recording(histories):
-        return call.run(), histories
+def _recorded(call: Call) -> tuple[Any, Recording]:
+    recording = Recording()
+    with recording.active():
+        return call.run(), recording
 
 
-def _note(tensor: Tensor, histories: StorageHistories, recorded: Tensor) -> None:
-    if histories.has_drawn:
+def _note(tensor: Tensor, recording: Recording, recorded: Tensor) -> None:
+    if recording.has_drawn:
         lose(tensor, _DRAWN)
     elif tensor is recorded:
-        set_state(tensor, histories.final_state(tensor))
+        set_state(tensor, recording.final_views([tensor])[0].state)
     else:
-        hold(tensor, Recipe(histories.read(recorded)))
+        hold(tensor, Recipe(recording.view(recorded)))

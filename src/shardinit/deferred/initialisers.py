@@ -7,12 +7,17 @@ import torch
 from torch import Tensor, nn
 
 from shardinit._torch import leaves
-from shardinit.deferred.placeholders import Attributes, adopt, undone, untie, with_placeholders
-from shardinit.deferred.values import EarlierRecordings
+from shardinit.deferred.placeholders import (
+    Attributes,
+    adopt,
+    restore_module_state,
+    untie,
+    with_placeholders,
+)
 from shardinit.errors import RecordingError
 from shardinit.model import Slot, slots, ties
-from shardinit.recipe import Recipe, View, check_written, name_draws, unwritten_parts
-from shardinit.recording import Held, StorageHistories, fill_escaped_constants, recording
+from shardinit.recipe import Recipe, View, check_written, unwritten_parts
+from shardinit.recording import NamedView, Recording
 
 
 class Recorded(NamedTuple):
@@ -30,19 +35,17 @@ def record_initialiser(
     is_parameter: bool = True,
 ) -> Recipe:
     """The recipe of a tensor that `function` fills in place. Its first draw is called `name`."""
-    histories = StorageHistories(EarlierRecordings())
-    tensor = torch.empty(tuple(shape), dtype=dtype, device="meta")
-    histories.start(tensor)
+    recording = Recording()
+    tensor = recording.empty(shape, dtype)
     try:
-        with torch.no_grad(), recording(histories):
+        with torch.no_grad(), recording.active():
             function(tensor)
     finally:
-        fill_escaped_constants(histories, {tensor.untyped_storage()})
-    recipe = Recipe(histories.read(tensor))
-    if (recipe.shape, recipe.dtype) != (tuple(shape), dtype):
+        recording.fill_escaped_constants([tensor])
+    view = recording.view(tensor)
+    if (view.region.shape, view.dtype) != (tuple(shape), dtype):
         raise RecordingError(f"The initialiser of {name} must not change its shape or dtype.")
-    name_draws([(name, recipe.view)])
-    recipe = Recipe(histories.seeds.settled([Held(recipe.view, is_parameter)])[0])
+    recipe = Recipe(recording.name_draws([NamedView(name, view, is_parameter)])[0])
     check_written([(name, recipe)], "Its initialiser must fill all of its argument, in place.")
     return recipe
 
@@ -59,8 +62,8 @@ def record_init(
     groups = ties(slot for slot in before if slot.tensor.is_meta)
     untied = [tied for tied in groups if makes_ties and len(tied) > 1]
     while True:
-        histories = StorageHistories(EarlierRecordings())
-        after, views, attributes, written = _run_init(histories, model, init, before, untied)
+        recording = Recording()
+        after, views, attributes, written = _run_init(recording, model, init, before, untied)
         # Keep a tie that `init` does not make again, or that it needs to reach the tensor at all.
         remade = [
             tied
@@ -77,51 +80,49 @@ def record_init(
         for first, *_ in groups
         if first.kind == "parameter"
     ]
-    name_draws([(first.name, views[first.name]) for first, *_ in groups])
-    settled = with_own_seeds(histories, groups, [views[first.name] for first, *_ in groups])
+    named = named_views(groups, [views[first.name] for first, *_ in groups])
     recipes = {
         id(first.tensor): Recipe(view).cast(first.tensor.dtype)
-        for (first, *_), view in zip(groups, settled, strict=True)
+        for (first, *_), view in zip(groups, recording.name_draws(named), strict=True)
     }
     return Recorded(recipes, attributes, written)
 
 
-def with_own_seeds(
-    histories: StorageHistories, groups: list[list[Slot]], views: list[View]
-) -> list[View]:
-    """`views`, with torch's exact values for the buffers and attributes that the code seeded."""
-    held = [
-        Held(view, any(slot.kind == "parameter" or slot.is_second_reference for slot in tied))
+def named_views(groups: list[list[Slot]], views: list[View]) -> list[NamedView]:
+    """Pair the view of each tensor with the first name among its tied slots."""
+    return [
+        NamedView(
+            tied[0].name, view, any(s.kind == "parameter" or s.is_second_reference for s in tied)
+        )
         for tied, view in zip(groups, views, strict=True)
     ]
-    return histories.seeds.settled(held)
 
 
 def _run_init(
-    histories: StorageHistories,
+    recording: Recording,
     model: nn.Module,
     init: Callable[[nn.Module], object],
     before: list[Slot],
     untied: list[list[Slot]],
 ) -> tuple[dict[str, Tensor], dict[str, View], Attributes, dict[int, View]]:
     """What `init` leaves: placeholders and their values by name, attributes, and live writes."""
-    adopt(histories, before)
+    adopt(recording, before)
     attributes: Attributes = []
-    with with_placeholders(histories, before), undone(model, attributes):
-        untie(histories, untied)
+    with with_placeholders(recording, before), restore_module_state(model, attributes):
+        untie(recording, untied)
         live = [s for s in before if not s.tensor.is_meta and s.get().is_meta]
-        states = [histories.read(slot.get()).state for slot in live]
-        with torch.no_grad(), recording(histories):
+        states = [recording.view(slot.get()).state for slot in live]
+        with torch.no_grad(), recording.active():
             init(model)
         after = {slot.name: slot.tensor for slot in slots(model)}
         _check_same_tensors(before, after)
-        views = {s.name: histories.read(after[s.name]) for s in before if s.tensor.is_meta}
+        views = {s.name: recording.view(after[s.name]) for s in before if s.tensor.is_meta}
         written = {
             id(slot.tensor): view
             for slot, state in zip(live, states, strict=True)
-            if slot.name in after and (view := histories.read(after[slot.name])).state is not state
+            if slot.name in after and (view := recording.view(after[slot.name])).state is not state
         }
-    fill_escaped_constants(histories, set())
+    recording.fill_escaped_constants()
     plain = [change for change in attributes if not [*leaves(change[2], Tensor)]]
     return after, views, plain, written
 

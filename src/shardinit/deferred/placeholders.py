@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
@@ -22,13 +21,13 @@ from shardinit.deferred.store import recipe_of
 from shardinit.deferred.values import TWIN_ATTRIBUTE, contents_of, notice_writes
 from shardinit.model import Slot, own_slots, ties
 from shardinit.recipe import Literal, Recipe, View
-from shardinit.recording import StorageHistories
+from shardinit.recording import Recording
 
 Attributes = list[tuple[nn.Module | Tensor, str, Any]]
 """Plain attributes that were set, each with its owner, its name and its value."""
 
 
-def adopt(histories: StorageHistories, found: Iterable[Slot]) -> None:
+def adopt(recording: Recording, found: Iterable[Slot]) -> None:
     """Start each plain meta tensor from its recipe, or from nothing if it has none."""
     with no_function_modes():
         plain = [slot for slot in found if slot.tensor.is_meta and not is_wrapper(slot.tensor)]
@@ -36,24 +35,20 @@ def adopt(histories: StorageHistories, found: Iterable[Slot]) -> None:
             tensor = tied[0].tensor
             if contents_of(tensor):
                 notice_writes(tensor)
-                histories.state(tensor)
-                continue
-            histories.start(tensor)
-            histories.adopted.add(tensor.untyped_storage())
-            if recipe := recipe_of(tied):
-                histories.adopt(tensor, recipe.view)
+                recording.adopt(tensor)
+            else:
+                recipe = recipe_of(tied)
+                recording.adopt(tensor, recipe.view if recipe else None)
 
 
 @contextlib.contextmanager
-def with_placeholders(
-    histories: StorageHistories, found: Iterable[Slot]
-) -> Iterator[dict[int, Tensor]]:
+def with_placeholders(recording: Recording, found: Iterable[Slot]) -> Iterator[dict[int, Tensor]]:
     """Put a plain meta tensor in each slot, and yield the originals by their placeholders' ids."""
     originals: dict[int, Tensor] = {}
     alive, modules = [], dict[int, nn.Module]()
     with undoing(lambda: restore(modules.values(), originals)):
         for tied in ties(slot for slot in found if slot.kind != "attribute"):
-            alive.append(_placeholder(histories, tied))
+            alive.append(_placeholder(recording, tied))
             originals[id(alive[-1])] = tied[0].tensor
             for slot in tied:
                 modules[id(slot.module)] = slot.module
@@ -61,12 +56,12 @@ def with_placeholders(
         yield originals
 
 
-def untie(histories: StorageHistories, groups: Iterable[list[Slot]]) -> None:
+def untie(recording: Recording, groups: Iterable[list[Slot]]) -> None:
     """Leave each tensor in its first slot, and put an unwritten one in the others."""
     for first, *others in groups:
         for slot in others:
             if slot.kind != "attribute" and (slot.module, slot.path) != (first.module, first.path):
-                slot.put(unwritten_like(histories, slot.tensor))
+                slot.put(unwritten_like(recording, slot.tensor))
 
 
 def restore(modules: Iterable[nn.Module], originals: dict[int, Tensor]) -> None:
@@ -75,14 +70,14 @@ def restore(modules: Iterable[nn.Module], originals: dict[int, Tensor]) -> None:
             slot.put(originals.get(id(slot.tensor), slot.tensor))
 
 
-def _placeholder(histories: StorageHistories, tied: list[Slot]) -> Tensor:
+def _placeholder(recording: Recording, tied: list[Slot]) -> Tensor:
     tensor = tied[0].tensor
     if is_lazy(tensor) or not is_strided(tensor):
         return tensor
     if tensor.is_meta and not is_wrapper(tensor):
         with no_function_modes():  # torch's own `.data`, which has a count of writes to itself
             return plain_like(tensor, tensor.data)
-    placeholder = unwritten_like(histories, tensor)
+    placeholder = unwritten_like(recording, tensor)
     if tensor.is_meta:
         recipe = recipe_of(tied)
     elif is_wrapper(tensor):
@@ -90,19 +85,18 @@ def _placeholder(histories: StorageHistories, tied: list[Slot]) -> Tensor:
     else:
         recipe = Recipe(View.of(Literal(tensor.detach()), tuple(tensor.shape), tensor.dtype))
     if recipe is not None:
-        histories.adopt(placeholder, recipe.view)
+        recording.adopt(placeholder, recipe.view)
     return placeholder
 
 
-def unwritten_like(histories: StorageHistories, tensor: Tensor) -> Tensor:
-    placeholder = plain_like(tensor, torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
+def unwritten_like(recording: Recording, tensor: Tensor) -> Tensor:
+    placeholder = plain_like(tensor, recording.empty(tensor.shape, tensor.dtype))
     vars(placeholder).pop(TWIN_ATTRIBUTE, None)
-    histories.start(placeholder)
     return placeholder
 
 
 @contextlib.contextmanager
-def undone(model: nn.Module, changes: Attributes) -> Iterator[None]:
+def restore_module_state(model: nn.Module, changes: Attributes) -> Iterator[None]:
     """Restore every attribute, tensor and child afterwards, and list the attributes set."""
     saved = [
         (

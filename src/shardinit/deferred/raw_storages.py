@@ -12,7 +12,7 @@ from torch import Tensor, UntypedStorage
 
 from shardinit._torch import has_own_data, is_meta, no_function_modes, reset_versions, version
 from shardinit.deferred.edits import Call
-from shardinit.deferred.too_early import too_early
+from shardinit.deferred.errors import still_deferred
 from shardinit.deferred.values import contents_of, contents_on
 from shardinit.deferred.watching import followed, watch_all
 from shardinit.recording import is_recording
@@ -40,7 +40,7 @@ def _copy(
 def _byteswap(original: Callable[..., Any], storage: UntypedStorage, /, dtype: torch.dtype) -> Any:
     """Torch's would crash the process on a meta storage."""
     if contents_on(storage) is not None:
-        raise too_early("byteswap()")
+        raise still_deferred("byteswap()")
     return original(storage, dtype)
 
 

@@ -13,22 +13,14 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.distributed.tensor import DTensor
 
-from shardinit._torch import (
-    has_own_data,
-    is_meta,
-    local_tensor,
-    no_function_modes,
-    reset_versions,
-    version,
-)
+from shardinit._torch import has_own_data, is_meta, local_tensor, reset_versions, version
 from shardinit.layout import StridedRegion
 from shardinit.recipe import Copy, Recipe, View, Write
-from shardinit.recording import StorageHistories
+from shardinit.recording import VALUES_ATTRIBUTE, Recording
 
 TWIN_ATTRIBUTE = "_shardinit_twin"
 WRITTEN = "written to after defer"
 REPLACED = "replaced after defer"
-_ATTRIBUTE = "_shardinit_contents"
 _META = torch.device("meta")
 
 
@@ -46,6 +38,11 @@ class Contents:
     def origin(self) -> Write:
         return self.moved_from or next(iter(self.states.values()))
 
+    def state_for(self, tensor: Tensor) -> Write:
+        """Return the state for a tensor on this storage. After `view(dtype)` the dtypes differ."""
+        notice_writes(tensor)
+        return self.states.get(tensor.dtype) or next(iter(self.states.values()))
+
 
 def plain(tensor: Tensor) -> Tensor:
     """The twin of a deferred DTensor. Any other tensor stands for itself."""
@@ -62,15 +59,7 @@ def contents_of(tensor: Tensor) -> Contents | None:
 
 
 def contents_on(storage: UntypedStorage) -> Contents | None:
-    return vars(storage).get(_ATTRIBUTE)
-
-
-def state_of(tensor: Tensor) -> Write | None:
-    """The state of a deferred tensor's storage. It is in another dtype after `view(dtype)`."""
-    if (contents := contents_of(tensor)) is None:
-        return None
-    notice_writes(tensor)
-    return contents.states.get(tensor.dtype) or next(iter(contents.states.values()))
+    return vars(storage).get(VALUES_ATTRIBUTE)
 
 
 def recipe_for(tensor: Tensor) -> Recipe | None:
@@ -85,7 +74,7 @@ def recipe_for(tensor: Tensor) -> Recipe | None:
     if (region.last + 1) * whole.itemsize > whole.untyped_storage().nbytes() and region.numel:
         return Recipe.lost(tensor, "its storage was shrunk with resize_")
     if state is None or whole.is_conj() or whole.is_neg():
-        view = StorageHistories(state_of).read(whole)
+        view = Recording().view(whole)
     else:
         view = View(state, region)
     recipe = Recipe(view, contents.on_cpu)
@@ -118,7 +107,7 @@ def set_state(tensor: Tensor, state: Write) -> Contents:
 
 def set_states(storage: UntypedStorage, states: dict[torch.dtype, Write]) -> Contents:
     if (contents := contents_on(storage)) is None:
-        contents = vars(storage)[_ATTRIBUTE] = Contents(states)
+        contents = vars(storage)[VALUES_ATTRIBUTE] = Contents(states)
     elif contents.states != states:
         contents.states, contents.moved_from = states, None
         for whole in contents.wholes:
@@ -168,11 +157,3 @@ def is_shard_of(new: DTensor, old: Tensor) -> bool:
     local = contents_of(local_tensor(new))
     is_other = source is not None and local is not None and local.origin is not source.origin
     return new.shape == old.shape and not is_other and not version(new)
-
-
-class EarlierRecordings:
-    """Gives a recording the values of the deferred tensors that its code comes across."""
-
-    def __call__(self, tensor: Tensor) -> Write | None:
-        with no_function_modes():
-            return state_of(tensor)

@@ -24,7 +24,7 @@ from shardinit._torch import (
     watch,
 )
 from shardinit.deferred.edits import Call, follow
-from shardinit.deferred.too_early import too_early
+from shardinit.deferred.errors import still_deferred
 from shardinit.deferred.values import TWIN_ATTRIBUTE, WRITTEN, contents_of, hold, lose, recipe_for
 from shardinit.recipe import Constant, Recipe
 from shardinit.recording import is_recording
@@ -78,7 +78,7 @@ class Deferred(Watched):
                 contents.is_filled = True
 
     def on_forward_in_fsdp(self) -> None:
-        raise too_early("forward")
+        raise still_deferred("forward")
 
     def __deepcopy__(self: Any, memo: dict[int, Any]) -> Tensor:
         with unwatched(_with_shards([self])):

@@ -5,14 +5,14 @@ from collections.abc import Iterable, Mapping
 from torch import Tensor, nn
 
 from shardinit._torch import map_leaves
-from shardinit.deferred import EarlierRecordings, recipe_of
+from shardinit.deferred import recipe_of
 from shardinit.errors import CheckpointError
 from shardinit.formats import CheckpointLike, KeyMap
 from shardinit.materializing.load_plan import LOAD_FIRST, Loading, check_none_moved, record_load
 from shardinit.messages import listed
 from shardinit.model import ModelTensor
 from shardinit.recipe import Copy, Recipe, View, Write, name_draws, reachable
-from shardinit.recording import StorageHistories, recording
+from shardinit.recording import Recording
 
 
 def plan_loading(
@@ -28,11 +28,11 @@ def plan_loading(
         for t in targets
         if t.tensor.is_meta
     }
-    histories = StorageHistories(EarlierRecordings())
-    with recording(histories):
+    recording = Recording()
+    with recording.active():
         loading = record_load(model, targets, checkpoint, key_map, allow_missing, views.__getitem__)
     loading.attributes[:] = [
-        (owner, name, map_leaves(value, Tensor, lambda t: histories.values(t, "A load hook")))
+        (owner, name, map_leaves(value, Tensor, lambda t: recording.compute(t, "A load hook")))
         for owner, name, value in loading.attributes
     ]
     name_draws([(target.name, view) for target, view in loading.views.items()])

@@ -33,7 +33,7 @@ from shardinit.model import (
     without_indices,
 )
 from shardinit.recipe import View, saved_in
-from shardinit.recording import saved_tensor, view_of
+from shardinit.recording import tensor_of, view_of
 from shardinit.sources import LazyTensor
 
 LOAD_FIRST = (
@@ -187,9 +187,9 @@ def _state_dict(
         elif _is_extra(name) or (
             opened.is_state_dict and name in state and state[name].shape == saved.shape
         ):
-            own[name] = saved_tensor(saved)
+            own[name] = tensor_of(saved)
         else:
-            foreign[name] = saved_tensor(saved)
+            foreign[name] = tensor_of(saved)
     conversion = Conversion(foreign)
     for convert in CONVERTERS:
         conversion = convert(model, conversion, wanted - own.keys())

@@ -20,7 +20,7 @@ from shardinit.materializing.targets import ChosenRecipe, check_not_emptied
 from shardinit.materializing.wrappers import unwrap
 from shardinit.model import ModelTensor, slots, ties
 from shardinit.ranks import Ranks
-from shardinit.recipe import MAX_SCRATCH_BYTES, Copy, Recipe, check_scratch, check_written
+from shardinit.recipe import MAX_SCRATCH_BYTES, Recipe, check_scratch, check_written
 from shardinit.recording import current_recording, is_recording
 
 M = TypeVar("M", bound=nn.Module)
@@ -99,8 +99,7 @@ def _load_recipes(
     allow_missing: str | Iterable[str],
 ) -> Plan:
     """Load the deferred tensors, and return the plan for the live ones. Call it while recording."""
-    histories = current_recording()
-    assert histories is not None
+    recording = current_recording()
     with no_modes():
         deferred = [ModelTensor(tied) for tied in ties(slots(model)) if tied[0].tensor.is_meta]
         live = live_tensors(model)
@@ -110,7 +109,7 @@ def _load_recipes(
         checkpoint,
         key_map,
         allow_missing,
-        lambda target: histories.read(_plain(target)),
+        lambda target: recording.view(_plain(target)),
     )
     with no_modes():
         recipes = {
@@ -125,7 +124,7 @@ def _load_recipes(
         unwrapped = {t: parts for t, source in sources if (parts := unwrap(t, source))}
         writes = [(_plain(t), loading.views[t]) for t in deferred if t in loading.views]
         for tensor, view in writes:
-            histories.write(tensor, Copy(view))
+            recording.assign(tensor, view)
     for owner, name, value in loading.attributes:
         object.__setattr__(owner, name, value)
     return Plan(sources, None, loading.unused, [], unwrapped)

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shardinit._torch import loads_plainly, no_modes, own_class
-from shardinit.deferred import Attributes, undone, unwritten_like
+from shardinit.deferred import Attributes, restore_module_state, unwritten_like
 from shardinit.model import ModelTensor, named_modules, registered_slots, remove_wrappers_, ties
 from shardinit.recipe import Copy, Recipe, View
-from shardinit.recording import StorageHistories, current_recording, view_of
+from shardinit.recording import Recording, current_recording, view_of
 
 # None is for a tensor that a hook left with its own values, as BatchNorm does with its counter.
 Written = dict[ModelTensor, View | None]
@@ -28,18 +28,17 @@ def written_by_load(
     The model is not changed. Raises torch's `RuntimeError` for all that the modules and their
     hooks object to.
     """
-    histories = current_recording()
-    assert histories is not None
+    recording = current_recording()
     attributes: Attributes = []
-    if (written := _copies(histories, model, targets, state)) is not None:
+    if (written := _copies(recording, model, targets, state)) is not None:
         return written, attributes, state
-    with torch.no_grad(), undone(model, attributes):
-        written, unexpected = _into_placeholders(histories, model, targets, state, values_of)
+    with torch.no_grad(), restore_module_state(model, attributes):
+        written, unexpected = _into_placeholders(recording, model, targets, state, values_of)
     return written, attributes, unexpected
 
 
 def _copies(
-    histories: StorageHistories,
+    recording: Recording,
     model: nn.Module,
     targets: list[ModelTensor],
     state: Mapping[str, Any],
@@ -59,12 +58,12 @@ def _copies(
                 saved = state[name]
                 if not (is_plain and type(saved) is Tensor and saved.shape == tensor.shape):
                     return None
-                written[target] = Recipe(histories.read(saved)).cast(tensor.dtype).view
+                written[target] = Recipe(recording.view(saved)).cast(tensor.dtype).view
     return written
 
 
 def _into_placeholders(
-    histories: StorageHistories,
+    recording: Recording,
     model: nn.Module,
     targets: list[ModelTensor],
     state: Mapping[str, Any],
@@ -73,13 +72,13 @@ def _into_placeholders(
     before = {}
     with no_modes():
         for tied in ties(registered_slots(model)):
-            placeholder = unwritten_like(histories, tied[0].tensor)
+            placeholder = unwritten_like(recording, tied[0].tensor)
             for slot in tied:
                 slot.put(placeholder)
         for target in targets:
             if target.slots[0].kind != "attribute":
-                histories.adopt(target.slots[0].get(), values_of(target))
-            before[target] = histories.read(target.slots[0].get()).state
+                recording.adopt(target.slots[0].get(), values_of(target))
+            before[target] = recording.view(target.slots[0].get()).state
     result = remove_wrappers_(model).load_state_dict(dict(state), strict=False)
 
     written: Written = {}

@@ -13,7 +13,7 @@ from shardinit.errors import CheckpointError
 from shardinit.layout import chunks
 from shardinit.messages import listed
 from shardinit.recipe import Recipe, direct_source, lazy_replay, saved_in
-from shardinit.recording import saved_tensor, view_of
+from shardinit.recording import tensor_of, view_of
 from shardinit.sources import Read, Reader, computed
 
 _CHECKSUM_BYTES = 8 * 2**20
@@ -29,9 +29,9 @@ def one_of_equals(copies: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
     if (first := files[0]) and all(
         f and (f.location, f.shape) == (first.location, first.shape) for f in files
     ):
-        return saved_tensor(dataclasses.replace(first, made_from=sources))  # stored only once
+        return tensor_of(dataclasses.replace(first, made_from=sources))  # stored only once
     key, shape, serve = sources[0].key, recipes[0].shape, functools.partial(_read_, recipes)
-    return saved_tensor(computed(key, shape, dtype, serve, made_from=sources))
+    return tensor_of(computed(key, shape, dtype, serve, made_from=sources))
 
 
 def _read_(recipes: Sequence[Recipe], read: Read, reader: Reader) -> None:

@@ -18,14 +18,13 @@ from shardinit._torch import (
     sole_inner,
     take_apart,
 )
-from shardinit.deferred import EarlierRecordings
 from shardinit.errors import RecordingError
 from shardinit.layout import local_tensors, splits_by_dim
 from shardinit.materializing.allocation import Allocation
 from shardinit.materializing.targets import ChosenRecipe
 from shardinit.model import ModelTensor
-from shardinit.recipe import Copy, Recipe, View, Wrapped
-from shardinit.recording import StorageHistories, current_recording, recording, view_of
+from shardinit.recipe import Recipe, View, Wrapped
+from shardinit.recording import Recording, current_recording, view_of
 
 
 @dataclass(frozen=True)
@@ -66,7 +65,7 @@ def unwrap(target: ModelTensor, source: ChosenRecipe) -> Unwrapped | None:
             "checkpoint=, rules=, init= or an edit. Inside defer, give the plain model its "
             "values first, as with shardinit.load, and convert it last."
         )
-    with recording(StorageHistories(EarlierRecordings())):
+    with Recording().active():
         return _unwrapped(target, source, _cut(_rebuilt(view), tensor, target.name))
 
 
@@ -95,13 +94,7 @@ def _target(outer: ModelTensor, inner: Tensor) -> ModelTensor:
 def _rebuilt(view: View) -> Tensor:
     if isinstance(step := view.state.step, Wrapped):
         return step.spec.build({name: _rebuilt(inner) for name, inner in step.inner.items()})
-    histories = current_recording()
-    assert histories is not None
-    with no_modes():
-        tensor = torch.empty(view.region.shape, dtype=view.dtype, device="meta")
-        histories.start(tensor)
-        histories.write(tensor, Copy(view))
-    return tensor
+    return current_recording().tensor(view)
 
 
 def _cut(whole: Tensor, like: Tensor, name: str) -> Tensor:

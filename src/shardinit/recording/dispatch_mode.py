@@ -180,7 +180,7 @@ class Recorder(EagerDispatchMode):
     def _now(self, op: Operator, name: str, tensor: Tensor) -> Tensor:
         if tensor.is_meta and name in op.unread:
             return torch.empty_like(tensor, device="cpu")
-        return self.histories.values(tensor, "item()" if op.public_name == "item" else str(op))
+        return self.histories.compute(tensor, "item()" if op.public_name == "item" else str(op))
 
     def _without_meta_kernel(self, op: Operator, arguments: Arguments, error: Exception) -> Any:
         """Torch cannot tell the results' shapes without values, or the arguments are wrong."""
@@ -205,7 +205,7 @@ class Recorder(EagerDispatchMode):
     def _positions(self, index: Tensor) -> list[int] | None:
         with no_modes():
             known = self.histories.is_known(index)
-            return self.histories.values(index, "indexing").tolist() if known else None
+            return self.histories.compute(index, "indexing").tolist() if known else None
 
     def _fill(self, op: Operator, a: Arguments) -> Tensor:
         out, value = a["self"], a["value"]

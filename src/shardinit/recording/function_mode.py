@@ -87,7 +87,7 @@ class AppearOnCpu(TorchFunctionMode):
         if isinstance(data, list | tuple):
             with no_modes():
                 args[position] = map_leaves(
-                    data, Tensor, lambda t: self.histories.values(t, "A list of tensors")
+                    data, Tensor, lambda t: self.histories.compute(t, "A list of tensors")
                 )
         is_recorded = isinstance(data, Tensor) and data.is_meta
         return func(*args, **kwargs | {"device": "meta" if is_recorded else _CPU})
@@ -110,7 +110,7 @@ def _without_modes(mode: AppearOnCpu, func: Function, /, *args: Any, **kwargs: A
 
 def _on_values(mode: AppearOnCpu, func: Function, tensor: Tensor, /, *args: Any) -> Any:
     with no_modes():
-        return func(mode.histories.values(tensor, f"{func.__name__}()"), *args)
+        return func(mode.histories.compute(tensor, f"{func.__name__}()"), *args)
 
 
 def _on_memory(
@@ -124,15 +124,15 @@ def _in_python(mode: AppearOnCpu, func: Function, tensor: Tensor, /, *args: Any)
     """`apply_` and `map_` loop over the elements, and skip a meta tensor."""
     with no_modes():
         purpose = f"{func.__name__}()"
-        others = map_leaves(args, Tensor, lambda other: mode.histories.values(other, purpose))
-        values = func(mode.histories.values(tensor, purpose), *others)
+        others = map_leaves(args, Tensor, lambda other: mode.histories.compute(other, purpose))
+        values = func(mode.histories.compute(tensor, purpose), *others)
     return tensor.copy_(values)
 
 
 def _tensor_split(mode: AppearOnCpu, func: Function, /, *args: Any, **kwargs: Any) -> Any:
     def positions(tensor: Tensor) -> Any:
         with no_modes():
-            return mode.histories.values(tensor, "tensor_split()").tolist()
+            return mode.histories.compute(tensor, "tensor_split()").tolist()
 
     rest = map_leaves(args[1:], Tensor, positions)
     return func(args[0], *rest, **kwargs)
@@ -219,7 +219,7 @@ def _sparse(mode: AppearOnCpu, func: Function, /, *args: Any, **kwargs: Any) -> 
     """A sparse tensor is never deferred, so its parts are needed now."""
     with no_modes():
         args, kwargs = map_leaves(
-            (args, kwargs), Tensor, lambda part: mode.histories.values(part, "A sparse tensor")
+            (args, kwargs), Tensor, lambda part: mode.histories.compute(part, "A sparse tensor")
         )
         return func(*args, **kwargs | {"device": _CPU})
 

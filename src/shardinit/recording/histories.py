@@ -1,15 +1,13 @@
 """The state of every meta storage during one recording."""
 
 import functools
-import gc
-from collections.abc import Callable
-from typing import NoReturn
+from typing import NoReturn, Protocol
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor, UntypedStorage
 
-from shardinit._torch import OpOverload, has_own_data, no_function_modes, operator
+from shardinit._torch import OpOverload, has_own_data, no_function_modes, no_modes, operator
 from shardinit.errors import RecordingError
 from shardinit.layout import StridedRegion
 from shardinit.recipe import (
@@ -35,17 +33,23 @@ RANDOM_INTO_REAL = (
     "that materialize would leave alone. Make the tensor inside defer, or clone it first."
 )
 
-Earlier = Callable[[Tensor], Write | tuple[()] | None]
-"""Gives the state of a tensor's storage, if an earlier recording made it."""
+VALUES_ATTRIBUTE = "_shardinit_values"
+"""Where a meta storage keeps the `EarlierValues` that a finished recording gave it."""
+
+
+class EarlierValues(Protocol):
+    def state_for(self, tensor: Tensor) -> Write:
+        """Return the state of the storage, which `tensor` lies on."""
 
 
 class StorageHistories:
-    """The writes made so far to each meta storage.
+    """The writes made so far to each meta storage. The two modes of a `Recording` share it.
 
-    Call it with the dispatch mode off, or its own ops are recorded.
+    `read`, `write` and `state` run for every op, from the dispatch mode, where the modes are off
+    already. Any other caller of those turns them off first.
     """
 
-    def __init__(self, earlier: Earlier) -> None:
+    def __init__(self) -> None:
         self.states: WeakKeyDictionary[UntypedStorage, Write] = WeakKeyDictionary()
         # Meta storages that stand for real memory, which NumPy may still write to.
         self.borrowed: WeakKeyDictionary[UntypedStorage, UntypedStorage] = WeakKeyDictionary()
@@ -55,9 +59,7 @@ class StorageHistories:
         self.has_drawn = False
         self.seeds = OwnSeeds()
         self.in_seeded_draw = False  # its parts are no further uses of the generator
-        self.collections = count_collections()  # by the garbage collector, so far
         self.refusal: RecordingError | None = None
-        self._earlier = earlier
 
     def refuse(self, message: str) -> NoReturn:
         """Raise now, and again when the recording ends, in case the constructor swallows it."""
@@ -69,36 +71,48 @@ class StorageHistories:
         """Note that `tensor` has a new storage."""
         self.states[tensor.untyped_storage()] = _nothing(tensor.dtype)
 
-    def adopt(self, tensor: Tensor, view: View) -> None:
-        """Note that `tensor` already holds the values of `view`."""
+    def start_from(self, tensor: Tensor, view: View) -> None:
+        """Note that `tensor` has the values of `view`, with no copy if the layouts agree."""
         storage, region = tensor.untyped_storage(), StridedRegion.of(tensor)
-        self.adopted.add(storage)
         if view.region == region and (_covers(region, tensor) or not region.is_nested):
             self.states[storage] = view.state
-        elif region.is_nested:
-            self.states.setdefault(storage, Write.nothing(tensor.dtype))
+            return
+        self.states.setdefault(storage, Write.nothing(tensor.dtype))
+        if region.is_nested:
             self.write(tensor, Copy(view))
-            self.edited.discard(storage)
 
+    def adopt(self, tensor: Tensor, view: View | None) -> None:
+        """Note that `tensor` is older than the recording. See `Recording.adopt`."""
+        storage = tensor.untyped_storage()
+        self.adopted.add(storage)
+        if view is not None:
+            self.start_from(tensor, view)
+            self.edited.discard(storage)
+        elif storage not in self.states:
+            self.states[storage] = _earlier_state(tensor) or _nothing(tensor.dtype)
+
+    @no_modes()
     def borrow(self, real: Tensor) -> Tensor:
-        """A meta tensor that stands for `real`, and for the rest of its storage."""
+        """Return a meta tensor that stands for `real`, and for the rest of its storage."""
         storage = UntypedStorage(real.untyped_storage().nbytes(), device="meta")
         self.borrowed[storage] = real.untyped_storage()
         return _viewing(real, storage)
 
+    @no_modes()
     def share(self, tensor: Tensor, purpose: str) -> Tensor:
-        """A real tensor with the values of `tensor`. The recording sees writes to it."""
+        """Return a real tensor with the values of `tensor`. The recording sees writes to it."""
         storage = tensor.untyped_storage()
         if storage not in self.borrowed:
             flat = StridedRegion.contiguous((storage.nbytes() // tensor.itemsize,))
             everything = self.seeds.exact(View(self.state(tensor), flat))
             if everything.traits.needs_seed:
-                self.values(tensor, purpose)
+                self.compute(tensor, purpose)
                 self.refuse(f"{purpose} shares memory with random values. Clone the tensor first.")
             self.borrowed[storage] = evaluate(everything).untyped_storage()
         return _viewing(tensor, self.borrowed[storage])
 
-    def values(self, tensor: Tensor, purpose: str) -> Tensor:
+    @no_modes()
+    def compute(self, tensor: Tensor, purpose: str) -> Tensor:
         """Compute `tensor` now. `purpose` names the caller in the error, if that cannot be done."""
         if not tensor.is_meta:
             return tensor
@@ -113,16 +127,17 @@ class StorageHistories:
             self.refuse(f"{purpose} reads elements that have no values. Write them first.")
         return evaluate(view)
 
-    def made(self, tensor: Tensor) -> bool:
-        """Whether `tensor` is on a meta storage that this recording started."""
+    def storage_of(self, tensor: Tensor) -> UntypedStorage | None:
+        """Return the tensor's storage if it is a meta storage with a history here, or else None."""
         with no_function_modes():
             if not tensor.is_meta or not has_own_data(tensor):
-                return False
+                return None
             storage = tensor.untyped_storage()
-        return storage not in self.adopted and (storage in self.states or storage in self.borrowed)
+        return storage if storage in self.states or storage in self.borrowed else None
 
+    @no_modes()
     def is_known(self, tensor: Tensor) -> bool:
-        """Whether `values` would succeed."""
+        """Return whether the tensor's values are all written, and need no seed."""
         if not tensor.is_meta:
             return True
         view = self.read(tensor)
@@ -204,7 +219,7 @@ class StorageHistories:
         """The state of `tensor`'s storage, in `tensor`'s dtype."""
         storage = tensor.untyped_storage()
         if storage not in self.states:
-            if earlier := self._earlier(tensor):
+            if earlier := _earlier_state(tensor):
                 self.adopted.add(storage)
             reason = "reads a meta tensor that defer did not record"
             self.states[storage] = earlier or Write.nothing(tensor.dtype, reason)
@@ -224,8 +239,9 @@ class StorageHistories:
 _nothing = functools.cache(Write.nothing)
 
 
-def count_collections() -> int:
-    return sum(generation["collections"] for generation in gc.get_stats())
+def _earlier_state(tensor: Tensor) -> Write | None:
+    earlier: EarlierValues | None = vars(tensor.untyped_storage()).get(VALUES_ATTRIBUTE)
+    return None if earlier is None else earlier.state_for(tensor)
 
 
 def _applied(op: OpOverload, view: View, result: TensorSpec, **options: object) -> View:

@@ -188,7 +188,7 @@ def _set_default(original: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def _seed(histories: StorageHistories, original: Any, /, *args: Any, **kwargs: Any) -> Any:
     with no_modes():
-        args, kwargs = map_leaves((args, kwargs), Tensor, lambda t: histories.values(t, "A seed"))
+        args, kwargs = map_leaves((args, kwargs), Tensor, lambda t: histories.compute(t, "A seed"))
         result = _set_default(original, *args, **kwargs)
         histories.seeds.generators.note_default_set()
     histories.seeds.devices.has_accelerator_seed = False
@@ -197,7 +197,7 @@ def _seed(histories: StorageHistories, original: Any, /, *args: Any, **kwargs: A
 
 def _set_state(histories: StorageHistories, original: Any, /, new_state: Tensor) -> None:
     with no_modes():
-        _set_default(original, histories.values(new_state, "set_rng_state()"))
+        _set_default(original, histories.compute(new_state, "set_rng_state()"))
         histories.seeds.generators.note_default_set()
 
 

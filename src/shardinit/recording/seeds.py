@@ -31,9 +31,10 @@ _NORMAL_BLOCK = 16  # torch makes normal values in blocks, and redraws a last on
 _KEY_WORDS = 2  # what one of our own initialisers takes from a generator
 
 
-class Held(NamedTuple):
-    """A tensor at the end of a recording."""
+class NamedView(NamedTuple):
+    """A tensor of the model at the end of a recording."""
 
+    name: str
     view: View
     is_parameter: bool
 
@@ -73,10 +74,6 @@ class OwnSeeds:
     def follows_default(self) -> bool:
         """Whether the default generator was followed at the last draw, or has been since."""
         return self.generators.default is not None
-
-    @property
-    def has_seeded_draws(self) -> bool:
-        return bool(self._seeded)
 
     def start_call(self, generator: Generator | None, device_type: str, takes_a_key: bool) -> None:
         """The draws until the next call come from `generator`, or else from the default one."""
@@ -137,13 +134,13 @@ class OwnSeeds:
         self._read.update(found if is_read else ())
         return exact
 
-    def settled(self, tensors: Sequence[Held]) -> list[View]:
+    def with_torchs_values(self, tensors: Sequence[NamedView]) -> list[View]:
         """The final views, given that their draws have names.
 
         A draw keeps the stream's values if a parameter depends on it, unless the code read it.
         Any other that torch cannot make is marked, for `materialize` to refuse if it is needed.
         """
-        if not self.has_seeded_draws:
+        if not self._seeded:
             return [tensor.view for tensor in tensors]
         streamed = _draws(tensor.view for tensor in tensors if tensor.is_parameter)
         streamed -= _draws(map(_whole, self._read))
@@ -161,10 +158,10 @@ class OwnSeeds:
         self.generators.finish()
 
         sharing: dict[Write, list[View]] = {}
-        for view, _ in tensors:
+        for _, view, _ in tensors:
             sharing.setdefault(view.state, []).append(view)
         states = {state: self._settled(group, literals) for state, group in sharing.items()}
-        views = [View(states[view.state], view.region) for view, _ in tensors]
+        views = [View(states[view.state], view.region) for _, view, _ in tensors]
         for draw in (_draws(views) & self._seeded) - streamed:
             draw.lacks_torchs_values = True
         return views

@@ -13,7 +13,7 @@ from typing import Any
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from shardinit._torch import has_own_data, is_initialiser, no_function_modes, patched, undoing
+from shardinit._torch import is_initialiser, patched, undoing
 from shardinit.recording.histories import StorageHistories
 from shardinit.recording.writes import written_by
 from shardinit.turns import as_worker
@@ -37,19 +37,12 @@ class _Worker(TorchFunctionMode):
         is_skipping = func == Tensor.is_meta.__get__ and caller and is_initialiser(caller)  # type: ignore[attr-defined]
         if is_skipping or func == Tensor.data.__set__:  # type: ignore[attr-defined]
             written = [args[0]]
-        if not self.has_ended() and any(map(self._is_recorded, written)):
+        if not self.has_ended() and any(self.histories.storage_of(t) is not None for t in written):
             self.histories.refuse(
                 "another thread writes to a tensor that defer is recording. Do this on the "
                 "constructor's own thread: under defer it takes no time."
             )
         return func(*args, **kwargs)
-
-    def _is_recorded(self, tensor: Tensor) -> bool:
-        with no_function_modes():
-            if not tensor.is_meta or not has_own_data(tensor):
-                return False
-            storage = tensor.untyped_storage()
-        return storage in self.histories.states or storage in self.histories.borrowed
 
 
 @contextlib.contextmanager

@@ -32,7 +32,7 @@ def giving_values(histories: StorageHistories) -> AbstractContextManager[None]:
 def _pickle(histories: StorageHistories, original: Original, tensor: Tensor, protocol: int) -> Any:
     with no_modes():
         if has_own_data(tensor) and tensor.is_meta:
-            tensor = histories.values(tensor, "Pickling").requires_grad_(tensor.requires_grad)
+            tensor = histories.compute(tensor, "Pickling").requires_grad_(tensor.requires_grad)
         return original(tensor, protocol)
 
 
@@ -44,7 +44,7 @@ def _save(
         held = [[*module.parameters(), *module.buffers()] for module in leaves(obj, nn.Module)]
         for tensor in leaves([obj, held], Tensor):
             if has_own_data(tensor) and not histories.is_known(tensor):
-                histories.values(tensor, "torch.save")
+                histories.compute(tensor, "torch.save")
     return original(obj, *args, **kwargs)
 
 

@@ -16,8 +16,7 @@ from shardinit.errors import CheckpointError
 from shardinit.formats import open_pickle, open_safetensors
 from shardinit.integrations.loaders import hub
 from shardinit.integrations.loaders.gates import gate, once_imported
-from shardinit.recipe import Copy
-from shardinit.recording import current_recording, saved_tensor, view_of
+from shardinit.recording import current_recording, tensor_of, view_of
 from shardinit.sources import LazyTensor
 
 SMALL_FILE_BYTES = 2**20  # read at once: the code may go on to cache or rewrite it
@@ -47,18 +46,15 @@ def deferred_contents(path: str | os.PathLike[str]) -> Any:
 def _safetensors(path: Path) -> dict[str, Tensor]:
     with no_modes():
         opened = open_safetensors(path)
-    return {key: saved_tensor(saved) for key, saved in opened.tensors.items()}
+    return {key: tensor_of(saved) for key, saved in opened.tensors.items()}
 
 
 def _as_pickled(saved: LazyTensor, like: Tensor) -> Tensor:
     """A recorded tensor with the type and the strides that it was saved with."""
-    tensor = saved_tensor(saved)
+    tensor = tensor_of(saved)
     if not like.is_contiguous():
-        histories = current_recording()
-        assert histories is not None
         values, tensor = view_of(tensor), torch.empty_like(like, requires_grad=False)
-        histories.start(tensor)
-        histories.write(tensor, Copy(values))
+        current_recording().assign(tensor, values)
     if isinstance(like, nn.Parameter):
         return nn.Parameter(tensor, like.requires_grad)
     return tensor.requires_grad_(like.requires_grad)

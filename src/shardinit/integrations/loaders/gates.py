@@ -110,9 +110,7 @@ def _undecorated(function: Callable[..., Any]) -> FunctionType | None:
 
 def refuse(message: str) -> NoReturn:
     """Raise a `RecordingError`, which the loader cannot swallow."""
-    histories = current_recording()
-    assert histories is not None
-    histories.refuse(message)
+    current_recording().refuse(message)
 
 
 def refuse_options(options: Mapping[str, object], advice: Mapping[str, str]) -> None:

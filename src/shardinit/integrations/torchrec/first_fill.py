@@ -73,9 +73,8 @@ def _marking_after(kind: type, method: str) -> Iterator[None]:
 
 
 def _mark(holder: Any) -> None:
-    histories = current_recording()
-    assert histories is not None
+    recording = current_recording()
     with no_modes():
         if holder.weight.is_meta:
             fill_id = vars(holder)[_FILL_ID] = uuid.uuid4().hex
-            histories.write(holder.weight, FirstFill(histories.read(holder.weight), True, fill_id))
+            recording.assign(holder.weight, FirstFill(recording.view(holder.weight), True, fill_id))

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardinit._torch import map_leaves, no_modes, operator, version
+from shardinit._torch import map_leaves, operator, version
 from shardinit.deferred import defer, recipe_of
 from shardinit.errors import ConfigError
 from shardinit.integrations.torchrec.first_fill import FirstFill, fill_id_of
@@ -82,11 +82,8 @@ class WrittenTables(Renamer):
         }
 
         def write(_: nn.Module) -> None:
-            histories = current_recording()
-            assert histories is not None
-            with no_modes():
-                for tensor, view in views.items():
-                    histories.write(tensor, Copy(view, in_constructor=True))
+            for tensor, view in views.items():
+                current_recording().assign(tensor, Copy(view, in_constructor=True))
 
         if views:
             defer(write, dense)

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from shardinit.dtypes import copy_
 from shardinit.recipe import Recipe, lazy_replay, saved_in
-from shardinit.recording import saved_tensor, view_of
+from shardinit.recording import tensor_of, view_of
 from shardinit.sources import LazyTensor, Read, Reader, computed
 
 _BLOCK_NUMEL = 2**20
@@ -65,7 +65,7 @@ def _summed(table: Tensor, *, is_product: bool) -> Tensor:
     view = view_of(table)
     sources = tuple(saved_in(view))
     total = _Sum(lazy_replay(sources[0].key, Recipe(view)), is_product)
-    return saved_tensor(
+    return tensor_of(
         computed(sources[0].key, total.shape, table.dtype, total.read_, made_from=sources)
     )
 
