@@ -6,10 +6,12 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
+from safetensors.torch import load_file
 
 import shardinit
 from tests.integrations.test_saving_transformers import opened_files
 from tests.integrations.test_transformers import TOKENS
+from tests.saving.test_saving import Counting
 from tests.support.bits import tensors_of, whole
 from tests.support.models import llama
 from tests.support.needs import needs
@@ -104,3 +106,15 @@ def test_peft_opens_the_trained_adapter(root, name):
         base.resize_token_embeddings(104)
     opened = peft.PeftModel.from_pretrained(base, root / "ours" / name)
     assert torch.equal(opened(input_ids=TOKENS).logits, twin(root, name)(input_ids=TOKENS).logits)
+
+
+@pytest.mark.parametrize("calls", [None, {"calls": 3}])
+def test_only_the_extra_state_of_trained_modules_goes_with_an_adapter(tmp_path, calls):
+    base = torch.nn.Sequential(torch.nn.Linear(2, 2), Counting(2, 2), Counting(2, 2))
+    base[1].calls, base[2].calls = (lambda: "no pickle holds this"), calls
+    config = peft.LoraConfig(target_modules=["0"], modules_to_save=["2"])
+    shardinit.save(peft.get_peft_model(base, config), tmp_path)
+    keys = {"0.lora_A.weight", "0.lora_B.weight", "2.weight", "2.bias"}
+    keys |= {"2._extra_state.pickle"} if calls else set()
+    saved = load_file(tmp_path / "adapter_model.safetensors")
+    assert {key.removeprefix("base_model.model.") for key in saved} == keys

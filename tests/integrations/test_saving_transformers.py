@@ -14,7 +14,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import shardinit
 from shardinit import CheckpointError
-from shardinit.saving import saving
+from shardinit.saving import writer
 from tests.integrations.test_transformers import (
     ARCHITECTURES,
     TOKENS,
@@ -23,6 +23,7 @@ from tests.integrations.test_transformers import (
     register_odd_layout,
 )
 from tests.integrations.test_transformers import llama as untied_llama
+from tests.saving.test_saving import Counting
 from tests.support.bits import bytes_of, model_bytes
 from tests.support.models import llama, shard_llama
 from tests.support.ranks import run_alone, run_ranks
@@ -73,6 +74,21 @@ def test_a_loaded_model_keeps_the_layout_that_it_came_in(tmp_path, is_fused):
     assert any("gate_up_proj" in key for key in keys) == is_fused
 
 
+def test_extra_state_keeps_its_name_where_the_weights_are_renamed(tmp_path):
+    def build():
+        model = llava()
+        inner = model.model.multi_modal_projector
+        inner.linear_1 = Counting(inner.linear_1.in_features, inner.linear_1.out_features)
+        return model
+
+    model = build()
+    model.model.multi_modal_projector.linear_1.calls = {"calls": 3}
+    shardinit.save(model, tmp_path)
+    shardinit.materialize(again := shardinit.defer(build), checkpoint=tmp_path)
+    assert again.model.multi_modal_projector.linear_1.calls == {"calls": 3}
+    assert model_bytes(type(model).from_pretrained(tmp_path)) == model_bytes(model)
+
+
 REMOTE_CODE = """
 import transformers
 
@@ -116,7 +132,7 @@ def tensor_parallel(model, mesh):
 
 
 def train_and_save(root):
-    saving._CHUNK_BYTES = 8192
+    writer._EXCHANGED_CHUNK_BYTES = 8192
     grid = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
     layers = "model.layers.{*}"
     experts = {"expert_parallel_size": 2, "moe_modules": f"{layers}.mlp.experts"}

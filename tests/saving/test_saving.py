@@ -1,5 +1,6 @@
 """`save` of plain models: the same files from any layout, in bounded memory, or all ranks raise."""
 
+import argparse
 import contextlib
 import json
 import os
@@ -21,10 +22,9 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import shardinit
 from shardinit import CheckpointError, UninitializedError
-from shardinit.exchange import all_to_all as save_parcels
-from shardinit.exchange import rounds as save_exchange
+from shardinit.exchange import all_to_all, rounds
 from shardinit.formats import open_checkpoint
-from shardinit.saving import saving, writer
+from shardinit.saving import weights_files, writer
 from tests.support.bits import bytes_of
 from tests.support.memory import MiB, peak_growth
 from tests.support.models import Net
@@ -125,20 +125,54 @@ class Counting(nn.Linear):
         self.calls = state
 
 
-def test_extra_state_is_saved_if_it_is_a_tensor_and_else_refused(tmp_path):
-    model = nn.Sequential(Counting(2, 2))
-    model[0].calls = {"calls": 3}
-    with pytest.raises(CheckpointError, match=r"get_extra_state of 0 .*drop_extra_state=True"):
+def counters():
+    return nn.Sequential(Counting(2, 2), Counting(2, 2))
+
+
+def reopened(folder):
+    model = shardinit.defer(counters)
+    assert not shardinit.materialize(model, checkpoint=folder).unused
+    return model
+
+
+@pytest.mark.parametrize(
+    "calls",
+    [
+        None,
+        "three",
+        {"calls": 3, "scales": [torch.arange(3.0)]},
+        torch.tensor([3, 4]),
+        torch.empty(0, dtype=torch.uint8),
+    ],
+)
+def test_extra_state_comes_back(tmp_path, calls):
+    model = counters()
+    model[0].calls = model[1].calls = calls
+    shardinit.save(model, tmp_path, max_file_mb=SMALL_FILES)
+    assert [repr(module.calls) for module in reopened(tmp_path)] == [repr(calls)] * 2
+
+
+def test_extra_state_that_cannot_be_pickled_does_not_cost_the_weights(tmp_path):
+    model = counters()
+    model[0].calls, model[1].calls = {"count": lambda: 3}, {"count": 3}
+    with pytest.raises(CheckpointError, match=r"weights are saved.* without 0\._extra_state:"):
         shardinit.save(model, tmp_path)
-    assert not os.listdir(tmp_path)
-    shardinit.save(model, tmp_path, drop_extra_state=True)
-    assert load_file(tmp_path / "model.safetensors").keys() == {"0.weight", "0.bias"}
-    for calls in (torch.tensor([3, 4]), torch.empty(0, dtype=torch.uint8)):
-        model[0].calls = calls
-        shardinit.save(model, tmp_path, force=True)
-        again = shardinit.defer(lambda: nn.Sequential(Counting(2, 2)))
-        shardinit.materialize(again, checkpoint=tmp_path)
-        assert torch.equal(again[0].calls, calls)
+    again = reopened(tmp_path)
+    assert torch.equal(again[0].weight, model[0].weight)
+    assert [module.calls for module in again] == [None, {"count": 3}]
+    model[0].calls = {"count": 4}
+    shardinit.save(model, tmp_path, force=True)
+    assert reopened(tmp_path)[0].calls == {"count": 4}
+
+
+def test_loading_extra_state_runs_no_code_unless_its_class_is_allowed(tmp_path):
+    model = counters()
+    model[0].calls = argparse.Namespace(count=3)
+    shardinit.save(model, tmp_path)
+    with pytest.raises(CheckpointError, match=r"add_safe_globals\(\[argparse.Namespace"):
+        reopened(tmp_path)
+    with torch.serialization.safe_globals([argparse.Namespace]):
+        assert reopened(tmp_path)[0].calls == model[0].calls
 
 
 def fsdp(model, mesh, **options):
@@ -185,8 +219,8 @@ def with_a_sharded_tensor(model):
 
 
 def save_every_layout(root):
-    # So small that every tensor takes several chunks, parcels and collectives.
-    saving._CHUNK_BYTES, save_exchange.PARCEL_BYTES, save_parcels._SEND_BYTES = 160, 40, 64
+    # So small that every tensor takes several chunks, slices and collectives.
+    writer._EXCHANGED_CHUNK_BYTES, rounds.SLICE_BYTES, all_to_all._SEND_BYTES = 160, 40, 64
     line = init_device_mesh("cpu", (4,))
     grid = init_device_mesh("cpu", (2, 2), mesh_dim_names=("outer", "inner"))
     stage = stage_of(odd_net(), grid["outer"].get_local_rank() == 0)
@@ -206,8 +240,8 @@ def save_every_layout(root):
     }
     half = grid["inner"].get_group()
     shardinit.save(layouts["tp"], root / f"half {dist.get_rank() // 2}", process_group=half)
-    created, real = [], writer._created
-    writer._created = lambda staging, name: created.append(name) or real(staging, name)
+    created, real = [], weights_files.create_staged
+    weights_files.create_staged = lambda staging, name: created.append(name) or real(staging, name)
     layouts["fsdp"](torch.arange(3))  # leaves the root unsharded
     for name, model in layouts.items():
         created.clear()
@@ -228,7 +262,7 @@ def test_every_layout_gives_the_files_of_one_process(tmp_path):
     assert saved_bytes(tmp_path / "half 0") == saved_bytes(tmp_path / "half 1") == expected
     created = [names for _, names in results]
     assert sorted(name for names in created for name in names) == sorted(
-        contents(tmp_path / "alone")
+        path.name for path in (tmp_path / "alone").glob("*.safetensors")
     )
     assert sum(map(bool, created)) >= 3, "ranks write side by side"
 
@@ -242,7 +276,7 @@ def sharded_rows(value, mesh, count=3):
 
 def fail_in_every_way(folder):
     rank, mesh = dist.get_rank(), init_device_mesh("cpu", (3,))
-    saving._CHUNK_BYTES = 4000
+    writer._EXCHANGED_CHUNK_BYTES = 4000
     shardinit.save(sharded_rows(1.0, mesh), folder, max_file_mb=0.012)
     before, model = contents(folder), sharded_rows(2.0, mesh)
 
@@ -272,7 +306,7 @@ def fail_in_every_way(folder):
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     with pytest.MonkeyPatch.context() as patch:
-        real = writer._append
+        real = weights_files._append
 
         def append_within_a_limit(stream, data):
             resource.setrlimit(resource.RLIMIT_FSIZE, (5000, limits[1]))
@@ -283,11 +317,11 @@ def fail_in_every_way(folder):
                 resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
         if rank == 1:
-            patch.setattr(writer, "_append", append_within_a_limit)
+            patch.setattr(weights_files, "_append", append_within_a_limit)
         refused(CheckpointError, "Cannot write .*too large")
 
     with pytest.MonkeyPatch.context() as patch:
-        create = writer._created
+        create = weights_files.create_staged
 
         @contextlib.contextmanager
         def fail_to_close(staging, name):
@@ -295,19 +329,27 @@ def fail_in_every_way(folder):
                 stack.callback(_raise, CheckpointError("A full disk fails every writer."))
                 yield stack.enter_context(create(staging, name))
 
-        patch.setattr(writer, "_created", fail_to_close)
+        patch.setattr(weights_files, "create_staged", fail_to_close)
         if rank == 1:
-            patch.setattr(writer, "_append", lambda *_: _raise(OSError()))
+            patch.setattr(weights_files, "_append", lambda *_: _raise(OSError()))
         refused(CheckpointError, "fails every writer")
 
     for module, name, error in [
-        (save_parcels, "copy_values_", MemoryError),  # as it packs for another rank
-        (saving, "write_weights", KeyboardInterrupt),
+        (all_to_all, "copy_values_", MemoryError),  # as it packs for another rank
+        (writer, "write_weights", KeyboardInterrupt),
     ]:
         with pytest.MonkeyPatch.context() as patch:
             if rank == 2:
                 patch.setattr(module, name, lambda *_, error=error: _raise(error("on one rank")))
             refused(error, "on one rank")
+    stateful = nn.Sequential(Counting(2, 2), Counting(2, 2)).requires_grad_(False)
+    for module in stateful:
+        module.weight.zero_(), module.bias.zero_()
+    stateful[0].calls, stateful[1].calls = "x" * (100 * rank + 1), {"sharded": model[0]}
+    with pytest.raises(CheckpointError, match=r"without 1\._extra_state:"):
+        shardinit.save(stateful, folder.parent / "stateful")
+    assert reopened(folder.parent / "stateful")[0].calls == "x"
+
     shardinit.save(model, folder, force=True)
     assert (load_file(folder / "model.safetensors")["2"] == 2).all()
 
@@ -323,7 +365,7 @@ def test_a_failure_on_one_rank_raises_on_all_and_changes_nothing(tmp_path):
 def lose_a_rank(folder):
     model = sharded_rows(2.0, init_device_mesh("cpu", (2,)))
     if dist.get_rank() == 1:
-        writer._append = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        weights_files._append = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
     shardinit.save(model, folder, max_file_mb=0.012, force=True)
 
 

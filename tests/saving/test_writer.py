@@ -1,31 +1,39 @@
 """The writer, read back by the safetensors library."""
 
 import json
+import logging
 import os
 import resource
 import signal
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 from safetensors.torch import load_file
 
 from shardinit import CheckpointError
 from shardinit.formats import open_checkpoint
 from shardinit.formats.safetensors_reader import DTYPES
-from shardinit.saving import write_folder, writer
-from shardinit.sources import in_memory
+from shardinit.ranks import Ranks
+from shardinit.saving import Folder, writer
+from shardinit.sources import in_memory, unreadable
 from tests.support.bits import same_bits
-from tests.support.ranks import run_alone
+from tests.support.ranks import run_alone, run_ranks
 
 
 def entries(tensors):
     return [in_memory(key, tensor) for key, tensor in tensors.items()]
 
 
-def write(folder, value, count=3, **options):
+def write(folder, value, count=3, small_files=(), metadata=(), **options):
     tensors = {f"w{n}": torch.full((1000,), value) for n in range(count)}
-    return write_folder(folder, entries(tensors), max_file_bytes=4000, **options)
+    wanted = Folder(
+        entries(tensors), dict(small_files), metadata=dict(metadata), is_always_indexed=True
+    )
+    return writer.write([wanted], folder, max_file_bytes=4000, **options).names
 
 
 def contents(folder):
@@ -42,7 +50,9 @@ def test_every_dtype_and_shape_comes_back(tmp_path, monkeypatch):
     }
     tensors |= {"scalar": torch.tensor(2.5), "empty": torch.empty(0, 3), "é": torch.rand(4, 3).t()}
     written = []
-    files = write_folder(tmp_path, entries(tensors), max_file_bytes=200, advance=written.append)
+    files = writer.write(
+        [Folder(entries(tensors))], tmp_path, max_file_bytes=200, progress=written.append
+    ).names
 
     index = json.loads((tmp_path / files[-1]).read_text())
     assert sorted(files) == sorted(os.listdir(tmp_path))
@@ -117,14 +127,57 @@ def test_new_files_have_the_permissions_of_those_that_they_replace(tmp_path, mod
     files = write(
         tmp_path,
         1.0,
-        texts={"config.json": "{}", "new.json": "{}"},
+        small_files={"config.json": b"{}", "new.json": b"{}"},
         force=True,
-        advance=lambda _: staged.update(modes(tmp_path.glob(".*/model*"))),
+        progress=lambda _: staged.update(modes(tmp_path.glob(".*/model*"))),
     )
     assert staged == {0o600}
     assert modes(tmp_path / name for name in files[2:]) == {mode}
     assert modes([tmp_path / "config.json"]) == {0o640}
     assert modes([tmp_path / "new.json"]) == modes([tmp_path / "usual"])
+
+
+def test_what_is_written_and_deleted_is_logged(tmp_path, caplog):
+    write(tmp_path, 1.0, count=2)
+    with caplog.at_level(logging.INFO, "shardinit"):
+        write(tmp_path, 2.0, count=1, force=True)
+    index, old = "model.safetensors.index.json", "model-0000{}-of-00002.safetensors"
+    assert caplog.messages[-3:] == [
+        f"Replaced in {tmp_path}: {index}.",
+        f"Deleted from {tmp_path}: {old.format(1)}, {old.format(2)}.",
+        f"Wrote 1 tensors (4000 bytes) to {tmp_path}: model-00001-of-00001.safetensors, {index}.",
+    ]
+
+
+def write_on_a_thread(folder):
+    """Every rank can read these tensors alone, as it can a deferred model's."""
+    ranks, read = Ranks((dist.new_group(backend="gloo"),)), []
+    weights = entries({"a": torch.full((4,), 0.5), "b": torch.full((4,), 1.5)})
+    halves = [replace(tensor, dtype=torch.bfloat16) for tensor in weights]
+    folders = [Folder(halves), Folder(weights, {"step.bin": b"\xff"}, stem="optimizer")]
+    options = {"max_file_bytes": 16, "ranks": ranks, "progress": read.append}
+    with ThreadPoolExecutor(1) as thread:
+        broken = [*folders, Folder([unreadable("c", (1,), "Broken.")], stem="last")]
+        with pytest.raises(CheckpointError, match="Broken"):
+            thread.submit(writer.write, broken, folder, **options).result()
+        dist.barrier()
+        assert not folder.exists()
+        dist.barrier()
+        read.clear()
+        written = thread.submit(writer.write, folders, folder, **options)
+        dist.barrier()  # the default group stays free
+        written.result()
+    return sum(read)
+
+
+def test_ranks_share_the_files_of_several_stems_in_one_commit(tmp_path):
+    folder = tmp_path / "out"
+    assert run_ranks(2, write_on_a_thread, folder) == [32, 16]
+    assert (folder / "step.bin").read_bytes() == b"\xff"
+    half = load_file(folder / "model.safetensors")["b"]
+    assert same_bits(half, torch.full((4,), 1.5, dtype=torch.bfloat16))
+    full = open_checkpoint(folder / "optimizer.safetensors.index.json").tensors["b"].read()
+    assert same_bits(full, torch.full((4,), 1.5))
 
 
 def test_a_url_is_no_local_folder(tmp_path, monkeypatch):
@@ -153,7 +206,7 @@ def test_a_failed_write_leaves_what_was_there(tmp_path):
 
 def die_in_the_last_file(folder):
     steps = iter([int, int, lambda: os.kill(os.getpid(), signal.SIGKILL)])
-    write(folder, 2.0, texts={"config.json": "{}"}, advance=lambda _: next(steps)())
+    write(folder, 2.0, small_files={"config.json": b"{}"}, progress=lambda _: next(steps)())
 
 
 def test_a_kill_leaves_nothing_to_load_and_does_not_block_the_next_try(tmp_path):
@@ -178,5 +231,5 @@ def test_a_kill_leaves_nothing_to_load_and_does_not_block_the_next_try(tmp_path)
 )
 def test_what_cannot_be_written_is_refused_first(tmp_path, tensor, message):
     with pytest.raises(CheckpointError, match=message):
-        write_folder(tmp_path / "new", entries({"w": tensor}))
+        writer.write([Folder(entries({"w": tensor}))], tmp_path / "new")
     assert not (tmp_path / "new").exists()

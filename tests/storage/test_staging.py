@@ -25,7 +25,7 @@ def second_write_is_refused(folder, force):
 @pytest.mark.parametrize("force", [False, True])
 def test_a_second_writer_is_refused_and_leaves_the_first_alone(tmp_path, force):
     steps = iter([int, lambda: run_alone(second_write_is_refused, tmp_path, force), int])
-    files = write(tmp_path, 1.0, advance=lambda _: next(steps)())
+    files = write(tmp_path, 1.0, progress=lambda _: next(steps)())
     assert sorted(os.listdir(tmp_path)) == sorted(files)
     assert load_file(tmp_path / files[0])["w0"][0] == 1
 
@@ -44,7 +44,7 @@ def rewrite_failing_at(folder, move, fail):
     real, moves = Path.replace, itertools.count()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Path, "replace", lambda *a: fail() if next(moves) == move else real(*a))
-        write(folder, 2.0, count=2, texts={"config.json": "new"}, force=True)
+        write(folder, 2.0, count=2, small_files={"config.json": b"new"}, force=True)
 
 
 def fill_the_disk():
@@ -60,7 +60,7 @@ MOVES = 5 + 4  # the old files go aside, and the new ones come in
 
 @pytest.mark.parametrize("move", range(MOVES))
 def test_an_error_in_the_last_step_puts_the_old_files_back(tmp_path, move):
-    files = write(tmp_path, 1.0, texts={"config.json": "old"})
+    files = write(tmp_path, 1.0, small_files={"config.json": b"old"})
     before = contents(tmp_path)
     with pytest.raises(CheckpointError, match="No space"):
         rewrite_failing_at(tmp_path, move, fill_the_disk)
@@ -70,7 +70,7 @@ def test_an_error_in_the_last_step_puts_the_old_files_back(tmp_path, move):
 
 @pytest.mark.parametrize("move", [2, 7])
 def test_a_kill_in_the_last_step_loses_no_old_file(tmp_path, move):
-    write(tmp_path, 1.0, texts={"config.json": "old"})
+    write(tmp_path, 1.0, small_files={"config.json": b"old"})
     before = contents(tmp_path)
     with pytest.raises(AssertionError, match="-9"):
         run_alone(rewrite_failing_at, tmp_path, move, die)
@@ -78,7 +78,7 @@ def test_a_kill_in_the_last_step_loses_no_old_file(tmp_path, move):
         open_checkpoint(tmp_path)
     (previous,) = tmp_path.glob(".shardinit-previous-*")
     assert (contents(tmp_path) | contents(previous)).items() >= before.items()
-    files = write(tmp_path, 3.0, texts={"config.json": "third"}, force=True)
+    files = write(tmp_path, 3.0, small_files={"config.json": b"third"}, force=True)
     assert sorted(os.listdir(tmp_path)) == sorted(files)
 
 

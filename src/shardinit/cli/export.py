@@ -1,4 +1,4 @@
-"""`shardinit export`."""
+"""`shardinit export`: write a model's initial weights to a folder, and show the progress."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -6,9 +6,9 @@ from pathlib import Path
 from rich import progress
 from rich.console import Console
 
+from shardinit import saving
 from shardinit.cli.models import ModelChoice
 from shardinit.cli.output import console, size
-from shardinit.saving import export_weights
 from shardinit.storage import check_destination
 
 
@@ -29,14 +29,14 @@ def export(
     check_destination(folder, force=force)  # before the model, which may take a while to build
     model = choice.deferred()
     with _Progress() as bar:
-        written = export_weights(
+        plan = saving.export(
             model, folder, seed=seed, max_file_bytes=max_file_bytes, force=force, progress=bar.add
         )
-    return Export(True, choice.text, seed, str(folder), **vars(written))
+    return Export(True, choice.text, seed, str(folder), plan.names, len(plan.tensors), plan.nbytes)
 
 
 class _Progress(progress.Progress):
-    """A bar on a terminal. In a log, a line for each tenth."""
+    """Shows a bar on a terminal. In a log, it prints a line for each tenth."""
 
     def __init__(self) -> None:
         errors = console(stderr=True)

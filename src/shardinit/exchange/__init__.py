@@ -1,4 +1,12 @@
-"""The shards of a live model, on all ranks, as lazy tensors."""
+"""The shards of a live model, on all ranks, as lazy tensors.
 
-from shardinit.exchange.catalog import catalog_of
+The *catalog* lists the tensors that the ranks hold between them. An `Exchange` is their source:
+while it runs, any rank can read any window, and the ranks that hold the values send them.
+
+    exchange = Exchange(catalog_of(model, ranks, members), ranks)
+    tensors = [names[0] for names in exchange.tied_tensors()]
+    exchange.run(lambda: ...)  # on every rank; each reads what it wants, or nothing
+"""
+
+from shardinit.exchange.catalog import Catalog, catalog_of
 from shardinit.exchange.rounds import Exchange

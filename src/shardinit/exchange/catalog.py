@@ -1,6 +1,7 @@
 """List the tensors that the ranks hold between them, and choose who gives each element."""
 
 import functools
+import io
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -12,15 +13,22 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from shardinit._torch import has_own_data, inner_tensors
+from shardinit._torch import flatten, has_own_data, inner_tensors
 from shardinit.errors import CheckpointError, UninitializedError
-from shardinit.layout import Layout, Piece, has_no_values, layout_of
+from shardinit.layout import Layout, Piece, has_no_values, is_distributed, layout_of
 from shardinit.messages import listed
-from shardinit.model import state_dict_tensors
+from shardinit.model import PICKLED_SUFFIX, canonical_state_dict, is_extra_state
 from shardinit.ranks import Ranks, identify
 
 _SAMPLES = 16
 _MAX_DRIFT = 0.01  # copies that are trained apart, on equal gradients, still differ by rounding
+
+
+class _Sample(NamedTuple):
+    """Some values of a parameter's first piece, by which replicas are compared."""
+
+    local_shape: tuple[int, ...]
+    values: list[float]
 
 
 class Listing(NamedTuple):
@@ -29,26 +37,25 @@ class Listing(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
     first_name: str  # of those that the tensor is tied into
-    sample: (
-        tuple[tuple[int, ...], list[float]] | None
-    )  # the shape and some values of its first piece
+    sample: _Sample | None
 
 
 @dataclass(frozen=True)
 class Catalog:
-    """Over all ranks, `pieces` hold each element of each name once."""
+    """The tensors of all ranks, and this rank's pieces. Each element is in one rank's piece."""
 
     listings: Mapping[str, Listing]  # the same on every rank
     pieces: Mapping[str, tuple[Piece, ...]]
 
 
 def catalog_of(model: nn.Module, ranks: Ranks, members: frozenset[int]) -> Catalog:
-    """The union of the ranks' state dicts, as pipeline stages need. Collective.
+    """Return the union of the ranks' state dicts, as pipeline stages need. Collective.
 
-    Where several ranks or meshes hold a name, the one with the lowest rank gives it.
+    Where several ranks or meshes hold a name, the one with the lowest rank gives it. `members` are
+    the global ranks that take part.
     """
     with ranks.fail_together():
-        tensors = state_dict_tensors(model, extra_state=True)
+        tensors = _state_as_tensors(model)
         _check_values(tensors)
         layouts = {name: layout_of(tensor) for name, tensor in tensors.items()}
         in_mesh = functools.cache(lambda mesh: frozenset(mesh.mesh.flatten().tolist()))
@@ -63,7 +70,10 @@ def catalog_of(model: nn.Module, ranks: Ranks, members: frozenset[int]) -> Catal
         for name, tensor in tensors.items():
             if ranks.global_rank() in holders[name]:
                 sample = _sample(tensor, layouts[name]) if len(members) > 1 else None
-                first_name = first_names.setdefault(id(tensor), name)
+                # Loading ties no extra state, so each name needs its own copy.
+                first_name = (
+                    name if is_extra_state(name) else first_names.setdefault(id(tensor), name)
+                )
                 mine[name] = Listing(layouts[name].global_shape, tensor.dtype, first_name, sample)
     listings, first_holders = _merged(_distinct(mine, ranks))
     pieces = {
@@ -75,11 +85,34 @@ def catalog_of(model: nn.Module, ranks: Ranks, members: frozenset[int]) -> Catal
 
 
 def has_plain_values(tensor: Tensor) -> bool:
-    """Also true of a wrapper around values of its own dtype, as float8 training puts on weights."""
+    """Return whether `tensor` is plain, or only wraps such values, as in float8 training."""
     return has_own_data(tensor) or any(
         (inner.shape, inner.dtype) == (tensor.shape, tensor.dtype) and has_plain_values(inner)
         for inner in inner_tensors(tensor)
     )
+
+
+def _state_as_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """Return the state dict, with extra state that is no tensor as the bytes of its pickle."""
+    tensors = {}
+    for name, value in canonical_state_dict(model).items():
+        if isinstance(value, Tensor):
+            tensors[name] = value
+        elif value is not None and is_extra_state(name):
+            tensors[name + PICKLED_SUFFIX] = _pickled(value)
+    return tensors
+
+
+def _pickled(value: object) -> Tensor:
+    """Return what `torch.save` writes, or no bytes if a pickle cannot hold all of `value`."""
+    nothing, stream = torch.empty(0, dtype=torch.uint8, device="cpu"), io.BytesIO()
+    if any(isinstance(leaf, Tensor) and is_distributed(leaf) for leaf in flatten(value)[0]):
+        return nothing
+    try:
+        torch.save(value, stream)
+    except Exception:  # pickling can raise anything, and must not cost the weights
+        return nothing
+    return torch.frombuffer(stream.getbuffer(), dtype=torch.uint8)
 
 
 def _check_values(tensors: Mapping[str, Tensor]) -> None:
@@ -97,15 +130,15 @@ def _check_values(tensors: Mapping[str, Tensor]) -> None:
 def _holders(
     tensor: Tensor, layout: Layout, in_mesh: Callable[[DeviceMesh], frozenset[int]]
 ) -> frozenset[int]:
-    """The global ranks that this very tensor is spread over."""
+    """Return the global ranks that share this tensor. A plain tensor has only this rank."""
     if isinstance(tensor, DTensor):
         return in_mesh(tensor.device_mesh)
     shared = (rank for group in layout.ranks.groups for rank in dist.get_process_group_ranks(group))
     return frozenset([Ranks.global_rank(), *shared])
 
 
-def _sample(tensor: Tensor, layout: Layout) -> tuple[tuple[int, ...], list[float]] | None:
-    """Buffers have none, since running statistics rightly differ between replicas."""
+def _sample(tensor: Tensor, layout: Layout) -> _Sample | None:
+    """Sample a parameter. Buffers get None: running statistics rightly differ between replicas."""
     first = next((p.tensor for p in layout.pieces if not any(p.window.offsets)), None)
     is_weight = isinstance(tensor, nn.Parameter) and tensor.is_floating_point()
     if first is None or not (is_weight and layout.is_first_replica):
@@ -114,11 +147,11 @@ def _sample(tensor: Tensor, layout: Layout) -> tuple[tuple[int, ...], list[float
         return None
     steps = torch.arange(_SAMPLES, device=first.device)
     diagonal = tuple(steps * size // _SAMPLES for size in first.shape)
-    return tuple(first.shape), first[diagonal].reshape(-1).tolist()
+    return _Sample(tuple(first.shape), first[diagonal].reshape(-1).tolist())
 
 
 def _distinct(mine: dict[str, Listing], ranks: Ranks) -> list[tuple[int, dict[str, Listing]]]:
-    """Each different list, with the first rank that has it. The others' would only take memory."""
+    """Gather each distinct list from the first rank that has it. Repeats would take memory."""
     firsts: dict[int, int] = {}
     for rank, digest in ranks.gather(identify(mine)):
         firsts.setdefault(digest, rank)
@@ -128,6 +161,7 @@ def _distinct(mine: dict[str, Listing], ranks: Ranks) -> list[tuple[int, dict[st
 def _merged(
     lists: list[tuple[int, dict[str, Listing]]],
 ) -> tuple[dict[str, Listing], dict[str, int]]:
+    """Return the union of the lists, and the first rank that holds each name."""
     listings: dict[str, Listing] = {}
     first_holders: dict[str, int] = {}
     disputed: dict[str, str] = {}
@@ -135,6 +169,8 @@ def _merged(
         for name, listing in theirs.items():
             first = first_holders.setdefault(name, rank)
             known = listings.setdefault(name, listing)
+            if is_extra_state(name):  # it may differ between replicas, as buffers do
+                continue
             if difference := _difference(known, listing):
                 disputed.setdefault(name, f"{name} ({difference} on ranks {first} and {rank})")
             elif known.sample is None:
@@ -151,8 +187,8 @@ def _merged(
 def _difference(a: Listing, b: Listing) -> str | None:
     if (a.shape, a.dtype) != (b.shape, b.dtype):
         return f"{a.shape} {a.dtype} and {b.shape} {b.dtype}"
-    if a.sample and b.sample and a.sample[0] == b.sample[0]:
-        ours, theirs = a.sample[1], b.sample[1]
+    if a.sample and b.sample and a.sample.local_shape == b.sample.local_shape:
+        ours, theirs = a.sample.values, b.sample.values
         if math.dist(ours, theirs) > _MAX_DRIFT * max(math.hypot(*ours), math.hypot(*theirs)):
             return "other values"
     return None

@@ -1,7 +1,7 @@
-"""Bring windows of a sharded model to the ranks that write them.
+"""Bring windows of a sharded model to the ranks that read them.
 
-The ranks go through *rounds* in step. In each, the writers announce the windows that they want, and
-every rank sends the *parcels* where those meet its own pieces. So no rank needs to know where the
+The ranks go through *rounds* in step. In each, the readers announce the windows that they want, and
+every rank sends the slices where those meet its own pieces. So no rank needs to know where the
 others' pieces lie, and a failure travels with the next announcement.
 """
 
@@ -13,7 +13,13 @@ from torch import Tensor
 
 from shardinit.dtypes import copy_
 from shardinit.errors import CheckpointError
-from shardinit.exchange.all_to_all import PARCEL_BYTES, Courier, Parcel, StoppedError, copy_values_
+from shardinit.exchange.all_to_all import (
+    SLICE_BYTES,
+    AllToAll,
+    StoppedError,
+    TensorSlice,
+    copy_values_,
+)
 from shardinit.exchange.catalog import Catalog, has_plain_values
 from shardinit.layout import Chunk, chunks
 from shardinit.ranks import Ranks
@@ -34,21 +40,21 @@ class Exchange(Source):
 
     def __init__(self, catalog: Catalog, ranks: Ranks) -> None:
         self._catalog, self._ranks = catalog, ranks
-        self._courier = Courier(ranks)
+        self._all_to_all = AllToAll(ranks)
         self._prefetched: dict[str, list[tuple[Chunk, Tensor]]] = {}
         self._state: _State = "between rounds"
         self._has_started = False
 
     def tied_tensors(self) -> list[list[LazyTensor]]:
-        """For each tensor, a copy under each of its names."""
+        """Return a list for each tensor, with a lazy tensor for each name that it is tied to."""
         tied: dict[str, list[LazyTensor]] = {}
         for name, listing in self._catalog.listings.items():
-            saved = LazyTensor(name, listing.shape, listing.dtype, self, name)
-            tied.setdefault(listing.first_name, []).append(saved)
+            tensor = LazyTensor(name, listing.shape, listing.dtype, self, name)
+            tied.setdefault(listing.first_name, []).append(tensor)
         return list(tied.values())
 
     def run(self, work: Callable[[], None]) -> None:
-        """Do `work`, then serve the others until all are done. One's error is raised on all."""
+        """Call `work`, then serve other ranks until all are done. An error is raised on all."""
         error, self._has_started = None, True
         try:
             work()
@@ -109,38 +115,42 @@ class Exchange(Source):
         """Fill `outs` with the windows of `mine`. Return whether any rank wanted something."""
         lacking = [out.numel() for out in outs]
 
-        def receive(parcel: Parcel) -> None:
-            copy_values_(outs[parcel.number][parcel.place.slices], parcel.values)
-            lacking[parcel.number] -= parcel.values.numel()
+        def receive(item: TensorSlice) -> None:
+            copy_values_(outs[item.number][item.place.slices], item.values)
+            lacking[item.number] -= item.values.numel()
 
-        self._state = "in a round"
+        self._state, error = "in a round", None
         try:
             everyone = dict(self._ranks.gather(mine))
             if "failed" in everyone.values():
                 raise StoppedError
-            writers = {rank: each for rank, each in everyone.items() if not isinstance(each, str)}
-            if writers:
-                self._courier.swap(self._parcels(writers), receive)
+            readers = {rank: each for rank, each in everyone.items() if not isinstance(each, str)}
+            if readers:
+                error = self._all_to_all.exchange(self._slices(readers), receive)
         except StoppedError:
             self._state = "stopped"
             raise
-        self._state = "between rounds" if writers else "stopped"
+        self._state = "between rounds" if readers else "stopped"
+        if error is not None:
+            raise error
         if not isinstance(mine, str) and any(lacking):
             name = next(wanted.name for wanted, count in zip(mine, lacking, strict=True) if count)
             raise CheckpointError(
                 f"The ranks' shards of {name} do not add up to the whole tensor. Every rank of its "
                 "mesh must have it in its model, with the same placements."
             )
-        return bool(writers)
+        return bool(readers)
 
-    def _parcels(self, writers: Mapping[int, Sequence[_Wanted]]) -> Iterator[tuple[int, Parcel]]:
-        for rank, windows in writers.items():
+    def _slices(
+        self, readers: Mapping[int, Sequence[_Wanted]]
+    ) -> Iterator[tuple[int, TensorSlice]]:
+        for rank, windows in readers.items():
             for number, (name, window) in enumerate(windows):
                 for part, values in self._held(name, window):
-                    yield rank, Parcel(number, part.within(window), values)
+                    yield rank, TensorSlice(number, part.within(window), values)
 
     def _held(self, name: str, window: Chunk) -> Iterator[tuple[Chunk, Tensor]]:
-        """The parts of `window` that this rank gives, none larger than a parcel."""
+        """Yield the parts of `window` that this rank gives, each of at most `SLICE_BYTES`."""
         for piece in self._catalog.pieces.get(name, ()):
             if not has_plain_values(piece.tensor):
                 raise CheckpointError(
@@ -151,6 +161,6 @@ class Exchange(Source):
             held = Chunk(tuple(piece.window.offsets), tuple(piece.tensor.shape))
             common = held.overlap(window)
             if all(size > 0 for size in common.shape):
-                for part in chunks(common.shape, PARCEL_BYTES // piece.tensor.itemsize):
+                for part in chunks(common.shape, SLICE_BYTES // piece.tensor.itemsize):
                     part = part.shifted(common.offsets)
                     yield part, piece.tensor[part.within(held).slices]

@@ -14,9 +14,10 @@ from shardinit.errors import CheckpointError
 from shardinit.formats.checkpoints import Checkpoint, ExtraState
 from shardinit.formats.dcp_metadata import Item, Metadata, TensorEntry, read_metadata
 from shardinit.formats.index import open_listed
-from shardinit.formats.pickle_reader import Pickled, is_extra_state, is_pickle
+from shardinit.formats.pickle_reader import Pickled, is_pickle
 from shardinit.formats.safetensors_reader import part_offsets, read_safetensors
 from shardinit.layout import Chunk
+from shardinit.model import is_extra_state
 from shardinit.sources import LazyTensor, Read, Reader, computed, unreadable
 from shardinit.storage import (
     AnyPath,

@@ -18,7 +18,7 @@ from shardinit.formats.folders import (
 )
 from shardinit.formats.hub import download, is_hub_name
 from shardinit.formats.index import open_files, open_index
-from shardinit.formats.pickle_reader import Convert, Pickled
+from shardinit.formats.pickle_reader import Convert, Pickled, with_pickled_extra_state
 from shardinit.formats.safetensors_reader import read_safetensors
 from shardinit.redaction import redacted
 from shardinit.storage import AnyPath, Url, as_path, open_file
@@ -28,7 +28,8 @@ def open_checkpoint(checkpoint: CheckpointLike) -> Checkpoint:
     """Open a file, an index, a folder or a hub repository, in any format, unless it is open."""
     if isinstance(checkpoint, Checkpoint):
         return checkpoint
-    return dataclasses.replace(_open_any(checkpoint), name=redacted(checkpoint))
+    opened = with_pickled_extra_state(_open_any(checkpoint))
+    return dataclasses.replace(opened, name=redacted(checkpoint))
 
 
 def _open_any(checkpoint: str | os.PathLike[str]) -> Checkpoint:

@@ -7,22 +7,17 @@ import re
 import struct
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import IO, Any
 
 import torch
 from torch import Tensor
 
-from shardinit._torch import (
-    EXTRA_STATE_KEY,
-    is_strided,
-    is_wrapper,
-    no_modes,
-    unpickle_weights_only,
-)
+from shardinit._torch import is_strided, is_wrapper, no_modes, unpickle_weights_only
 from shardinit.errors import CheckpointError
 from shardinit.formats.checkpoints import Checkpoint, ExtraState
+from shardinit.model import PICKLED_SUFFIX, is_extra_state
 from shardinit.sources import LazyTensor, unreadable
 from shardinit.storage import File, Index, InOneFile, Position, Stored, in_files, span
 
@@ -209,8 +204,20 @@ def read_pickle(file: File) -> Checkpoint:
     return Checkpoint(tensors, not file.name.endswith(".bin"), extra_state)
 
 
-def is_extra_state(key: str) -> bool:
-    return key.rpartition(".")[2] == EXTRA_STATE_KEY
+def with_pickled_extra_state(checkpoint: Checkpoint) -> Checkpoint:
+    """Return `checkpoint` with the tensors that hold pickles, as `save` writes, as extra state."""
+    tensors, extra_state = dict(checkpoint.tensors), dict(checkpoint.extra_state)
+    for key, tensor in checkpoint.tensors.items():
+        is_pickled = key.endswith(PICKLED_SUFFIX) and is_extra_state(key)
+        if is_pickled and isinstance(tensor.location, Stored):
+            name = key.removesuffix(PICKLED_SUFFIX)
+            extra_state[name] = ExtraState(name, partial(_unpickle, tensors.pop(key), name))
+    return replace(checkpoint, tensors=tensors, extra_state=extra_state)
+
+
+def _unpickle(tensor: LazyTensor, key: str) -> object:
+    pickled = Pickled(tensor.location.file, tensor.location.start, tensor.nbytes)
+    return pickled.read(pickled.content, key)
 
 
 def _entries(value: object, key: str) -> Iterator[tuple[str, object]]:

@@ -30,9 +30,7 @@ materializing.TIES_IN_INIT.append(transformers.ties_in_init)
 materializing.CONVERTERS.extend(
     [transformers.from_saved, diffusers.from_saved, torchrec.refuse_sharded]
 )
-saving.LIBRARIES.extend(
-    [transformers.TransformersLibrary(), diffusers.DiffusersLibrary(), peft.PeftLibrary()]
-)
+saving.FOLDER_MAKERS.extend([transformers.make_folders, diffusers.make_folders, peft.make_folders])
 
 
 def __getattr__(name: str) -> ModuleType:

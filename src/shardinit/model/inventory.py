@@ -31,6 +31,7 @@ OUR_ATTRIBUTES = {
     APPLY_ATTRIBUTE,
 }
 _NOT_ATTRIBUTES = {*vars(nn.Module()), *OUR_ATTRIBUTES}
+PICKLED_SUFFIX = ".pickle"  # of the key of extra state that is saved as the bytes of its pickle
 _SCALARS = {int, float, bool, str, type(None)}
 _DEPTH = 4
 
@@ -145,28 +146,38 @@ def persistent_tensors(model: nn.Module) -> dict[str, Tensor]:
     return {slot.name: slot.tensor for slot in registered_slots(model) if slot.is_persistent}
 
 
-def state_dict_tensors(model: nn.Module, *, extra_state: bool = False) -> dict[str, Tensor]:
-    """The tensors of `model.state_dict()`, as if no wrapper were there.
+def state_dict_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """Return the tensors of `canonical_state_dict`, without what `get_extra_state` gives."""
+    return {
+        name: value
+        for name, value in canonical_state_dict(model).items()
+        if isinstance(value, Tensor) and not is_extra_state(name)
+    }
+
+
+def is_extra_state(key: str) -> bool:
+    """Return whether `key` names the result of a module's `get_extra_state`, or its pickle."""
+    return key.removesuffix(PICKLED_SUFFIX).rpartition(".")[2] == EXTRA_STATE_KEY
+
+
+def canonical_state_dict(model: nn.Module) -> dict[str, object]:
+    """Return `model.state_dict()`, with the keys that it would have without wrappers.
 
     Going through `state_dict` makes FSDP2 reshard, and TorchRec hand out its `ShardedTensor`s.
-    What `get_extra_state` returns counts only with `extra_state`.
     """
     data_parallel = [
         canonical(path)
         for path, module in model.named_modules(remove_duplicate=False)
         if isinstance(module, DATA_PARALLEL)
     ]
-    tensors = {}
+    state: dict[str, object] = {}
     for key, value in model.state_dict(keep_vars=True).items():
         name = canonical(key)
         for path in reversed(data_parallel):  # Inner ones first: their paths name the outer ones.
             if name.startswith(prefix := join(path, "module.")):
                 name = join(path, name.removeprefix(prefix))
-        if isinstance(value, Tensor) and (
-            extra_state or name.rpartition(".")[2] != EXTRA_STATE_KEY
-        ):
-            tensors[name] = value
-    return tensors
+        state[name] = value
+    return state
 
 
 def has_only_scalars(module: nn.Module) -> bool:

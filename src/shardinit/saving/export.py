@@ -1,69 +1,59 @@
-"""Write a deferred model's initial weights as safetensors, one chunk at a time."""
+"""`export`: write a deferred model's initial weights, straight from its recipes."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 
 from torch import nn
 
-from shardinit.errors import ConfigError
+from shardinit.formats import FORMAT_KEY, FORMAT_VERSION
 from shardinit.materializing import plan_sources
 from shardinit.model import persistent_tensors
 from shardinit.recipe import lazy_replay
-from shardinit.saving.libraries import LIBRARIES, Folder
-from shardinit.saving.writer import MAX_FILE_BYTES, write_folder
+from shardinit.saving.file_plans import FilePlan
+from shardinit.saving.folders import TiedTensors, folders_for
+from shardinit.saving.writer import MAX_FILE_BYTES, write
 from shardinit.sources import LazyTensor, in_memory
-from shardinit.storage import check_clashes
 from shardinit.stream import STREAM_VERSION
 
 
-@dataclass(frozen=True)
-class Written:
-    files: list[str]
-    tensors: int
-    total_bytes: int
-
-
-def export_weights(
+def export(
     model: nn.Module,
-    folder: Path,
+    path: Path,
     *,
     seed: int,
     max_file_bytes: int = MAX_FILE_BYTES,
     force: bool = False,
     progress: Callable[[int, int], object] = lambda nbytes, total: None,
-) -> Written:
+) -> FilePlan:
     """Write what `materialize(model, seed=seed)` would put into the model's state dict.
 
-    `progress` is given the bytes just written, and the total. The model stays deferred.
+    docs/cli.md specifies the files. `progress` is given the bytes just written, and the total. The
+    model stays deferred.
     """
-    if not (tied := _tied_tensors(model, seed)):
-        name = type(model).__name__
-        raise ConfigError(f"{name} has no parameter or persistent buffer to export.")
-    contents = next(filter(None, (library.to_saved(model, tied) for library in LIBRARIES)), None)
-    contents = contents or Folder([names[0] for names in tied])
-    check_clashes(folder, contents.clashes)
-    total = sum(tensor.nbytes for tensor in contents.tensors)
-    files = write_folder(
-        folder,
-        contents.tensors,
-        texts=contents.texts,
-        metadata={"shardinit_stream": str(STREAM_VERSION), "shardinit_seed": str(seed)},
+    (folder,) = folders_for(model, _tied_tensors(model, seed), is_export=True)
+    metadata = {
+        FORMAT_KEY: FORMAT_VERSION,
+        "shardinit_stream": str(STREAM_VERSION),
+        "shardinit_seed": str(seed),
+    }
+    total = sum(tensor.nbytes for tensor in folder.tensors)
+    return write(
+        [replace(folder, metadata=metadata, is_always_indexed=True)],
+        path,
         force=force,
         max_file_bytes=max_file_bytes,
-        advance=lambda nbytes: progress(nbytes, total),
+        progress=lambda nbytes: progress(nbytes, total),
     )
-    return Written(files, len(contents.tensors), total)
 
 
-def _tied_tensors(model: nn.Module, seed: int) -> list[list[LazyTensor]]:
-    """For each tensor, a copy under each of its names."""
+def _tied_tensors(model: nn.Module, seed: int) -> TiedTensors:
     planned = plan_sources(model, seed=seed).sources
     recipes = {name: source.recipe for target, source in planned for name in target.names}
     tied: dict[int, list[LazyTensor]] = {}
     for name, tensor in persistent_tensors(model).items():
-        saved = (
+        lazy = (
             lazy_replay(name, recipes[name], seed) if name in recipes else in_memory(name, tensor)
         )
-        tied.setdefault(id(tensor), []).append(saved)
+        tied.setdefault(id(tensor), []).append(lazy)
     return list(tied.values())

@@ -6,13 +6,12 @@ A *run* is a range of bytes in a file. A *request* is the runs that one thread f
 
 from shardinit.storage.files import File, stamp_of
 from shardinit.storage.parts import Parts
-from shardinit.storage.permissions import open_privately
 from shardinit.storage.reads import in_files, parallel_map
 from shardinit.storage.staging import (
     check_clashes,
     check_destination,
+    create_staged,
     publish,
-    staged,
     staging_in,
     writing,
 )

@@ -8,12 +8,15 @@ from pathlib import Path
 
 
 def open_privately(path: str, flags: int) -> int:
-    """An `opener` for `open`. Only the owner can read the file until it has its permissions."""
+    """Open a new file that only its owner can read. This is an `opener` for `open`."""
     return os.open(path, flags, 0o600)
 
 
 def inherit_permissions(file: Path, replaced: Sequence[Path], default: Path) -> None:
-    """Allow what all of `replaced` allow or, if none exists, what `default` does."""
+    """Give `file` the permissions that all of `replaced` share or, if none exists, `default`'s.
+
+    It also gets the owner and the group of the first, where this process may set them.
+    """
     olds = [path.stat() for path in replaced if path.exists()] or [default.stat()]
     now = file.stat()
     for owner, group in ((-1, olds[0].st_gid), (olds[0].st_uid, -1)):

@@ -3,23 +3,27 @@
 import contextlib
 import fcntl
 import filecmp
+import logging
 import os
 import re
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import BinaryIO
 from urllib.parse import quote
 
 from shardinit.errors import CheckpointError
 from shardinit.messages import listed
-from shardinit.storage.permissions import inherit_permissions
+from shardinit.storage.permissions import inherit_permissions, open_privately
 
 _HIDDEN = ".shardinit-"
 _PARTIAL = f"{_HIDDEN}partial-"  # new files
 _PREVIOUS = f"{_HIDDEN}previous-"  # the files that they replace, while the two change places
 _LOCK = "lock"
 _URL_AS_PATH = re.compile(r"(\w+::)*[A-Za-z][\w+.-]+:/")  # `Path` makes one slash of the two
+
+logger = logging.getLogger("shardinit")
 
 
 def check_destination(folder: Path, *, force: bool) -> None:
@@ -50,7 +54,7 @@ def check_clashes(folder: Path, clashes: Iterable[str]) -> None:
 
 @contextlib.contextmanager
 def writing(folder: Path) -> Iterator[None]:
-    """Name `folder` in the system's errors."""
+    """Turn an `OSError` in the block into a `CheckpointError` that names `folder`."""
     try:
         yield
     except OSError as error:
@@ -59,7 +63,7 @@ def writing(folder: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def staging_in(folder: Path, nbytes: int, *, force: bool) -> Iterator[Path]:
-    """A hidden folder with room for `nbytes`. While it exists, `folder` gets no second one.
+    """Yield a hidden folder with room for `nbytes`, and keep other writers out of `folder`.
 
     It lies inside `folder`, so on its file system even if `folder` is a mount point.
     """
@@ -84,8 +88,20 @@ def staging_in(folder: Path, nbytes: int, *, force: bool) -> Iterator[Path]:
 
 
 def staged(staging: Path, name: str) -> Path:
-    """Where the file `name` waits. No loader looks for its suffix."""
+    """Return where the file `name` lies until it is published. No loader looks for its suffix."""
     return staging / f"{quote(name, safe='')}.partial"
+
+
+@contextlib.contextmanager
+def create_staged(staging: Path, name: str) -> Iterator[BinaryIO]:
+    """Create the staged file `name`, for its owner alone. After the block, it is on the disk."""
+    with (
+        writing(staging.parent),
+        open(staged(staging, name), "xb", opener=open_privately) as stream,
+    ):
+        yield stream
+        stream.flush()
+        os.fsync(stream.fileno())  # some file systems report a full disk only now
 
 
 def publish(staging: Path, names: Sequence[str], replaces: Mapping[str, Sequence[str]]) -> None:
@@ -99,10 +115,10 @@ def publish(staging: Path, names: Sequence[str], replaces: Mapping[str, Sequence
     with writing(folder):
         if taken := [name for name in names if (folder / name).is_dir()]:
             raise CheckpointError(f"{folder / taken[0]} is a folder. Move it away.")
-        matches = list(dict.fromkeys(name for old in replaces.values() for name in old))
+        old_weights = list(dict.fromkeys(name for old in replaces.values() for name in old))
         # A config that has not changed stays, so that replacing a lone weights file is one step.
-        new = [name for name in names if name in matches or not _is_there(staging, name)]
-        old = [name for name in dict.fromkeys(matches + new) if os.path.lexists(folder / name)]
+        new = [name for name in names if name in old_weights or not _is_unchanged(staging, name)]
+        old = [name for name in dict.fromkeys(old_weights + new) if os.path.lexists(folder / name)]
         for name in new:
             is_there = (folder / name).exists()
             models = [folder / each for each in ([name] if is_there else replaces.get(name, ()))]
@@ -117,9 +133,15 @@ def publish(staging: Path, names: Sequence[str], replaces: Mapping[str, Sequence
         _sync_folder(parent)
     for replaced in folder.glob(f"{_PREVIOUS}*"):
         shutil.rmtree(replaced, ignore_errors=True)
+        if replaced.name != staging.name.replace(_PARTIAL, _PREVIOUS):
+            logger.info("Deleted %s, which a killed process left.", replaced)
+    if overwritten := [name for name in old if name in new]:
+        logger.info("Replaced in %s: %s.", folder, ", ".join(overwritten))
+    if deleted := [name for name in old if name not in new]:
+        logger.info("Deleted from %s: %s.", folder, ", ".join(deleted))
 
 
-def _is_there(staging: Path, name: str) -> bool:
+def _is_unchanged(staging: Path, name: str) -> bool:
     present = staging.parent / name
     return present.is_file() and filecmp.cmp(staged(staging, name), present, shallow=False)
 
@@ -143,7 +165,7 @@ def _move_back(source: Path, target: Path) -> None:
 
 @contextlib.contextmanager
 def _locked(staging: Path) -> Iterator[bool]:
-    """Hold a lock that ends with the process. False where the file system has no locks."""
+    """Hold a lock that ends with the process. Yield whether the file system has locks."""
     with staged(staging, _LOCK).open("ab") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -161,6 +183,7 @@ def _remove_leftover(staging: Path) -> None:
     """Delete what a killed process left, but raise if that process is alive."""
     with contextlib.suppress(FileNotFoundError), _locked(staging):
         shutil.rmtree(staging, ignore_errors=True)
+        logger.info("Deleted %s, which a killed process left.", staging)
 
 
 def _remove_if_empty(folder: Path) -> None:

@@ -1,3 +1,4 @@
 """diffusers' `from_pretrained` and folders. Importing this does not import diffusers."""
 
-from shardinit.integrations.diffusers.hooks import DiffusersLibrary, from_saved, while_recording
+from shardinit.integrations.diffusers.hooks import from_saved, while_recording
+from shardinit.integrations.diffusers.saving import make_folders

@@ -2,19 +2,16 @@
 
 import re
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from contextlib import AbstractContextManager
 from dataclasses import replace
 
 from torch import nn
 
 from shardinit.integrations.diffusers import pretrained
-from shardinit.integrations.diffusers.saving import pretrained_folders
 from shardinit.integrations.loaders import once_imported
 from shardinit.materializing import Conversion
 from shardinit.model import named_modules
-from shardinit.saving import Folder, Library
-from shardinit.sources import LazyTensor
 
 
 def while_recording() -> AbstractContextManager[object]:
@@ -31,10 +28,3 @@ def from_saved(model: nn.Module, saved: Conversion, wanted: Collection[str]) -> 
                 own = (key for key in saved.tensors if key.startswith(head))
                 unmatched |= {key: None for key in own if re.search(pattern, key[len(head) :])}
     return replace(saved, unmatched=unmatched)
-
-
-class DiffusersLibrary(Library):
-    def to_pretrained(
-        self, model: nn.Module, tied: Sequence[Sequence[LazyTensor]]
-    ) -> Sequence[Folder]:
-        return pretrained_folders(model, tied)

@@ -12,33 +12,31 @@ from shardinit.errors import CheckpointError
 from shardinit.integrations.peft import adapter_tensors
 from shardinit.integrations.transformers import unwrapped_copy
 from shardinit.model import named_modules
-from shardinit.saving import Folder
-from shardinit.sources import LazyTensor
+from shardinit.saving import Folder, TiedTensors
 
 
-def pretrained_folders(model: nn.Module, tied: Sequence[Sequence[LazyTensor]]) -> Sequence[Folder]:
-    """Nothing, unless `model` is a `ModelMixin` with a config."""
+def make_folders(model: nn.Module, tied: TiedTensors, is_export: bool) -> Sequence[Folder]:
+    """Return the folders of a `ModelMixin` with a config. Its export is a plain state dict."""
     library = sys.modules.get("diffusers.models.modeling_utils")  # without it, there is none
     root = dict(named_modules(model))[""]
-    if not (library and isinstance(root, library.ModelMixin) and hasattr(root, "save_config")):
+    is_ours = library and isinstance(root, library.ModelMixin) and hasattr(root, "save_config")
+    if is_export or not is_ours:
         return ()
-    outline: Any = unwrapped_copy(model)
-    if adapters := list(vars(outline).get("peft_config", ())):
-        return [_lora_folder(outline, tied, name, len(adapters) == 1) for name in adapters]
-    if vars(outline).get("hf_quantizer") is not None:
+    unwrapped: Any = unwrapped_copy(model)
+    if adapters := list(vars(unwrapped).get("peft_config", ())):
+        return [_lora_folder(unwrapped, tied, name, len(adapters) == 1) for name in adapters]
+    if vars(unwrapped).get("hf_quantizer") is not None:
         raise CheckpointError(
-            f"This {type(outline).__name__} is quantised, and only its quantiser knows the format. "
-            "Use its save_pretrained, or torch.distributed.checkpoint."
+            f"This {type(unwrapped).__name__} is quantised, and only its quantiser knows the "
+            "format. Use its save_pretrained, or torch.distributed.checkpoint."
         )
-    outline._internal_dict = copy.copy(outline._internal_dict)  # the next line writes to it
-    texts = {outline.config_name: outline.to_json_string()}
-    tensors = [saved for names in tied for saved in names]  # diffusers ties nothing as it loads
-    return [Folder(tensors, texts, stem="diffusion_pytorch_model")]
+    unwrapped._internal_dict = copy.copy(unwrapped._internal_dict)  # the next line writes to it
+    files = {unwrapped.config_name: unwrapped.to_json_string().encode()}
+    tensors = [tensor for names in tied for tensor in names]  # diffusers ties nothing as it loads
+    return [Folder(tensors, files, stem="diffusion_pytorch_model")]
 
 
-def _lora_folder(
-    model: Any, tied: Sequence[Sequence[LazyTensor]], name: str, is_alone: bool
-) -> Folder:
+def _lora_folder(model: Any, tied: TiedTensors, name: str, is_alone: bool) -> Folder:
     tensors = adapter_tensors(model, tied, name)
     config = json.dumps(model.peft_config[name].to_dict(), indent=2, sort_keys=True, default=sorted)
     return Folder(

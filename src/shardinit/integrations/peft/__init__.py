@@ -1,5 +1,4 @@
 """peft's adapter folders. Importing this does not import peft."""
 
 from shardinit.integrations.peft.experts import adapted_experts
-from shardinit.integrations.peft.hooks import PeftLibrary
-from shardinit.integrations.peft.saving import adapter_tensors
+from shardinit.integrations.peft.saving import adapter_tensors, make_folders

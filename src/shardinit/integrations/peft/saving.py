@@ -3,78 +3,104 @@
 import copy
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from shardinit._torch import EXTRA_STATE_KEY
 from shardinit.integrations.transformers import (
-    generation_texts,
+    files_written_by,
+    generation_files,
     pretrained_models,
-    texts_of,
     unwrapped_copy,
 )
-from shardinit.model import named_modules, registered_slots
+from shardinit.model import PICKLED_SUFFIX, join, named_modules, registered_slots
 from shardinit.recording import converted
-from shardinit.saving import Folder
+from shardinit.saving import Folder, TiedTensors
 from shardinit.sources import LazyTensor
 
 
-def pretrained_folders(model: nn.Module, tied: Sequence[Sequence[LazyTensor]]) -> Sequence[Folder]:
-    """Nothing, unless `model` is a `PeftModel`, or a transformers model after `add_adapter`."""
-    if (library := sys.modules.get("peft.peft_model")) is None:
+class _Pickle(NamedTuple):
+    """Stands for a module's extra state while peft picks. `content` is None if it has none."""
+
+    content: Tensor | None
+
+
+def make_folders(model: nn.Module, tied: TiedTensors, is_export: bool) -> Sequence[Folder]:
+    """Return a folder for each adapter of a `PeftModel`, or of transformers after `add_adapter`.
+
+    An export holds the base model too, so it is not made here.
+    """
+    if is_export or (library := sys.modules.get("peft.peft_model")) is None:
         return ()
     if isinstance(dict(named_modules(model))[""], library.PeftModel):
-        outline: Any = unwrapped_copy(model)
+        unwrapped: Any = unwrapped_copy(model)
         return [  # the tensors first, since AdaLoRA changes its config as it picks them
-            _folder(adapter_tensors(outline, tied, name), _config_texts(outline, name), name)
-            for name in outline.peft_config
+            _folder(adapter_tensors(unwrapped, tied, name), _config_files(unwrapped, name), name)
+            for name in unwrapped.peft_config
         ]
-    outline = pretrained_models(model).get("")
-    names = outline.active_adapters() if getattr(outline, "_hf_peft_config_loaded", False) else ()
+    unwrapped = pretrained_models(model).get("")
+    names = (
+        unwrapped.active_adapters() if getattr(unwrapped, "_hf_peft_config_loaded", False) else ()
+    )
     return [
         _folder(
-            adapter_tensors(outline, tied, name, prefix="base_model.model."),
-            texts_of(outline.peft_config[name].save_pretrained) | generation_texts(outline),
+            adapter_tensors(unwrapped, tied, name, prefix="base_model.model."),
+            files_written_by(unwrapped.peft_config[name].save_pretrained)
+            | generation_files(unwrapped),
             name if len(names) > 1 else "default",
         )
         for name in names
     ]
 
 
-def _folder(tensors: Sequence[LazyTensor], texts: Mapping[str, str], name: str) -> Folder:
+def _folder(tensors: Sequence[LazyTensor], files: Mapping[str, bytes], name: str) -> Folder:
     subfolder = "" if name == "default" else name
-    return Folder(tensors, texts, stem="adapter_model", subfolder=subfolder, is_adapter=True)
+    return Folder(tensors, files, stem="adapter_model", subfolder=subfolder, is_adapter=True)
 
 
 def adapter_tensors(
-    outline: Any, tied: Sequence[Sequence[LazyTensor]], name: str, prefix: str = ""
+    unwrapped: Any, tied: TiedTensors, name: str, prefix: str = ""
 ) -> list[LazyTensor]:
-    """What peft picks for the adapter `name`, under the keys that it gives them."""
+    """Return the tensors that peft picks for the adapter `name`, under peft's keys."""
     from peft import get_peft_model_state_dict
 
     def pick(state: dict[str, Tensor]) -> Mapping[str, Tensor]:
-        _put_into(outline, state)
-        picked = get_peft_model_state_dict(outline, state, adapter_name=name)
-        return {prefix + key: tensor for key, tensor in picked.items()}
+        _put_into(unwrapped, state)
+        # peft looks up all of a trained module's keys, also extra state that is no tensor.
+        pickles = {
+            key: _Pickle(state.pop(key + PICKLED_SUFFIX, None))
+            for path, module in named_modules(unwrapped)
+            if type(module).get_extra_state is not nn.Module.get_extra_state
+            and (key := join(path, EXTRA_STATE_KEY)) not in state
+        }
+        picked = {}
+        chosen = get_peft_model_state_dict(unwrapped, state | pickles, adapter_name=name)
+        for key, value in chosen.items():
+            if not isinstance(value, _Pickle):
+                picked[prefix + key] = value
+            elif value.content is not None:
+                picked[prefix + key + PICKLED_SUFFIX] = value.content
+        return picked
 
-    return converted([saved for names in tied for saved in names], pick)
+    return converted([tensor for names in tied for tensor in names], pick)
 
 
-def _put_into(outline: nn.Module, state: Mapping[str, Tensor]) -> None:
-    """peft also reads modules, and runs prompt encoders. They must hold `state`, not shards."""
+def _put_into(unwrapped: nn.Module, state: Mapping[str, Tensor]) -> None:
+    """Put `state` in place of the copy's shards, since peft reads modules and runs encoders."""
     tables = [name for name, value in vars(nn.Module()).items() if isinstance(value, dict)]
-    for module in outline.modules():
+    for module in unwrapped.modules():
         own = vars(module)  # its tables are still those of the model itself
         own.update(
             {name: type(own[name])(() if "forward" in name else own[name]) for name in tables}
         )
         own.pop("forward", None)  # like the forward hooks, it would gather the shards
-    for slot in registered_slots(outline):
+    for slot in registered_slots(unwrapped):
         slot.put(state.get(slot.name, slot.tensor))
 
 
-def _config_texts(model: Any, name: str) -> dict[str, str]:
-    """A `PeftModel` adds to the adapter's config what is needed to find the base model again."""
+def _config_files(model: Any, name: str) -> dict[str, bytes]:
+    """Return the adapter's config, with what a `PeftModel` adds to find its base model again."""
     config = copy.copy(model.peft_config[name])
     base = model.base_model if config.is_prompt_learning else model.base_model.model
     config.inference_mode = True
@@ -82,4 +108,6 @@ def _config_texts(model: Any, name: str) -> dict[str, str]:
         config.base_model_name_or_path = vars(base).get("name_or_path") or None
     origin = {"base_model_class": type(base).__name__, "parent_library": type(base).__module__}
     mapping = origin if config.task_type is None else None
-    return texts_of(lambda folder: config.save_pretrained(folder, auto_mapping_dict=mapping))
+    return files_written_by(
+        lambda folder: config.save_pretrained(folder, auto_mapping_dict=mapping)
+    )

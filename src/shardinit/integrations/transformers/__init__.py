@@ -3,7 +3,6 @@
 from shardinit.integrations.transformers.configs import builder_from_config
 from shardinit.integrations.transformers.distributed import shard_by_config
 from shardinit.integrations.transformers.hooks import (
-    TransformersLibrary,
     from_saved,
     is_cache,
     plain_module_path,
@@ -15,7 +14,11 @@ from shardinit.integrations.transformers.outline import (
     pretrained_models,
     unwrapped_copy,
 )
-from shardinit.integrations.transformers.saving import generation_texts, texts_of
+from shardinit.integrations.transformers.saving import (
+    files_written_by,
+    generation_files,
+    make_folders,
+)
 
 __all__ = ["TrainerMixin"]
 

@@ -1,8 +1,7 @@
-"""Build a transformers model from its config, and prepare one for `from_pretrained`."""
+"""Build a transformers model from its config."""
 
-import copy
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,9 +11,7 @@ from torch import nn
 
 from shardinit.errors import ConfigError
 from shardinit.formats import is_hub_name
-from shardinit.integrations.transformers.conversion import for_publishing
 from shardinit.messages import did_you_mean
-from shardinit.sources import LazyTensor
 from shardinit.storage import is_url
 
 _MAX_CONFIG_BYTES = 16 * 2**20
@@ -25,7 +22,7 @@ _FORMS = (
 
 
 def builder_from_config(source: str, dtype: torch.dtype | None) -> Callable[[], nn.Module]:
-    """A function that builds `architectures[0]` of a config file, folder or hub name.
+    """Return a function that builds `architectures[0]` of a config file, folder or hub name.
 
     The model has `dtype`, else the config's. No code from the hub runs.
     """
@@ -77,33 +74,3 @@ def _load(source: str) -> Any:
         detail = f"it is not valid JSON: {cause}." if cause else error  # the cause has the line
         advice = "" if path.suffix == ".json" else f"\n{_FORMS}"
         raise ConfigError(f"{message}: {detail}{advice}") from error
-
-
-def saved_config(model: Any) -> Any:
-    """A copy of the model's config that describes the model's own weights."""
-    config = copy.deepcopy(model.config)
-    config.architectures, config.dtype = [type(model).__name__], model.dtype
-    for each in (config, *(getattr(config, name, None) for name in config.sub_configs)):
-        if each is not None:  # it describes the publisher's weights, not these
-            vars(each).pop("quantization_config", None)
-    return config
-
-
-def config_text(model: Any) -> str:
-    """The config.json of an export."""
-    return str(saved_config(model).to_json_string())
-
-
-def untied(model: Any, tied_entries: Sequence[Sequence[LazyTensor]]) -> list[LazyTensor]:
-    """What to save, given each tensor under all its names: not what `from_pretrained` ties."""
-    declared = model.get_expanded_tied_weights_keys(all_submodels=True)
-    return [
-        entry
-        for names in tied_entries
-        for entry in [each for each in names if each.key not in declared] or names[:1]
-    ]
-
-
-def published(model: Any, tied_entries: Sequence[Sequence[LazyTensor]]) -> list[LazyTensor]:
-    """The tensors of an export."""
-    return for_publishing(model, untied(model, tied_entries))

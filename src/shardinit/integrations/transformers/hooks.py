@@ -1,6 +1,6 @@
 """transformers' entries in the lists that `shardinit.integrations` fills."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from contextlib import AbstractContextManager
 from dataclasses import replace
 
@@ -9,14 +9,9 @@ from torch import nn
 from shardinit.formats import dequantised
 from shardinit.integrations.loaders import once_imported
 from shardinit.integrations.transformers import pretrained
-from shardinit.integrations.transformers.configs import config_text, published
 from shardinit.integrations.transformers.conversion import convert
-from shardinit.integrations.transformers.outline import pretrained_models
 from shardinit.integrations.transformers.quantisation import is_float8, stated_quantisation
-from shardinit.integrations.transformers.saving import CLASHES, pretrained_folders
 from shardinit.materializing import Conversion
-from shardinit.saving import Folder, Library
-from shardinit.sources import LazyTensor
 
 
 def plain_module_path(path: str) -> str:
@@ -39,16 +34,3 @@ def from_saved(model: nn.Module, saved: Conversion, wanted: Collection[str]) -> 
     stated = stated_quantisation(model)
     tensors = dequantised(saved.tensors, wanted, stated if is_float8(stated) else None)
     return convert(model, replace(saved, tensors=tensors), wanted)
-
-
-class TransformersLibrary(Library):
-    def to_saved(self, model: nn.Module, tied: Sequence[Sequence[LazyTensor]]) -> Folder | None:
-        if (outline := pretrained_models(model).get("")) is None:
-            return None
-        texts = {"config.json": config_text(outline)}
-        return Folder(published(outline, tied), texts, clashes=CLASHES)
-
-    def to_pretrained(
-        self, model: nn.Module, tied: Sequence[Sequence[LazyTensor]]
-    ) -> Sequence[Folder]:
-        return pretrained_folders(model, tied)

@@ -12,7 +12,7 @@ from shardinit.model import join, named_modules, parents
 
 
 def pretrained_models(model: nn.Module) -> dict[str, Any]:
-    """An outline of each outermost `PreTrainedModel` in `model`, by canonical name."""
+    """Return an `unwrapped_copy` of each outermost `PreTrainedModel` in `model`, by its path."""
     library = sys.modules.get("transformers.modeling_utils")  # without it, there is none
     found: dict[str, Any] = {}
     for path, module in named_modules(model) if library else ():
@@ -23,23 +23,23 @@ def pretrained_models(model: nn.Module) -> dict[str, Any]:
 
 
 def float32_parameters(model: nn.Module, dtype: torch.dtype) -> list[str]:
-    """The canonical names of the parameters that `from_pretrained(dtype=dtype)` would not cast."""
+    """Return the names of the parameters that `from_pretrained(dtype=dtype)` would not cast."""
     lists = {
         torch.float16: ("_keep_in_fp32_modules_strict", "_keep_in_fp32_modules"),
         torch.bfloat16: ("_keep_in_fp32_modules_strict",),
     }.get(dtype, ())
     names = []
-    for path, outline in pretrained_models(model).items() if lists else ():
-        globs = [glob for each in lists for glob in getattr(outline, each, None) or ()]
+    for path, unwrapped in pretrained_models(model).items() if lists else ():
+        globs = [glob for each in lists for glob in getattr(unwrapped, each, None) or ()]
         if globs:
             pattern = re.compile("|".join(globs).replace("*", ".*"))
-            found = outline.named_parameters(remove_duplicate=False)
+            found = unwrapped.named_parameters(remove_duplicate=False)
             names += [join(path, name) for name, _ in found if pattern.search(name)]
     return names
 
 
 def unwrapped_copy(model: nn.Module) -> nn.Module:
-    """A shallow copy with no wrappers and with its own classes, for looking things up.
+    """Return a shallow copy of `model` with no wrappers, and with the modules' original classes.
 
     transformers picks conversions by class name and module path. FSDP2 changes the one and
     checkpoint wrappers the other, and the conversions would silently not apply.

@@ -1,5 +1,6 @@
 """The folder that transformers' `save_pretrained` writes."""
 
+import copy
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -8,49 +9,81 @@ from typing import Any
 from torch import nn
 
 from shardinit.errors import CheckpointError
-from shardinit.integrations.transformers.configs import saved_config, untied
+from shardinit.integrations.transformers.conversion import for_publishing
 from shardinit.integrations.transformers.outline import pretrained_models
+from shardinit.model import is_extra_state
 from shardinit.recording import converted
-from shardinit.saving import Folder
+from shardinit.saving import Folder, TiedTensors
 from shardinit.sources import LazyTensor
 
-CLASHES = ("adapter_config.json",)  # `from_pretrained` would apply that adapter
+_CLASHES = ("adapter_config.json",)  # `from_pretrained` would apply that adapter
 
 
-def pretrained_folders(model: nn.Module, tied: Sequence[Sequence[LazyTensor]]) -> Sequence[Folder]:
-    """Nothing, unless `model` is a `PreTrainedModel`. One with adapters is left to peft."""
-    outline = pretrained_models(model).get("")
-    if outline is None or getattr(outline, "_hf_peft_config_loaded", False):
+def make_folders(model: nn.Module, tied: TiedTensors, is_export: bool) -> Sequence[Folder]:
+    """Return the folder of a `PreTrainedModel`. One with adapters is left to peft.
+
+    An export has every tensor, converted only if `from_pretrained` needs that, and one config.
+    """
+    if (unwrapped := pretrained_models(model).get("")) is None:
         return ()
-    if getattr(outline, "hf_quantizer", None) is not None:
+    if is_export:
+        config = {"config.json": _config_to_save(unwrapped).to_json_string().encode()}
+        return [
+            Folder(for_publishing(unwrapped, _untied(unwrapped, tied)), config, clashes=_CLASHES)
+        ]
+    if getattr(unwrapped, "_hf_peft_config_loaded", False):
+        return ()
+    if getattr(unwrapped, "hf_quantizer", None) is not None:
         raise CheckpointError(
-            f"This {type(outline).__name__} is quantised, and only its quantiser knows the format. "
-            "Use its save_pretrained, or torch.distributed.checkpoint."
+            f"This {type(unwrapped).__name__} is quantised, and only its quantiser knows the "
+            "format. Use its save_pretrained, or torch.distributed.checkpoint."
         )
     from transformers.core_model_loading import revert_weight_conversion
 
-    ignored = outline._keys_to_ignore_on_save or ()
-    entries = [entry for entry in untied(outline, tied) if entry.key not in ignored]
-    tensors = converted(entries, lambda state: revert_weight_conversion(outline, state))
-    return [Folder(tensors, _texts(outline), clashes=CLASHES)]
+    ignored = unwrapped._keys_to_ignore_on_save or ()
+    kept = [tensor for tensor in _untied(unwrapped, tied) if tensor.key not in ignored]
+    weights = [tensor for tensor in kept if not is_extra_state(tensor.key)]
+    tensors = converted(weights, lambda state: revert_weight_conversion(unwrapped, state))
+    tensors += [tensor for tensor in kept if is_extra_state(tensor.key)]  # loaded by its own name
+    return [Folder(tensors, _small_files(unwrapped), clashes=_CLASHES)]
 
 
-def texts_of(write: Callable[[str], object]) -> dict[str, str]:
-    """The files that `write` puts into a folder, by name."""
+def files_written_by(write: Callable[[str], object]) -> dict[str, bytes]:
+    """Return the files that `write` puts into a folder, by name."""
     with tempfile.TemporaryDirectory() as folder:
         write(folder)
-        return {path.name: path.read_text("utf-8") for path in sorted(Path(folder).iterdir())}
+        return {path.name: path.read_bytes() for path in sorted(Path(folder).iterdir())}
 
 
-def generation_texts(model: Any) -> dict[str, str]:
-    return texts_of(model.generation_config.save_pretrained) if model.can_generate() else {}
+def generation_files(model: Any) -> dict[str, bytes]:
+    return files_written_by(model.generation_config.save_pretrained) if model.can_generate() else {}
 
 
-def _texts(model: Any) -> dict[str, str]:
-    """The configs, and the code of a model that is not part of the library."""
+def _small_files(model: Any) -> dict[str, bytes]:
+    """Return the configs, and the code of a model that is not part of the library."""
     from transformers.dynamic_module_utils import custom_object_save
 
-    config, code = saved_config(model), {}
+    config, code = _config_to_save(model), {}
     if model._auto_class is not None:  # this also names the code in the config
-        code = texts_of(lambda folder: custom_object_save(model, folder, config=config))
-    return code | texts_of(config.save_pretrained) | generation_texts(model)
+        code = files_written_by(lambda folder: custom_object_save(model, folder, config=config))
+    return code | files_written_by(config.save_pretrained) | generation_files(model)
+
+
+def _config_to_save(model: Any) -> Any:
+    """Return a copy of the model's config that describes the model's own weights."""
+    config = copy.deepcopy(model.config)
+    config.architectures, config.dtype = [type(model).__name__], model.dtype
+    for each in (config, *(getattr(config, name, None) for name in config.sub_configs)):
+        if each is not None:  # it describes the publisher's weights, not these
+            vars(each).pop("quantization_config", None)
+    return config
+
+
+def _untied(model: Any, tied: TiedTensors) -> list[LazyTensor]:
+    """Return the tensors under those of their names that `from_pretrained` does not tie."""
+    declared = model.get_expanded_tied_weights_keys(all_submodels=True)
+    return [
+        tensor
+        for names in tied
+        for tensor in [each for each in names if each.key not in declared] or names[:1]
+    ]
