@@ -32,11 +32,15 @@ def _under_the_profiler():
             shardinit.materialize(model, seed=0)
         models[1](torch.tensor([1])).sum().backward()
         held = shardinit.defer(Net)
-        _optimiser = torch.optim.SGD(held.parameters())
+        optimiser = torch.optim.SGD(held.parameters())
         assert not _torch.can_swap(held.head.weight)
-        with pytest.raises(shardinit.RecordingError, match="before the profiler starts"):
-            shardinit.materialize(held, seed=0)
-    assert all(tensor.is_meta for tensor in tensors_of(held).values())
+        shardinit.materialize(held, seed=0)
+    held(torch.tensor([1])).sum().backward()
+    for use in (optimiser.zero_grad, optimiser.step):
+        with pytest.raises(shardinit.RecordingError, match="the optimiser after materialize"):
+            use()
+    torch.optim.SGD(held.parameters()).step()
+    assert model_bytes(held) != model_bytes(materialized(Net))
     early = shardinit.defer(Net)
     assert _torch.can_swap(weight := early.head.weight)
     with torch.profiler.profile(record_shapes=True):

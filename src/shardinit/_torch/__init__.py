@@ -24,6 +24,8 @@ from shardinit._torch.distributed import (
     local_tensor,
     placed_like,
     shard_order,
+    swap_shards_,
+    with_local_shards,
 )
 from shardinit._torch.edit_guard import (
     APPLY_ATTRIBUTE,

@@ -1,5 +1,6 @@
 """The private parts of `DTensor`, `ShardedTensor` and process groups."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,6 +8,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed._shard.sharded_tensor.api import ShardedTensor  # TorchRec's tables
+from torch.distributed._shard.sharded_tensor.shard import Shard as LocalShard
+from torch.distributed._shard.sharding_spec.api import _infer_sharding_spec_from_shards_metadata
+from torch.distributed.remote_device import _remote_device
 from torch.distributed.tensor import DTensor, Placement, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
@@ -17,6 +21,44 @@ def group_of(tensor: ShardedTensor) -> dist.ProcessGroup:
     """It has no accessor."""
     group: dist.ProcessGroup = tensor._process_group
     return group
+
+
+def with_local_shards(
+    tensor: ShardedTensor, local: Sequence[Tensor], device_type: str
+) -> ShardedTensor:
+    """Return a ShardedTensor laid out like `tensor`, on `local`. No collectives.
+
+    A shard that was placed on meta is placed on its new device, or, on another rank, on
+    `device_type`. Torch's own constructors would refuse shards that are not contiguous.
+    """
+    pairs = list(zip(tensor.local_shards(), local, strict=True))
+    devices = {tuple(shard.metadata.shard_offsets): str(new.device) for shard, new in pairs}
+    metadata = copy.deepcopy(tensor.metadata())
+    by_offsets = {tuple(each.shard_offsets): each for each in metadata.shards_metadata}
+    spec = tensor.sharding_spec()
+    for offsets, each in by_offsets.items():
+        if each.placement is not None and each.placement.device().type == "meta":
+            device = devices.get(offsets, device_type)
+            each.placement = _remote_device(f"rank:{each.placement.rank()}/{device}")
+            spec = None
+    spec = spec or _infer_sharding_spec_from_shards_metadata(metadata.shards_metadata)
+    result = Tensor._make_wrapper_subclass(ShardedTensor, metadata.size, dtype=tensor.dtype)
+    result._prepare_init(tensor._process_group)
+    result._metadata, result._sharding_spec = metadata, spec
+    result._local_shards = [
+        LocalShard(
+            new.requires_grad_(shard.tensor.requires_grad),
+            by_offsets[tuple(shard.metadata.shard_offsets)],
+        )
+        for shard, new in pairs
+    ]
+    return result
+
+
+def swap_shards_(tensor: ShardedTensor, other: ShardedTensor) -> None:
+    """Exchange the local shards and the placements of two ShardedTensors."""
+    for name in ("_local_shards", "_metadata", "_sharding_spec"):
+        vars(tensor)[name], vars(other)[name] = vars(other)[name], vars(tensor)[name]
 
 
 def local_tensor(tensor: DTensor) -> Tensor:

@@ -5,17 +5,24 @@
   strided shard is several, and a rank may have none.
 - A *chunk* is a part of a tensor that is small enough to work on at once.
 - A *strided region* is an offset, a shape and strides: a view without its storage.
+
+`layout_of(tensor).pieces` is the way to reach a plain or sharded tensor's local data. A *kind* of
+sharded tensor is one file with a `ShardedKind`, as `dtensors.py` and `sharded_tensors.py` are.
 """
 
+from shardinit.layout import dtensors, sharded_tensors  # each registers its kind
 from shardinit.layout.chunking import Chunk, chunks, chunks_of_shape
 from shardinit.layout.pieces import (
     Layout,
     Piece,
+    ShardedKind,
     has_no_values,
     is_distributed,
+    kind_of,
     layout_of,
     local_tensors,
     ranks_of,
+    register_kind,
 )
 from shardinit.layout.regions import CopyRequest, StridedRegion, split, translate
 from shardinit.layout.splits import runs_held, splits_by_dim

@@ -35,15 +35,9 @@ class Chunk(NamedTuple):
         return Chunk(tuple(map(operator.sub, self.offsets, outer.offsets)), self.shape)
 
 
-def chunks(
-    shape: Sequence[int], max_numel: int, within: Sequence[int] | None = None
-) -> Iterator[Chunk]:
-    """Cover `shape` in row-major order, with chunks of at most `max_numel` elements.
-
-    If `shape` is a window of a contiguous tensor of shape `within`, the limit is on the span from a
-    chunk's first element to its last. In a mapped file, a few columns touch every page.
-    """
-    strides = contiguous_strides(shape if within is None else within)
+def chunks(shape: Sequence[int], max_numel: int) -> Iterator[Chunk]:
+    """Cover `shape` in row-major order, with chunks of at most `max_numel` elements."""
+    strides = contiguous_strides(shape)
     return chunks_of_shape(shape, [max(1, max_numel // stride) for stride in strides])
 
 

@@ -1,17 +1,26 @@
 """Give each meta tensor's local part its memory, without touching the model yet."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
-from torch.distributed.tensor import DTensor
+from torch.distributed.device_mesh import DeviceMesh
 
-from shardinit._torch import FsdpShard, fsdp_shards, is_meta, local_tensor, placed_like
+from shardinit._torch import FsdpShard, fsdp_shards, is_meta
 from shardinit.kernels import allocate, share_huge_pages
-from shardinit.layout import Piece, StridedRegion, layout_of, local_tensors
+from shardinit.layout import (
+    Piece,
+    ShardedKind,
+    StridedRegion,
+    has_no_values,
+    kind_of,
+    layout_of,
+    local_tensors,
+)
 from shardinit.materializing.live import writable_alias
 from shardinit.materializing.targets import ChosenRecipe
 from shardinit.model import ModelTensor
@@ -31,7 +40,7 @@ class Allocation:
 
     def pieces(self) -> Sequence[Piece]:
         values = self.values
-        if type(values) is Tensor and values.numel():  # `layout_of` would take longer than the fill
+        if not kind_of(values) and values.numel():  # `layout_of` would take longer than the fill
             return [Piece(values, _whole(values.shape))]
         return layout_of(values).pieces
 
@@ -44,7 +53,7 @@ def _whole(shape: tuple[int, ...]) -> Window:
 def check_device(
     device: torch.device | str | int | None, group: ProcessGroup | None = None
 ) -> torch.device | None:
-    """A bare "cuda" becomes this rank's GPU."""
+    """Return the device that the user asked for. A bare "cuda" becomes this rank's GPU."""
     if device is not None and torch.device(device).type == "meta":
         raise ValueError("device must be one with memory, not 'meta'.")
     return None if device is None else rank_device(device, group)
@@ -55,20 +64,23 @@ def allocate_all(
     sources: Sequence[tuple[ModelTensor, ChosenRecipe]],
     device: torch.device | None,
 ) -> dict[ModelTensor, Allocation]:
+    """Return the memory for each target: new for a meta tensor, and its own for a live one."""
     shards = fsdp_shards(model)
     if device == _CPU and any(shard.is_offloaded for shard in shards.values()):
         device = None  # only the shards are offloaded: forward needs all else on the mesh's device
+    default = functools.cache(lambda: device or _model_device(model))
     allocations = {}
     sharing: dict[object, list[ModelTensor]] = {}
     on_cpu = set()
     for target, source in sources:
         tensor = target.tensor
-        if not is_meta(tensor):
-            allocations[target] = in_place(target)
+        kind = kind_of(tensor)
+        if not (kind.is_meta(tensor) if kind else is_meta(tensor)):
+            allocations[target] = _in_place(target)
             continue
-        if isinstance(tensor, DTensor):
-            where = device or torch.device(tensor.device_mesh.device_type)
-            allocations[target] = _sharded(target, tensor, where, shards.get(id(tensor)))
+        if kind:
+            where = device or _mesh_device(tensor) or default()
+            allocations[target] = _sharded(target, kind, where, shards.get(id(tensor)))
             continue
         is_nested = tensor.is_contiguous() or StridedRegion.of(tensor).is_nested
         sharing.setdefault(tensor.untyped_storage() if is_nested else target, []).append(target)
@@ -77,9 +89,8 @@ def allocate_all(
             s.kind == "attribute" and (s.in_object or source.recipe.on_cpu) for s in target.slots
         ):
             on_cpu.add(target)
-    default = device or (_model_device(model.parameters()) if sharing else _CPU)
     for group in sharing.values():
-        where = _CPU if on_cpu.issuperset(group) else default
+        where = _CPU if on_cpu.issuperset(group) else default()
         for target, values in zip(group, _plain([t.tensor for t in group], where), strict=True):
             allocations[target] = Allocation(target, values, values.nbytes)
     new = (each.values for each in allocations.values() if each.is_new)
@@ -87,33 +98,47 @@ def allocate_all(
     return allocations
 
 
-def in_place(target: ModelTensor) -> Allocation:
-    """The memory that a live tensor has."""
-    tensor = target.tensor
-    local = writable_alias(local_tensor(tensor) if isinstance(tensor, DTensor) else tensor)
-    values = placed_like(tensor, local) if isinstance(tensor, DTensor) else local
-    return Allocation(target, values, local.nbytes, is_new=False)
+def _in_place(target: ModelTensor) -> Allocation:
+    """Return the memory that a live tensor has."""
+    tensor, kind = target.tensor, kind_of(target.tensor)
+    values = kind.allocate(tensor, _alias) if kind else writable_alias(tensor)
+    return Allocation(target, values, _local_bytes(values), is_new=False)
 
 
-def _model_device(parameters: Iterable[Tensor]) -> torch.device:
-    """Where plain tensors go: the mesh's device, else that of the model's values, else torch's."""
+def _alias(local: Tensor) -> Tensor:
+    return local if is_meta(local) else writable_alias(local)
+
+
+def _local_bytes(values: Tensor) -> int:
+    return sum(local.nbytes for local in local_tensors(values))
+
+
+def _mesh_device(tensor: Tensor) -> torch.device | None:
+    """Return the device of the mesh that `tensor` is spread over, if there is one."""
+    spread = kind.spread_over(tensor) if (kind := kind_of(tensor)) else None
+    return torch.device(spread.device_type) if isinstance(spread, DeviceMesh) else None
+
+
+def _model_device(model: nn.Module) -> torch.device:
+    """Return the mesh's device, else that of the model's values, else torch's default."""
     found = None
-    for parameter in parameters:
-        if isinstance(parameter, DTensor) and parameter.device_mesh.device_type != "meta":
-            return torch.device(parameter.device_mesh.device_type)
-        if found is None and not is_meta(parameter):
-            found = parameter.device
+    for parameter in model.parameters():
+        if (device := _mesh_device(parameter)) and device.type != "meta":
+            return device
+        if found is None and not has_no_values(parameter):
+            found = next((local.device for local in local_tensors(parameter)), None)
     found = found or torch.get_default_device()
     return _CPU if found.type == "meta" else found
 
 
 def _sharded(
-    target: ModelTensor, tensor: DTensor, device: torch.device, shard: FsdpShard | None
+    target: ModelTensor, kind: ShardedKind[Any], device: torch.device, shard: FsdpShard | None
 ) -> Allocation:
-    old = local_tensor(tensor)
+    """Allocate a sharded tensor. One of FSDP2's lies at the start of a padded buffer."""
     if shard is None:
-        local = allocate(old.shape, old.dtype, device)
-        return Allocation(target, placed_like(tensor, local), local.nbytes)
+        values = kind.allocate(target.tensor, lambda old: allocate(old.shape, old.dtype, device))
+        return Allocation(target, values, _local_bytes(values))
+    (old,) = kind.local_tensors(target.tensor)
     if shard.is_pinned:
         size = shard.padded_numel * old.itemsize
         memory = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
@@ -123,11 +148,12 @@ def _sharded(
     if old.nbytes < memory.nbytes:
         memory.data.view(torch.uint8)[old.nbytes :].zero_()
     local = memory.as_strided(old.shape, contiguous_strides(old.shape)).data
-    return Allocation(target, placed_like(tensor, local), local.nbytes, (shard, memory))
+    values = kind.allocate(target.tensor, lambda _: local)
+    return Allocation(target, values, local.nbytes, (shard, memory))
 
 
 def _plain(tensors: list[Tensor], device: torch.device) -> list[Tensor]:
-    """Tensors that share a meta storage share the real one. One alone takes only its size."""
+    """Allocate tensors that share a meta storage. A tensor that is alone takes only its size."""
     first = tensors[0]
     if len(tensors) == 1:
         is_dense = first.is_contiguous() or StridedRegion.of(first).is_dense

@@ -1,10 +1,10 @@
 """Hand the filled memory to the model: to all of its tensors, or to none."""
 
 import contextlib
-import gc
 import signal
 import threading
 from collections.abc import Collection, Iterator
+from typing import NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -12,32 +12,29 @@ from torch import Tensor, nn
 from shardinit._torch import can_swap, install_, undoing, unprofiled
 from shardinit.deferred import Attributes, forget
 from shardinit.errors import RecordingError, UninitializedError
+from shardinit.layout import has_no_values, kind_of
 from shardinit.materializing.allocation import Allocation
 from shardinit.messages import listed
 from shardinit.model import ModelTensor
 
+_PROFILE_LATER = (
+    "Call defer before the profiler starts, or profile without record_shapes and profile_memory."
+)
+
 
 def unswappable(allocations: Collection[Allocation]) -> set[Allocation]:
-    """Those that need a new tensor object. Raise if something would go on using the old one."""
-    found = {allocation for allocation in allocations if not can_swap(allocation.target.tensor)}
-    if not found:
-        return found
-    optimisers = (
-        each for each in gc.get_objects() if issubclass(type(each), torch.optim.Optimizer)
-    )
-    optimised = {
-        id(p) for each in optimisers for group in each.param_groups for p in group["params"]
+    """Return those that need a new tensor object, because a profiler holds the old one."""
+    found = {
+        allocation
+        for allocation in allocations
+        if not can_swap(tensor := allocation.target.tensor)
+        and ((kind := kind_of(tensor)) is None or kind.is_followed_by_defer)
     }
-    held = [
-        target.name
-        for target in (allocation.target for allocation in found)
-        if id(target.tensor) in optimised or any("." in slot.path for slot in target.slots)
-    ]
-    if held:
+    targets = (allocation.target for allocation in found)
+    if held := [t.name for t in targets if any("." in slot.path for slot in t.slots)]:
         raise RecordingError(
-            f"A profiler holds {listed(sorted(held))}, so they cannot be filled in place, and an "
-            "optimiser or a container refers to them. Call defer before the profiler starts, or "
-            "profile without record_shapes and profile_memory."
+            f"A profiler holds {listed(sorted(held))}, so they cannot be filled in place, and a "
+            f"container refers to them. {_PROFILE_LATER}"
         )
     return found
 
@@ -47,8 +44,13 @@ def commit(
     allocations: Collection[Allocation],
     replaced: set[Allocation],
     attributes: Attributes,
+    *,
+    ends_deferral: bool,
 ) -> None:
-    """`replaced` is the result of `unswappable`. A Ctrl-C takes effect after the commit."""
+    """Put the new memory into the model, and set `attributes`. A Ctrl-C waits for the end.
+
+    `replaced` is the result of `unswappable`. With `ends_deferral`, the modules drop their recipes.
+    """
     with _uninterrupted(), unprofiled(), contextlib.ExitStack() as undo:
         for owner, name, value in attributes:
             if name == "requires_grad" or name in vars(owner):
@@ -59,13 +61,16 @@ def commit(
         for allocation in allocations:
             _install(allocation, allocation in replaced, undo)
         slots = (slot for allocation in allocations for slot in allocation.target.slots)
-        if left := [slot.name for slot in slots if slot.kind != "attribute" and slot.get().is_meta]:
+        if left := [s.name for s in slots if s.kind != "attribute" and has_no_values(s.get())]:
             raise UninitializedError(
                 f"Their modules do not take new values for {listed(left)}. Build those modules "
                 "outside defer."
             )
         undo.pop_all()
-        forget(model.modules())
+        if ends_deferral:
+            forget(model.modules())
+        for allocation in replaced:
+            _retire(allocation.target)
 
 
 def _install(allocation: Allocation, replace: bool, undo: contextlib.ExitStack) -> None:
@@ -76,12 +81,27 @@ def _install(allocation: Allocation, replace: bool, undo: contextlib.ExitStack) 
         undo.callback(_put, target, tensor)
         _put(target, _successor(tensor, allocation.values))
     else:
-        undo.callback(install_, tensor, install_(tensor, allocation.values))
+        put_in_ = kind.install_ if (kind := kind_of(tensor)) else install_
+        undo.callback(put_in_, tensor, put_in_(tensor, allocation.values))
         for slot in target.slots:
             if isinstance(slot.module, torch.jit.ScriptModule) and slot.kind != "attribute":
                 slot.put(tensor)  # it holds the contents, not the object
     if allocation.padded is not None:
         allocation.padded[0].use(allocation.padded[1])
+
+
+def _retire(target: ModelTensor) -> None:
+    """Make a replaced parameter raise for an optimiser that holds it, which would train nothing."""
+    message = (
+        f"A profiler held {target.name}, so materialize gave the model a new Parameter, and this "
+        f"is the old one. Build the optimiser after materialize. Or else: {_PROFILE_LATER}"
+    )
+
+    def grad(_: Tensor) -> NoReturn:
+        raise RecordingError(message)
+
+    if isinstance(old := target.tensor, nn.Parameter):
+        old.__class__ = type(type(old).__name__, (type(old),), {"grad": property(grad)})
 
 
 def _successor(tensor: Tensor, values: Tensor) -> Tensor:

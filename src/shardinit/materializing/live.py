@@ -11,7 +11,7 @@ from torch.nn.parameter import is_lazy
 
 from shardinit._torch import has_own_data, is_meta, is_strided, is_wrapper
 from shardinit.errors import RecordingError
-from shardinit.layout import StridedRegion, chunks, layout_of, local_tensors
+from shardinit.layout import StridedRegion, chunks, has_no_values, layout_of, local_tensors
 from shardinit.messages import listed
 from shardinit.model import ModelTensor, registered_slots, ties
 from shardinit.recipe import Literal, Recipe, View, lazy_replay, reachable
@@ -107,7 +107,7 @@ def writable_alias(tensor: Tensor) -> Tensor:
 @contextlib.contextmanager
 def overwriting(targets: Iterable[ModelTensor]) -> Iterator[None]:
     """Tell autograd that the live ones among `targets` change, and name them in any error."""
-    live = [target for target in targets if not is_meta(target.tensor)]
+    live = [target for target in targets if not has_no_values(target.tensor)]
     for target in live:
         torch.autograd.graph.increment_version([target.tensor, *local_tensors(target.tensor)])
     try:

@@ -2,10 +2,8 @@
 
 import contextlib
 import functools
-import itertools
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -24,6 +22,7 @@ from shardinit.materializing.live import overwriting, reshard
 from shardinit.materializing.plan import Init, Plan, Rules, plan_sources
 from shardinit.materializing.rank_seeds import Spread
 from shardinit.materializing.report import Report, ReportEntry
+from shardinit.materializing.stand_ins import plan_with_stand_ins
 from shardinit.materializing.unguarded import no_guard
 from shardinit.materializing.wrappers import wrap
 from shardinit.model import ModelTensor
@@ -107,13 +106,14 @@ def materialize(
     start = time.perf_counter()
     if checkpoint is not None or rules:
         reshard(model)
-    tensors = itertools.chain(model.parameters(), model.buffers())
+    tensors = [*model.parameters(), *model.buffers()]
     ranks = ranks_of(tensors, [process_group]).on(device)
     with torch.inference_mode(False), torch.no_grad():
         with ranks.fail_together() as has_live:
             chosen = check_device(device, process_group)
             has_live.is_set = bool(live := sharded_replicas(model, ranks))
-            planned = plan_sources(
+            plan = functools.partial(
+                plan_sources,
                 model,
                 seed=seed,
                 init=init,
@@ -123,17 +123,17 @@ def materialize(
                 allow_missing=allow_missing,
                 max_scratch_bytes=max_scratch_bytes,
             )
+            planned = plan_with_stand_ins(model, tensors, plan)
             links = weight_links(model, {t: source.recipe for t, source in planned.sources})
-        planned, allocations, replaced = fill_model(
+        planned, allocations = fill_model(
             model,
             planned,
             ranks,
             same_tensors=process_group is None,
             device=chosen,
             progress=progress,
+            ends_deferral=True,
         )
-        new = [allocation for allocation in allocations.values() if allocation.is_new]
-        commit(model, new, replaced, planned.attributes)
         links.restore(model)
         if has_live.is_set:
             take_first_replica_(live, ranks)
@@ -153,14 +153,6 @@ def materialize(
     return Report(entries, planned.unused, time.perf_counter() - start)
 
 
-class Filled(NamedTuple):
-    """The result of `fill_model`."""
-
-    plan: Plan  # in which each tensor has its first rank's seeds
-    allocations: dict[ModelTensor, Allocation]
-    replaced: set[Allocation]  # new ones that cannot go into the tensor objects that exist
-
-
 def fill_model(
     model: nn.Module,
     planned: Plan,
@@ -169,29 +161,32 @@ def fill_model(
     same_tensors: bool,
     device: torch.device | None = None,
     progress: bool | None = False,
-) -> Filled:
+    ends_deferral: bool = False,
+) -> tuple[Plan, dict[ModelTensor, Allocation]]:
     """Carry out a plan with `fill`. Every rank calls it.
 
-    Live tensors are overwritten in place. Meta tensors get new memory, which `commit` hands over.
+    Live tensors are overwritten in place. Meta tensors get new memory, once all ranks have filled
+    theirs. Return the plan with each tensor's first rank's seeds, and the memory that was written.
     """
     targets = {target.name: target for target, _ in planned.sources}
     recipes = {target.name: chosen.recipe for target, chosen in planned.sources}
     units = functools.cache(lambda: fsdp_units(model))
-    filled: list[Filled] = []
+    allocations: dict[ModelTensor, Allocation] = {}
+    replaced: set[Allocation] = set()
 
     @contextlib.contextmanager
     def place(agreed: Mapping[str, Recipe]) -> Iterator[list[ReplayJob]]:
+        nonlocal planned
         reseeded = {name: recipe for name, recipe in agreed.items() if recipe is not recipes[name]}
-        plan = planned.with_recipes(reseeded) if reseeded else planned
-        plain = plan.plain().sources
-        allocations = allocate_all(model, plain, device)
+        planned = planned.with_recipes(reseeded) if reseeded else planned
+        plain = planned.plain().sources
+        allocations.update(allocate_all(model, plain, device))
         yield [
             ReplayJob(t.name, c.recipe, allocations[t].pieces(), c.seed, c.max_scratch_bytes)
             for t, c in sorted(plain, key=lambda pair: _ORDER[pair[1].kind])
         ]
-        wrap(model, plan.unwrapped, allocations)
-        replaced = unswappable([each for each in allocations.values() if each.is_new])
-        filled.append(Filled(plan, allocations, replaced))
+        wrap(model, planned.unwrapped, allocations)
+        replaced.update(unswappable([each for each in allocations.values() if each.is_new]))
 
     with contextlib.ExitStack() as writing:
         fill(
@@ -205,4 +200,6 @@ def fill_model(
             same_tensors=same_tensors,
             progress=progress,
         )
-    return filled[0]
+    new = [allocation for allocation in allocations.values() if allocation.is_new]
+    commit(model, new, replaced, planned.attributes, ends_deferral=ends_deferral)
+    return planned, allocations

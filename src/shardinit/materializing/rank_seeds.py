@@ -11,11 +11,10 @@ from typing import NamedTuple
 import torch.distributed as dist
 from torch import nn
 from torch.distributed import ProcessGroup
-from torch.distributed.tensor import DTensor
 
 from shardinit.dtypes import raw_bytes
 from shardinit.errors import RecordingError
-from shardinit.layout import is_distributed
+from shardinit.layout import is_distributed, kind_of
 from shardinit.model import Slot
 from shardinit.parallel import replica_mesh
 from shardinit.ranks import Ranks, identify
@@ -37,9 +36,11 @@ class Spread(NamedTuple):
 
     @staticmethod
     def of(slot: Slot, units: Mapping[str, nn.Module]) -> "Spread":
-        """`units` are the model's `fsdp_units`."""
-        tensor = slot.tensor
-        mesh = tensor.device_mesh if isinstance(tensor, DTensor) else replica_mesh(slot, units)
+        """Return the ranks that hold the tensor in `slot`. `units` are the `fsdp_units`."""
+        kind = kind_of(slot.tensor)
+        mesh = kind.spread_over(slot.tensor) if kind else replica_mesh(slot, units)
+        if isinstance(mesh, ProcessGroup):
+            return Spread.over(mesh)
         if mesh is not None and mesh.get_coordinate():
             return Spread(mesh.mesh.flatten().tolist()[0], frozenset(mesh.get_all_groups()))
         # Nothing averages the gradient of a plain parameter, so its module is this rank's own part.

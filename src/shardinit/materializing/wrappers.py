@@ -19,7 +19,7 @@ from shardinit._torch import (
     take_apart,
 )
 from shardinit.errors import RecordingError
-from shardinit.layout import local_tensors, splits_by_dim
+from shardinit.layout import kind_of, local_tensors, splits_by_dim
 from shardinit.materializing.allocation import Allocation
 from shardinit.materializing.targets import ChosenRecipe
 from shardinit.model import ModelTensor
@@ -50,10 +50,10 @@ class Unwrapped:
 
 
 def unwrap(target: ModelTensor, source: ChosenRecipe) -> Unwrapped | None:
-    """How to fill `target`, or None unless its local tensor is a wrapper."""
+    """Return how to fill `target`, or None unless its local tensor is a wrapper."""
     tensor = target.tensor
     local = local_tensor(tensor) if isinstance(tensor, DTensor) else tensor
-    if not is_wrapper(local):
+    if not is_wrapper(local) or kind_of(local):
         return None
     parts, view = take_apart(local), source.recipe.view
     if parts and (inner := sole_inner(local)) is not None:
@@ -98,7 +98,7 @@ def _rebuilt(view: View) -> Tensor:
 
 
 def _cut(whole: Tensor, like: Tensor, name: str) -> Tensor:
-    """This rank's shard. Only the class knows which parts of its inner tensors belong to it."""
+    """Return this rank's shard, cut by the class's own ops, which know its inner layout."""
     if not isinstance(like, DTensor):
         return whole
     with no_modes():
