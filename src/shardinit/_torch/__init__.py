@@ -11,15 +11,11 @@ from shardinit._torch.compiler import (
     keeping_inductor_setting,
     uncompiled,
 )
-from shardinit._torch.default_device import given_default_device
-from shardinit._torch.devices import may_have_context
-from shardinit._torch.dispatcher import is_unobserved
 from shardinit._torch.distributed import (
     ShardedTensor,
     counted_shards,
     dim_and_stripes,
     group_of,
-    init_fake_process_group,
     install_,
     local_tensor,
     placed_like,
@@ -51,13 +47,21 @@ from shardinit._torch.fsdp_backward import (
     gradient_hooks,
     without_gradient_hooks,
 )
-from shardinit._torch.groups import inheriting_timeout, without_splitting
+from shardinit._torch.groups import (
+    inheriting_timeout,
+    init_fake_process_group,
+    may_have_context,
+    naming_groups,
+    without_splitting,
+)
 from shardinit._torch.interrupts import interrupt_safe, interrupt_safe_context, locked, undoing
 from shardinit._torch.modes import (
     EagerDispatchMode,
     TorchDispatchMode,
+    given_default_device,
     is_mode_active,
     is_only_mode,
+    is_unobserved,
     no_autocast,
     no_function_modes,
     no_modes,
@@ -70,10 +74,14 @@ from shardinit._torch.modules import (
     WRAPPER_ATTRIBUTES,
     buffer_dict,
     child_dict,
+    hear_of_tensors_while_alive,
+    hearing_of_children,
     loads_plainly,
     make_contiguous,
     non_persistent_buffers,
     parameter_dict,
+    recomputed_attributes,
+    refresh_normed_weights_,
     reset_method,
 )
 from shardinit._torch.operators import (
@@ -82,17 +90,10 @@ from shardinit._torch.operators import (
     TO_COPY,
     Operator,
     OpOverload,
+    flatten,
     leaves,
     map_leaves,
     operator,
-)
-from shardinit._torch.patches import (
-    hear_of_tensors_while_alive,
-    hearing_of_children,
-    ignoring_loads_in_fsdp,
-    naming_groups,
-    replacing_initialisers,
-    replacing_trunc_normal,
 )
 from shardinit._torch.patching import (
     patched,
@@ -104,16 +105,18 @@ from shardinit._torch.patching import (
     wrapped_on_all_threads,
 )
 from shardinit._torch.pickles import unpickle_weights_only
-from shardinit._torch.pytree import flatten
 from shardinit._torch.recording_patches import (
     SOBOL_FUNCTIONS,
+    ignoring_loads_in_fsdp,
+    replacing_initialisers,
+    replacing_trunc_normal,
     traced_constants,
     wrapping_value_readers,
 )
 from shardinit._torch.subclasses import WrapperSpec, sole_inner, take_apart, wrappers_on_meta
-from shardinit._torch.swapping import can_swap, unprofiled
 from shardinit._torch.tensors import (
     assert_async,
+    can_swap,
     foreach_mul_,
     has_own_data,
     inner_tensors,
@@ -123,8 +126,8 @@ from shardinit._torch.tensors import (
     is_wrapper,
     plain_like,
     take_history_,
+    unprofiled,
     version,
     viewed_tensor,
 )
-from shardinit._torch.weight_norm import recomputed_attributes, refresh_normed_weights_
 from shardinit._torch.wrapping import wrapping_quickly

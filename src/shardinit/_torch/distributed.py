@@ -115,10 +115,3 @@ def shard_order(tensor: DTensor) -> dict[int, Sequence[int]] | None:
 def counted_shards(tensor: DTensor, dim: int) -> int:
     """How many shards torch believes `dim` to have. FSDP2 derives its split factor from this."""
     return int(tensor._spec.num_shards_map[dim])
-
-
-def init_fake_process_group(rank: int, world_size: int) -> None:
-    """Be one rank of a world whose collectives do nothing. Torch ships this with its tests."""
-    from torch.testing._internal.distributed.fake_pg import FakeStore  # registers the backend
-
-    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=world_size)

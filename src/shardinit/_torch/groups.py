@@ -1,9 +1,10 @@
-"""Patches to how torch makes process groups. Each lasts for one block of code, on one thread."""
+"""Process groups, and the devices that they run on. Each patch lasts for a block, on one thread."""
 
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
@@ -35,3 +36,29 @@ def without_splitting() -> AbstractContextManager[object]:
     That waits for every rank of the job, even with `use_local_synchronization`.
     """
     return patched(distributed_c10d, "_get_split_source", lambda *args, **kwargs: None)
+
+
+def may_have_context(device: torch.device) -> bool:
+    """False only if this process has neither selected `device` nor run anything on it.
+
+    `current_device()` is 0 both before any choice and after `set_device(0)`. Only the choice makes
+    a CUDA context, and there is no public way to ask for that.
+    """
+    has_context = getattr(torch._C, "_cuda_hasPrimaryContext", None)  # absent from CPU builds
+    return device.type != "cuda" or has_context is None or bool(has_context(device.index))
+
+
+def init_fake_process_group(rank: int, world_size: int) -> None:
+    """Be one rank of a world whose collectives do nothing. Torch ships this with its tests."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore  # registers the backend
+
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=world_size)
+
+
+def naming_groups(name: str) -> AbstractContextManager[object]:
+    """Give `name` to the process group that this thread makes.
+
+    Torch's own names hold a count of groups. That differs between ranks that have made different
+    groups, such as pipeline stages, which then wait for each other under different names.
+    """
+    return patched(distributed_c10d, "_process_group_name", lambda *args, **kwargs: name)

@@ -6,7 +6,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch import Tensor, nn
+from torch.overrides import _get_current_function_mode_stack
 from torch.utils import _python_dispatch
+from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import (
     TorchDispatchMode,
     _get_current_dispatch_mode_stack,
@@ -85,3 +88,27 @@ def without_overrides(function: Callable[..., Any]) -> Callable[..., Any]:
     )
     copy.__kwdefaults__ = function.__kwdefaults__
     return copy
+
+
+def given_default_device() -> torch.device | None:
+    modes = reversed(_get_current_function_mode_stack())
+    return next((mode.device for mode in modes if isinstance(mode, DeviceContext)), None)
+
+
+def is_unobserved(tensor: Tensor) -> bool:
+    """Whether the dispatcher would take an op on `tensor` straight to its device's kernel.
+
+    No mode, subclass, transform, tracer or profiler would see it. Torch has no public way to ask.
+    """
+    return not (
+        torch.compiler.is_compiling()
+        or type(tensor) not in (Tensor, nn.Parameter)
+        or torch.overrides.has_torch_function_unary(tensor)
+        or tensor.is_meta
+        or tensor.is_neg()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._is_functional_tensor(tensor)
+        or torch._C._is_tracing()
+        or torch._C._autograd._profiler_enabled()
+    )

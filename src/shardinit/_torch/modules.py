@@ -4,10 +4,18 @@
 refuses a plain tensor in a parameter's place. The dicts do none of that.
 """
 
-from collections.abc import Callable, Collection
+import weakref
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
+
+from shardinit._torch.interrupts import undoing
 
 # Where activation checkpointing, `torch.compile` and FSDP1 keep the module that they wrap.
 WRAPPER_ATTRIBUTES = frozenset({"_checkpoint_wrapped_module", "_orig_mod", "_fsdp_wrapped_module"})
@@ -58,3 +66,39 @@ def loads_plainly(module: nn.Module) -> bool:
             for hook in module._load_state_dict_post_hooks.values()
         )
     )
+
+
+def recomputed_attributes(module: nn.Module) -> set[str]:
+    """The attributes that `weight_norm`, `spectral_norm` or pruning set before each forward."""
+    hooks = getattr(module, "_forward_pre_hooks", {}).values()
+    normed = {hook.name for hook in hooks if isinstance(hook, WeightNorm | SpectralNorm)}
+    return normed | {hook._tensor_name for hook in hooks if isinstance(hook, BasePruningMethod)}
+
+
+def refresh_normed_weights_(model: nn.Module) -> None:
+    """Compute each normed weight from its two parameters, as the next forward would."""
+    for module in model.modules():
+        for hook in module._forward_pre_hooks.values():
+            if isinstance(hook, WeightNorm):
+                hook(module, ())
+
+
+@contextmanager
+def hearing_of_children(hook: Callable[..., None]) -> Iterator[None]:
+    """As `register_module_module_registration_hook`, whose handle an interrupt could lose."""
+    hooks: dict[Any, Any] = torch.nn.modules.module._global_module_registration_hooks
+    with undoing(lambda: hooks.pop(hook, None)):
+        hooks[hook] = hook
+        yield
+
+
+def hear_of_tensors_while_alive(holder: object, hook: Callable[..., Any]) -> None:
+    """The same for new parameters and buffers, until `holder` is freed."""
+    module, key = torch.nn.modules.module, object()
+    tables: list[dict[Any, Any]] = [
+        module._global_parameter_registration_hooks,
+        module._global_buffer_registration_hooks,
+    ]
+    for hooks in tables:
+        weakref.finalize(holder, hooks.pop, key, None)
+        hooks[key] = hook

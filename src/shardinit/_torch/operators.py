@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
+from torch.utils import _pytree as pytree
 
 OpOverload = torch._ops.OpOverload  # what a dispatch mode is given
 T = TypeVar("T")
@@ -159,3 +160,11 @@ def _is_elementwise(op: OpOverload) -> bool:
 
 def _by_name(name: str) -> Operator:
     return operator(functools.reduce(getattr, name.split("."), torch.ops))
+
+
+def flatten(
+    tree: object, is_leaf: Callable[[Any], bool] | None = None
+) -> tuple[list[Any], Callable[[Any], Any]]:
+    """The leaves of nested containers, and a function that puts new ones in their places."""
+    leaves, spec = pytree.tree_flatten(tree, is_leaf)
+    return leaves, functools.partial(pytree.tree_unflatten, treespec=spec)

@@ -1,14 +1,20 @@
-"""Functions of torch's that look at values unseen by any mode, or only to check their work."""
+"""The patches that a recording makes to torch: to its initialisers, value readers and FSDP2."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 from torch.nn.utils import parametrizations
 
-from shardinit._torch.patching import replaced
+from shardinit._torch.patching import patched, replaced, rerouted
+
+# Taken at import: libraries wrap these for a while, and their wrappers must keep working.
+_INITIALISERS = dict(vars(torch.nn.init))
+
 
 # These read their arguments through raw pointers, though they are registered as composite ops.
 SOBOL_FUNCTIONS = (
@@ -60,3 +66,37 @@ def _wrap(stack: ExitStack, owner: object, name: str, wrapper: Wrapper) -> None:
     original: Wrapper = stack.enter_context(
         replaced(owner, name, lambda *args, **kwargs: wrapper(original, *args, **kwargs))
     )
+
+
+@contextmanager
+def replacing_initialisers(replacements: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
+    """Replace functions of `torch.nn.init` by name. Most of them are hidden from function modes."""
+    with ExitStack() as patches:
+        for name, ours in replacements.items():
+            patches.enter_context(_replacing(name, ours))
+        yield
+
+
+def _replacing(name: str, ours: Callable[..., Any]) -> AbstractContextManager[Callable[..., Any]]:
+    theirs = _INITIALISERS[name]
+    if isinstance(theirs, FunctionType) and theirs.__closure__ is None:
+        return rerouted(theirs, ours)
+    return patched(torch.nn.init, name, ours)  # another library wrapped it before we were imported
+
+
+def replacing_trunc_normal(
+    replacement: Callable[..., Any],
+) -> AbstractContextManager[Callable[..., Any]]:
+    """Replace the sampler behind every spelling of `trunc_normal_`.
+
+    Torch's loops until no value is out of bounds, which cannot be recorded.
+    """
+    return _replacing("_no_grad_trunc_normal_", replacement)
+
+
+def ignoring_loads_in_fsdp() -> AbstractContextManager[object]:
+    """After `load_state_dict`, FSDP2 takes whatever is in a parameter's slot for its new shard.
+
+    During a recording that is a placeholder.
+    """
+    return patched(FSDPParam, "reset_sharded_param", lambda self: None)

@@ -1,9 +1,13 @@
-"""Tensor subclasses, version counters, and ops that have no public name."""
+"""Tensor subclasses, version counters, swaps of contents, and ops that have no public name."""
+
+import contextlib
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from shardinit._torch.edit_guard import Watched, own_class, unwatch
+from shardinit._torch.interrupts import undoing
 
 assert_async = torch._assert_async  # the only check on a device that does not make the host wait
 foreach_mul_ = torch._foreach_mul_  # one launch for many tensors, as in torch's own clipping
@@ -82,3 +86,20 @@ def swap_contents_(tensor: Tensor, other: Tensor) -> None:
         tensor._backward_hooks = before  # the setter attaches them to the new contents
     if needs_grad and after is not None:
         tensor._post_accumulate_grad_hooks = after
+
+
+def can_swap(tensor: Tensor) -> bool:
+    """False while a profiler that has seen `tensor` is alive. Only a swap itself can tell."""
+    try:
+        torch._C._swap_tensor_impl(tensor, tensor)
+    except RuntimeError:
+        return False
+    return True
+
+
+@contextlib.contextmanager
+def unprofiled() -> Iterator[None]:
+    """Hide this thread's ops from profilers, which would hold on to their inputs."""
+    with undoing(lambda: torch._C._autograd._enable_record_function(True)):
+        torch._C._autograd._enable_record_function(False)
+        yield

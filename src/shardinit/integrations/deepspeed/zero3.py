@@ -15,8 +15,6 @@ from shardinit.messages import listed
 from shardinit.model import parameter_slots
 from shardinit.parallel import float32_names
 
-__all__ = ["materialize"]
-
 M = TypeVar("M", bound=nn.Module)
 
 

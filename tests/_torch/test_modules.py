@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from shardinit._torch.weight_norm import refresh_normed_weights_
+from shardinit._torch.modules import refresh_normed_weights_
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")

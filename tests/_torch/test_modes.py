@@ -1,8 +1,11 @@
 import pytest
 import torch
+from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from shardinit._torch.dispatcher import is_unobserved
+import shardinit
+from shardinit._torch import given_default_device
+from shardinit._torch.modes import is_unobserved
 from tests.support.needs import needs_jit
 
 
@@ -43,3 +46,17 @@ def test_transforms_observe(transform):
 
     transform(look)(torch.ones(2))
     assert seen == [False]
+
+
+def test_the_given_device_shows_through_a_recording():
+    seen = []
+
+    def build():
+        seen.append(given_default_device())
+        with torch.device("meta"):
+            seen.append(given_default_device())
+        seen.append(given_default_device())
+        return nn.Identity()
+
+    shardinit.defer(build)
+    assert seen == [None, torch.device("meta"), None]

@@ -27,8 +27,6 @@ from shardinit.layout import is_distributed
 from shardinit.materializing import materialize
 from shardinit.model import named_modules
 
-__all__ = ["prepare"]
-
 Options = Mapping[str, Any]
 
 # A model is prepared again after an evaluation. By then accelerate itself has sharded it.
