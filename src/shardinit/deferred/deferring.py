@@ -19,9 +19,9 @@ from shardinit._torch import (
     reset_versions,
 )
 from shardinit.collector import paused_collector
+from shardinit.deferred.built import noting_names
 from shardinit.deferred.initialisers import named_views
 from shardinit.deferred.placeholders import adopt, restore, with_placeholders
-from shardinit.deferred.renumbering import noting_names
 from shardinit.deferred.store import keep, recipes_on
 from shardinit.deferred.unreachable import note_unreachable
 from shardinit.deferred.values import contents_of, hold, outdate, set_states

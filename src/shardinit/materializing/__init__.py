@@ -1,13 +1,18 @@
 """Choose each tensor's recipe, allocate it and fill it."""
 
 from shardinit.materializing.allocation import check_device
-from shardinit.materializing.conversion import CONVERTERS, Conversion
 from shardinit.materializing.filling import fill
-from shardinit.materializing.late_loading import plan_loading
 from shardinit.materializing.live import live_tensors
-from shardinit.materializing.loading import load
+from shardinit.materializing.loading import (
+    CONVERTERS,
+    Conversion,
+    KeyMap,
+    clash,
+    dtype_message,
+    plan_loading,
+)
+from shardinit.materializing.loading.loading import load
 from shardinit.materializing.materializing import materialize
-from shardinit.materializing.mismatches import dtype_message
 from shardinit.materializing.plan import TIES_IN_INIT, Init, plan_sources
 from shardinit.materializing.rank_seeds import Spread
 from shardinit.materializing.report import Report, ReportEntry

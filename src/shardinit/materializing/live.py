@@ -14,7 +14,7 @@ from shardinit.errors import RecordingError
 from shardinit.layout import StridedRegion, chunks, has_no_values, layout_of, local_tensors
 from shardinit.messages import listed
 from shardinit.model import ModelTensor, registered_slots, ties
-from shardinit.recipe import Literal, Recipe, View, lazy_replay, reachable
+from shardinit.recipe import Recipe, View, lazy_replay
 
 _COMPARED_ELEMENTS = 2**20
 
@@ -76,24 +76,6 @@ def _has_values(tensor: Tensor, view: View) -> bool:
             if not torch.equal(new, old):
                 return False
     return True
-
-
-def present_values(target: ModelTensor) -> View:
-    """A live tensor as a load hook sees it. Nothing is copied: see `snapshot_if_read`."""
-    tensor = target.tensor
-    if is_lazy(tensor):
-        check_writable(target)
-    if is_wrapper(tensor) or not is_strided(tensor):
-        return Recipe.lost(tensor, f"reads {target.name}, whose values are not all here").view
-    return View.of(Literal(tensor.detach()), tuple(tensor.shape), tensor.dtype)
-
-
-def snapshot_if_read(present: Iterable[View], readers: Iterable[View]) -> None:
-    """Copy those `present_values` that `readers` depend on, since the fill overwrites them."""
-    if steps := {view.state.step for view in present}:
-        for step in steps.intersection(w.step for view in readers for w in reachable(view)):
-            if isinstance(step, Literal):
-                step.values.data = step.values.clone()
 
 
 def writable_alias(tensor: Tensor) -> Tensor:

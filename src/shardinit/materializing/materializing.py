@@ -13,12 +13,13 @@ from shardinit._torch import interrupt_safe
 from shardinit.collector import paused_collector
 from shardinit.deferred import weight_links
 from shardinit.errors import RecordingError
-from shardinit.formats import CheckpointLike, KeyMap
+from shardinit.formats import CheckpointLike
 from shardinit.layout import ranks_of
 from shardinit.materializing.allocation import Allocation, allocate_all, check_device
 from shardinit.materializing.committing import commit, unswappable
 from shardinit.materializing.filling import fill
 from shardinit.materializing.live import overwriting, reshard
+from shardinit.materializing.loading import KeyMap
 from shardinit.materializing.plan import Init, Plan, Rules, plan_sources
 from shardinit.materializing.rank_seeds import Spread
 from shardinit.materializing.report import Report, ReportEntry

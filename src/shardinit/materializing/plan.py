@@ -4,7 +4,7 @@ import contextlib
 import inspect
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import nn
@@ -12,10 +12,9 @@ from torch import nn
 from shardinit._torch import reset_method
 from shardinit.deferred import Attributes, built_of, check_ties, recipe_of, recipes_on, record_init
 from shardinit.errors import RecordingError
-from shardinit.formats import CheckpointLike, KeyMap
-from shardinit.materializing.late_loading import plan_loading
+from shardinit.formats import CheckpointLike
 from shardinit.materializing.live import check_unchanged, live_tensors
-from shardinit.materializing.load_plan import Loading
+from shardinit.materializing.loading import KeyMap, plan_loading
 from shardinit.materializing.rules import Rules, apply_rules
 from shardinit.materializing.targets import ChosenRecipe, meta_tensors
 from shardinit.materializing.unguarded import no_guard
@@ -48,20 +47,28 @@ TIES_IN_INIT: list[Callable[[nn.Module], bool]] = []
 
 @dataclass(frozen=True)
 class Plan:
+    """The recipe of each tensor that is to be filled."""
+
     sources: list[tuple[ModelTensor, ChosenRecipe]]
-    seed: int | None  # None if nothing is drawn
-    unused: tuple[str, ...]  # keys of the checkpoint
-    attributes: Attributes  # plain values that `init` sets
-    unwrapped: dict[ModelTensor, Unwrapped]
+    unwrapped: dict[ModelTensor, Unwrapped]  # the wrapper subclasses among them
+    seed: int | None = None  # None if nothing is drawn
+    unused: tuple[str, ...] = ()  # keys of the checkpoint
+    attributes: Attributes = field(default_factory=list)  # set by `init` and by load hooks
+
+    @classmethod
+    def of(cls, sources: list[tuple[ModelTensor, ChosenRecipe]]) -> "Plan":
+        """Return the plan that fills `sources`, or raise if one of them cannot be filled."""
+        for target, chosen in sources:
+            check_scratch(target.name, chosen.recipe, chosen.max_scratch_bytes)
+        return cls(sources, {t: parts for t, chosen in sources if (parts := unwrap(t, chosen))})
 
     def with_recipes(self, recipes: Mapping[str, Recipe]) -> "Plan":
-        """With these recipes for the tensors that they name."""
+        """Return the plan with these recipes for the tensors that they name."""
         sources = [(t, s._replace(recipe=recipes.get(t.name, s.recipe))) for t, s in self.sources]
-        unwrapped = {t: parts for t, source in sources if (parts := unwrap(t, source))}
-        return replace(self, sources=sources, unwrapped=unwrapped)
+        return replace(self, sources=sources, unwrapped=Plan.of(sources).unwrapped)
 
     def plain(self) -> "Plan":
-        """With the inner tensors of each wrapper in its place."""
+        """Return the plan with the inner tensors of each wrapper in the wrapper's place."""
         sources = [pair for pair in self.sources if pair[0] not in self.unwrapped]
         sources += (pair for parts in self.unwrapped.values() for pair in parts.sources())
         return replace(self, sources=sources)
@@ -101,11 +108,10 @@ def plan_sources(
     with patching_libraries() if rules else contextlib.nullcontext():  # once for all tensors
         ruled = apply_rules(model, targets, {} if rules is None else rules)
     rest = [target for target in targets if target not in ruled]
-    loading = Loading()
+    loading = None
     if checkpoint is not None:
         loading = plan_loading(model, rest, checkpoint, key_map, allow_missing)
-    loaded = {t: Recipe(view).cast(t.tensor.dtype) for t, view in loading.views.items()}
-    check_written(((t.name, recipe) for t, recipe in loaded.items()), "Use shardinit.defer.")
+    loaded = loading.recipes(rest) if loading else {}
     unfilled = [target for target in rest if target not in loaded and target.tensor.is_meta]
     kind, recorded, attributes = _find_recipes(model, unfilled, init, {*ruled, *loaded})
     if init is not None and loaded and not any(target.is_persistent for target in recorded):
@@ -125,13 +131,16 @@ def plan_sources(
     _check_no_copy_of_a_part(model, ruled | (recorded if init is not None else {}), seed)
     sources = []
     for target in filter(recipes.__contains__, targets):  # the others keep their values
-        check_scratch(target.name, recipe := recipes[target], max_scratch_bytes)
+        recipe = recipes[target]
         is_loaded = target in loaded or recipe.view.traits.is_saved
         origin = "rule" if target in ruled else "checkpoint" if is_loaded else kind
         sources.append((target, ChosenRecipe(origin, recipe, seed, max_scratch_bytes)))
-    attributes += loading.attributes
-    unwrapped = {t: parts for t, source in sources if (parts := unwrap(t, source))}
-    return Plan(sources, None if drawn is None else seed, loading.unused, attributes, unwrapped)
+    return replace(
+        Plan.of(sources),
+        seed=None if drawn is None else seed,
+        unused=loading.unused if loading else (),
+        attributes=attributes + (loading.attributes if loading else []),
+    )
 
 
 def _find_recipes(

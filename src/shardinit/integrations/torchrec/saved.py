@@ -15,7 +15,6 @@ from torch import nn
 
 from shardinit.deferred import Attributes, recipe_of
 from shardinit.errors import CheckpointError, RecordingError
-from shardinit.formats import KeyMap
 from shardinit.integrations.torchrec.dense import dense_part
 from shardinit.integrations.torchrec.id_maps import (
     SavedIdMap,
@@ -26,7 +25,7 @@ from shardinit.integrations.torchrec.id_maps import (
 from shardinit.integrations.torchrec.tables import Table
 from shardinit.integrations.torchrec.torchrec_internals import has_ids
 from shardinit.integrations.torchrec.written import WrittenTables
-from shardinit.materializing import Rules, live_tensors, meta_tensors, plan_loading
+from shardinit.materializing import KeyMap, Rules, live_tensors, meta_tensors, plan_loading
 from shardinit.messages import listed
 from shardinit.model import ModelTensor, Slot, match_tensors, registered_slots, ties
 from shardinit.recipe import Copy, Literal, Recipe, View, Write, check_written, unwritten_parts

@@ -15,7 +15,6 @@ from torchrec.distributed.types import ShardedModule, ShardingPlan
 
 from shardinit.deferred import forget
 from shardinit.errors import ConfigError, UninitializedError
-from shardinit.formats import KeyMap
 from shardinit.integrations.torchrec.caches import watch_cached_tables
 from shardinit.integrations.torchrec.cpu_sequences import (
     check_dense_sequences,
@@ -35,6 +34,7 @@ from shardinit.kernels import allocate
 from shardinit.layout import Piece, layout_of
 from shardinit.materializing import (
     Init,
+    KeyMap,
     Rules,
     Spread,
     before_row_writes,

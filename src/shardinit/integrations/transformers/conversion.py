@@ -13,10 +13,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from shardinit.errors import CheckpointError
-from shardinit.formats import clash
 from shardinit.integrations.transformers.outline import pretrained_models
 from shardinit.integrations.transformers.versions import why_too_old
-from shardinit.materializing import Conversion
+from shardinit.materializing import Conversion, clash
 from shardinit.messages import listed
 from shardinit.model import join, named_modules, persistent_tensors, without_indices
 from shardinit.recipe import saved_in

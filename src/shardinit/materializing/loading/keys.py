@@ -1,19 +1,21 @@
-"""Turn a checkpoint's keys into a model's names."""
+"""`key_map`: turn a checkpoint's keys into a model's names, and suggest such maps in errors."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import TypeVar
 
 from shardinit.errors import CheckpointError
-from shardinit.formats.checkpoints import ExtraState
+from shardinit.formats import ExtraState
 from shardinit.messages import listed
-from shardinit.model import canonical
+from shardinit.model import canonical, parents, without_indices
 from shardinit.sources import LazyTensor
 
 KeyMap = Mapping[str, str | None] | Callable[[str], str | None]
 
 _T = TypeVar("_T", bound=LazyTensor | ExtraState)
 _DDP_PART = "module"
+_MAX_SHOWN_PREFIXES = 8
 
 
 def renamed(
@@ -36,7 +38,7 @@ def renamed(
 
 
 def clash(name: str, first: str, second: str) -> CheckpointError:
-    """The error for two keys that end up with one name."""
+    """Return the error for two keys that end up with one name."""
     return CheckpointError(
         f"The keys {first!r} and {second!r} both stand for {name!r}. "
         f"Leave one out, as in key_map={{{second!r}: None}}."
@@ -44,12 +46,31 @@ def clash(name: str, first: str, second: str) -> CheckpointError:
 
 
 def suggest_key_map(missing: Iterable[str], unused: Iterable[str]) -> dict[str, str] | None:
-    """The prefix to remove or add that would turn the most `unused` keys into `missing` names."""
+    """Return the prefix to remove or add that turns the most `unused` keys into `missing` names."""
     missing, unused = set(missing), set(unused)
     votes = Counter((head, "") for key in unused for head, tail in _cuts(key) if tail in missing)
     votes.update(("", head) for name in missing for head, tail in _cuts(name) if tail in unused)
     best = max(sorted(votes), key=votes.__getitem__, default=None)
     return dict([best]) if best and 2 * votes[best] >= len(missing) else None
+
+
+def dropping_key_map(dropped: Collection[str], keys: Collection[str]) -> str:
+    """Return the source code of a `key_map` that leaves out `dropped`, and no other of `keys`."""
+    kept = {"", *(head for key in set(keys).difference(dropped) for head in (key, *parents(key)))}
+    shortest = (min({key, *parents(key)} - kept, key=len, default=key) for key in dropped)
+    heads = list(dict.fromkeys(shortest))
+    if len(heads) <= _MAX_SHOWN_PREFIXES:
+        return repr(dict.fromkeys(heads))
+    kept_shapes = set(map(without_indices, kept))
+    patterns: dict[str, list[str]] = {}
+    for head in heads:
+        if (shape := without_indices(head)) not in kept_shapes:
+            patterns[r"\d+".join(map(re.escape, shape.split("{*}")))] = []
+        else:
+            parent, dot, last = head.rpartition(".")
+            patterns.setdefault(re.escape(parent + dot), []).append(re.escape(last))
+    choices = "|".join(p + f"({'|'.join(ends)})" * bool(ends) for p, ends in patterns.items())
+    return f'lambda key: None if re.match(r"({choices})(\\.|$)", key) else key'
 
 
 def _cuts(key: str) -> list[tuple[str, str]]:
@@ -92,7 +113,7 @@ def _prefix_renamer(
 
 
 def _without_ddp(key: str, names: Collection[str], has_ddp_part: bool) -> str:
-    """DDP's part is an ordinary word, so the model's names decide whether it is one."""
+    """Remove DDP's "module." from `key`, unless the model has a module of that name there."""
     if key in names:
         return key
     bare = ".".join(part for part in key.split(".") if part != _DDP_PART)

@@ -1,7 +1,7 @@
 import pytest
 
 from shardinit import CheckpointError
-from shardinit.formats.keys import renamed, suggest_key_map
+from shardinit.materializing.loading.keys import renamed, suggest_key_map
 from shardinit.sources import LazyTensor
 
 

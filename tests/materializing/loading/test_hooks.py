@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 import shardinit
-from shardinit.materializing import state_dicts
+from shardinit.materializing.loading import hooks
 from tests.support.bits import model_bytes
 from tests.support.models import Net
 from tests.support.needs import needs_jit
@@ -97,7 +97,7 @@ def test_the_values_are_those_of_load_state_dict(saved, change):
 
 
 def test_a_plain_model_is_spared_torchs_quadratic_walk_also_when_sharded(saved, monkeypatch):
-    monkeypatch.delattr(state_dicts, "_into_placeholders")
+    monkeypatch.delattr(hooks, "_load_into_placeholders")
     folder, state = saved
     with fake_rank(1, 2):
         model = shardinit.shard(shardinit.defer(Net))

@@ -1,0 +1,153 @@
+"""`load`: saved values become the recipes of deferred tensors, and overwrite live ones."""
+
+import contextlib
+from collections.abc import Iterable
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+
+from shardinit._torch import interrupt_safe, is_wrapper, no_modes, sole_inner
+from shardinit.collector import paused_collector
+from shardinit.deferred import Attributes, defer
+from shardinit.errors import CheckpointError
+from shardinit.formats import CheckpointLike
+from shardinit.layout import is_distributed, ranks_of
+from shardinit.materializing.live import check_writable, live_tensors, reshard
+from shardinit.materializing.loading.keys import KeyMap
+from shardinit.materializing.loading.planning import Loading, plan_loading
+from shardinit.materializing.materializing import fill_model
+from shardinit.materializing.plan import Plan
+from shardinit.materializing.targets import ChosenRecipe, check_not_emptied
+from shardinit.materializing.unguarded import no_guard
+from shardinit.messages import listed
+from shardinit.model import ModelTensor, slots, ties
+from shardinit.ranks import Ranks
+from shardinit.recipe import MAX_SCRATCH_BYTES
+from shardinit.recording import current_recording, is_recording
+
+M = TypeVar("M", bound=nn.Module)
+
+
+@interrupt_safe
+@paused_collector()
+def load(
+    model: M,
+    checkpoint: CheckpointLike,
+    *,
+    key_map: KeyMap | None = None,
+    allow_missing: str | Iterable[str] = (),
+    process_group: ProcessGroup | None = None,
+) -> M:
+    """Give a module the values of a checkpoint.
+
+    A deferred tensor takes them as its recipe, and only headers are read for it. A tensor that has
+    values is overwritten now and in place, so optimisers and FSDP2 keep their references. If such
+    a tensor is sharded, every rank of its mesh must call this, and each reads only its shard.
+
+    It works inside or outside `defer`, before or after sharding, on a submodule, and several
+    times. Later edits see the saved values. The model's `load_state_dict` hooks run.
+
+    Args:
+        model: A module that is deferred, has values, or is partly each.
+        checkpoint: A file, a folder or a hub name.
+        key_map: Renames the checkpoint's keys: a mapping of prefixes, or a function.
+        allow_missing: Patterns of the tensors that stay as they are if the checkpoint lacks them.
+        process_group: More ranks that must agree and fail together, such as other pipeline
+            stages. Inside `defer`, no ranks do.
+
+    Returns:
+        `model`.
+
+    Raises:
+        CheckpointError: The checkpoint cannot be read, or does not fit. The model is unchanged,
+            unless the fault comes while values are read: the error then names what was overwritten.
+
+    Example:
+        >>> from safetensors.torch import save_file
+        >>> save_file({"weight": torch.ones(2, 2), "bias": torch.ones(2)}, "layer.safetensors")
+        >>> layer = shardinit.load(shardinit.defer(nn.Linear, 2, 2), "layer.safetensors")
+        >>> shardinit.materialize(layer).loaded
+        ('weight', 'bias')
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
+    in_defer = is_recording()
+    with no_modes():
+        reshard(model)
+        found = slots(model)
+        deferred = [ModelTensor(tied) for tied in ties(found) if tied[0].tensor.is_meta]
+        live = live_tensors(model)
+        # Inside `defer`, other ranks may be running other code.
+        ranks = Ranks() if in_defer else ranks_of((t.tensor for t in live), [process_group])
+    stays_deferred = in_defer or bool(deferred)
+    with torch.inference_mode(False), contextlib.nullcontext() if in_defer else no_guard():
+        with ranks.fail_together():
+            with no_modes():
+                check_not_emptied(found)
+            targets = [*deferred, *live]
+            loading = plan_loading(
+                model, targets, checkpoint, key_map, allow_missing, is_last=False
+            )
+            with no_modes():
+                for target in filter(loading.views.__contains__, deferred):
+                    _check_takes_a_recipe(target, in_defer)
+                in_place = _plan_in_place(loading, live)
+            attributes = [] if stays_deferred else loading.attributes
+        with no_modes():
+            fill_model(model, in_place, ranks, same_tensors=process_group is None, progress=None)
+    if stays_deferred:
+        defer(_assign_recipes, model, deferred, loading)
+    _set_all(attributes)
+    return model
+
+
+def _check_takes_a_recipe(target: ModelTensor, in_defer: bool) -> None:
+    """Raise now for a deferred tensor that `_assign_recipes` could not write to."""
+    tensor = target.tensor
+    check_writable(target)
+    if is_distributed(tensor):
+        if in_defer:  # `defer` has put placeholders only into the modules that it was given
+            raise CheckpointError(
+                f"{target.name} is sharded. Pass the model to defer, as in defer(edit, model)."
+            )
+    elif is_wrapper(tensor) and sole_inner(tensor) is None:
+        kind = type(tensor).__name__
+        raise CheckpointError(f"{target.name} is a {kind}. Load before you convert the model.")
+
+
+def _plan_in_place(loading: Loading, live: list[ModelTensor]) -> Plan:
+    recipes = loading.recipes(live)
+    if drawn := [target.name for target, recipe in recipes.items() if recipe.is_random]:
+        raise CheckpointError(
+            f"A load hook draws random values for {listed(drawn)}, and load has no seed. Call "
+            "shardinit.materialize(model, checkpoint=..., seed=...) instead."
+        )
+    return Plan.of(
+        [(t, ChosenRecipe("checkpoint", r, None, MAX_SCRATCH_BYTES)) for t, r in recipes.items()]
+    )
+
+
+def _assign_recipes(model: nn.Module, deferred: list[ModelTensor], loading: Loading) -> None:
+    """Record the load as an edit of `model`. Call it inside `defer`."""
+    recording = current_recording()
+    with no_modes():
+        for target in filter(loading.views.__contains__, deferred):
+            recording.assign(_plain(target.slots[0].get()), loading.views[target])
+    _set_all(loading.recorded_attributes)
+    if loading.recorded_attributes and loading.recording is not recording:
+        with no_modes():
+            for slot in slots(model):
+                if loading.recording.made(slot.tensor):
+                    recording.adopt(slot.tensor, loading.recording.view(slot.tensor))
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    inner = sole_inner(tensor) if is_wrapper(tensor) else None
+    return tensor if inner is None else inner
+
+
+def _set_all(attributes: Attributes) -> None:
+    for owner, name, value in attributes:
+        object.__setattr__(owner, name, value)

@@ -1,0 +1,144 @@
+"""Say how a checkpoint fails to fit a model, and what to do about it.
+
+Each `*_message` function returns an empty string if nothing is wrong.
+"""
+
+import itertools
+from collections.abc import Collection, Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from shardinit._torch import buffer_dict, child_dict, non_persistent_buffers, parameter_dict
+from shardinit.deferred import Built, built_of
+from shardinit.materializing.loading.keys import dropping_key_map, suggest_key_map
+from shardinit.messages import listed
+from shardinit.model import ModelTensor, canonical, named_modules, parents
+from shardinit.recipe import View, is_computed, saved_in
+
+
+def missing_message(missing: list[str], unused: Sequence[str]) -> str:
+    if not missing:
+        return ""
+    message = f"no values for {len(missing)} of the model's tensors: {listed(missing)}."
+    if moved := _moved_by_an_edit(missing, unused):
+        return (
+            f"{message} An edit, such as adding adapters, seems to have moved them: the checkpoint "
+            f"has {moved[1]} for {moved[0]}. Call shardinit.load before the edit."
+        )
+    if key_map := suggest_key_map(missing, unused):
+        return f"{message} Did you mean key_map={key_map!r}?"
+    message += f" To initialise them, pass allow_missing=[{missing[0]!r}, ...]."
+    return message + (f" To rename keys, pass key_map. Unused: {listed(unused)}." if unused else "")
+
+
+def _moved_by_an_edit(missing: list[str], unused: Sequence[str]) -> tuple[str, str] | None:
+    """A missing name, and an unused key that it equals but for a prefix and one inner part."""
+    keys = set(unused)
+    for name in missing:
+        parts = name.split(".")
+        for start, left_out in itertools.combinations(range(len(parts) - 1), 2):
+            if (key := ".".join(parts[start:left_out] + parts[left_out + 1 :])) in keys:
+                return name, key
+    return None
+
+
+def shape_message(model: Mapping[str, Tensor], found: Mapping[str, object]) -> str:
+    wrong = [
+        f"{name} is {list(saved.shape)} there and {list(tensor.shape)} in the model"
+        for name, tensor in model.items()
+        if isinstance(saved := found.get(name), Tensor) and saved.shape != tensor.shape
+    ]
+    advice = "Check the model's config. To initialise a tensor instead, give it a rule, or"
+    advice += " leave its key out with key_map={key: None} and allow it to be missing."
+    return f"wrong shapes: {listed(wrong, '; ')}. {advice}" if wrong else ""
+
+
+def dtype_message(loaded: Mapping[ModelTensor, View], unused: Sequence[str]) -> str:
+    has_scales = any("scale" in key for key in unused)
+    wrong = [
+        f"{saved.key} is {saved.dtype} there and {view.dtype} in the model"
+        for view in loaded.values()
+        for saved in saved_in(view)
+        if not _casts(saved.dtype, view.dtype, has_scales) and not is_computed(view)
+    ]
+    advice = "If the checkpoint is quantised, dequantise it first."
+    return f"a cast would change the meaning: {listed(wrong, '; ')}. {advice}" if wrong else ""
+
+
+def _casts(saved: torch.dtype, model: torch.dtype, has_scales: bool) -> bool:
+    if saved == model:
+        return True
+    if torch.float4_e2m1fn_x2 in (saved, model):
+        return False
+    if saved.itemsize == 1 and saved != torch.bool and model.is_floating_point:
+        return saved.is_floating_point and not has_scales  # else the codes of quantised values
+    return model == torch.bool or torch.can_cast(saved, model)
+
+
+def unplaced_message(model: nn.Module, unread: Mapping[str, str], keys: Collection[str]) -> str:
+    """Empty unless `model` ought to have a place for one of the `unread` tensors.
+
+    `unread` maps each one's key to the name that it would have in `model`. `keys` are all the
+    checkpoint's.
+    """
+    modules = dict(named_modules(model)) if unread else {}
+    offenders = []
+    verdicts: dict[tuple[object, ...], bool] = {}
+    for key, name in unread.items():
+        owner = next(path for path in parents(name) if path in modules) if name else ""
+        rest = name.removeprefix(owner).removeprefix(".")
+        part, dot, _ = rest.partition(".")
+        # Beside the model, a file may hold other heads, other models and counters.
+        at_top = not owner or rest == canonical(key)
+        if (case := (owner, part, dot, at_top)) not in verdicts:
+            verdicts[case] = _lacks(modules, owner, part, is_module=bool(dot), at_top=at_top)
+        if verdicts[case]:
+            offenders.append(key)
+    if not offenders:
+        return ""
+    return (
+        f"the model has no place for {len(offenders)} of the saved tensors: {listed(offenders)}. "
+        "Build it with the config that the checkpoint was saved from. If you mean to leave them "
+        f"out, pass key_map={dropping_key_map(offenders, keys)}, or add that to your own."
+    )
+
+
+def _lacks(
+    modules: Mapping[str, nn.Module], owner: str, part: str, *, is_module: bool, at_top: bool
+) -> bool:
+    """Whether the module at `owner` should have a child, or else a tensor, called `part`."""
+    module = modules[owner]
+    records = _records(modules, owner)
+    if is_module:
+        siblings = (built_of(child) for child in module.children())
+        if (
+            part in child_dict(module)  # torch keeps the name of a child that was set to None
+            or any(part in built.children for built in records)
+            or any(built and part in (built.sibling_names or ()) for built in siblings)
+        ):
+            return False
+    elif part in non_persistent_buffers(module) or any(part in built.tensors for built in records):
+        return False
+    if built_of(module) is None and _looks_cut(module):
+        return False
+    if not at_top or part.isdigit():
+        return True
+    declared = {*parameter_dict(module).keys(), *buffer_dict(module).keys(), *vars(module), "bias"}
+    return not is_module and part in declared
+
+
+def _records(modules: Mapping[str, nn.Module], path: str) -> set[Built]:
+    """The records of the module at `path`, and of all that were there before it."""
+    records: set[Built] = set()
+    if path:
+        parent, _, part = path.rpartition(".")
+        records.update(*(above.children.get(part, ()) for above in _records(modules, parent)))
+    return records | {built} if (built := built_of(modules[path])) else records
+
+
+def _looks_cut(module: nn.Module) -> bool:
+    """Whether it is a stand-in such as `nn.Identity`, or a dict, in which a cut leaves no trace."""
+    if isinstance(module, nn.ModuleDict):
+        return True
+    return not any(len(of(module).keys()) for of in (parameter_dict, buffer_dict, child_dict))
