@@ -144,6 +144,46 @@ def test_a_hook_sees_the_values_from_before_the_load(load, tmp_path):
     assert model_bytes(model) == model_bytes(expected)
 
 
+class Remembering(nn.Linear):
+    def _load_from_state_dict(self, state, prefix, *rest):
+        self.drift = state[prefix + "bias"] - self.bias.detach()
+        super()._load_from_state_dict(state, prefix, *rest)
+
+
+@each_way
+@pytest.mark.parametrize("is_deferred", [False, True], ids=["live", "partly deferred"])
+def test_an_attribute_that_a_hook_sets_has_the_values_from_before(load, is_deferred, tmp_path):
+    saved = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))
+    second = shardinit.defer(nn.Linear, 3, 3) if is_deferred else nn.Linear(3, 3)
+    model = nn.Sequential(Remembering(3, 3), second)
+    expected = saved[0].bias - model[0].bias
+    load(model, write(tmp_path / "w.safetensors", saved))
+    shardinit.materialize(model)
+    assert same_bits(model[0].drift, expected.detach())
+
+
+def test_a_hook_that_draws_needs_the_seed_of_materialize(tmp_path):
+    def draw(module, state, prefix, *rest):
+        state[prefix + "bias"] = torch.randn(3)
+
+    (model := nn.Linear(3, 3)).register_load_state_dict_pre_hook(draw)
+    path = write(tmp_path / "w.safetensors", saved := nn.Linear(3, 3))
+    with pytest.raises(CheckpointError, match="random values for bias, and load has no seed"):
+        shardinit.load(model, path)
+    shardinit.materialize(model, checkpoint=path, seed=0)
+    assert same_bits(model.weight, saved.weight)
+
+
+def test_a_new_head_that_has_values_keeps_them_once_it_may_be_missing(path):
+    model = shardinit.defer(Net)
+    model.score = nn.Linear(5, 2)
+    before = model_bytes(model.score)
+    with pytest.raises(CheckpointError, match="keep the values that they have, pass allow_missing"):
+        shardinit.materialize(model, checkpoint=path)
+    shardinit.materialize(model, checkpoint=path, allow_missing="score")
+    assert model_bytes(model.score) == before
+
+
 def test_backward_notices_that_its_weights_were_overwritten(path):
     loss = (model := Net())(torch.arange(4)).sum()
     shardinit.load(model, path)
@@ -226,6 +266,8 @@ def train_load_and_train(path):
         fully_shard(module)
     with pytest.raises(CheckpointError, match="nowhere"):
         shardinit.load(mixed, path.with_name("nowhere.safetensors") if dist.get_rank() else path)
+    with pytest.raises(ValueError, match=r"seed is required, since embed\.weight is random"):
+        shardinit.materialize(mixed)  # also on the rank that found its file
     shardinit.materialize(shardinit.load(mixed, path))
     assert model_bytes(mixed) == model_bytes(trained())
 

@@ -3,6 +3,7 @@
 import re
 
 import pytest
+import torch
 import torch.distributed as dist
 import yaml
 from torch import nn
@@ -91,18 +92,28 @@ def test_an_moe_from_a_job_file_takes_the_steps_of_one_process(tmp_path):
     assert by_rank[0]["plan"] == ("allgather", True, ("layers.{*}.experts",))
 
 
-def test_the_mixin_leaves_a_plan_to_the_trainer_and_says_what_is_then_skipped():
-    class Hooked(Mixed):
-        def post_meta_init(self):
+def test_the_mixin_leaves_a_plan_to_the_trainer_and_lets_no_step_be_forgotten():
+    class Hooked(nn.Linear, FSDP2Mixin):
+        def _fully_shard(self, fsdp2_kwargs, fsdp2_config):
             raise AssertionError
 
-    model = shardinit.defer(Hooked)
-    with pytest.warns(UserWarning, match="does not call post_meta_init of Hooked"):
+        def post_meta_init(self):
+            nn.init.ones_(self.bias)
+
+    model = shardinit.defer(Hooked, 2, 2)
+    with pytest.warns(UserWarning, match="does not call _fully_shard of Hooked"):
         assert model.fully_shard(fsdp_plan=object()) is False
     with pytest.raises(TypeError, match="the other arguments would do nothing"):
         model.fully_shard(fsdp_plan=object(), seed=0)
     assert shardinit.is_deferred(model)
     assert not isinstance(model, FSDPModule)
+
+    shardinit.materialize(model, seed=0)
+    with pytest.raises(shardinit.UninitializedError, match=r"Call model\.post_meta_init\(\)"):
+        model(torch.zeros(2))
+    model.post_meta_init()
+    assert model(torch.zeros(2)).tolist() == [1, 1]
+    assert "post_meta_init" not in vars(model)
 
 
 def test_the_pages_code_runs(tmp_path):

@@ -14,6 +14,7 @@ from torch.distributed.fsdp import FSDPModule
 
 from shardinit import init
 from shardinit._torch import parameter_dict, reset_method
+from shardinit.errors import UninitializedError
 from shardinit.integrations.global_writes import global_writes
 from shardinit.integrations.parts import names_a_source
 from shardinit.layout import is_distributed, layout_of
@@ -78,7 +79,8 @@ class FSDP2Mixin:
             mesh: In place of `process_group`, the data-parallel part of a mesh of your own.
             strict: If false, unknown keys and patterns that match nothing only warn.
             fsdp_plan: What MindSpeed-MM's trainer passes. Nothing is done then, and that trainer
-                shards the model itself: the plan does not say which ranks share a shard.
+                shards the model itself: the plan does not say which ranks share a shard. A model
+                with its own `post_meta_init` refuses `forward` until you have called that.
             **materialize_options: Passed to `materialize`, which needs `seed=` for any draw.
                 `checkpoint` and `rules` also apply to a model that has values.
 
@@ -268,20 +270,44 @@ def _as_module(model: object) -> nn.Module:
 
 
 def _decline(model: nn.Module, *other_arguments: object) -> None:
+    """Leave the sharding to MindSpeed-MM's trainer, which skips the model's own steps."""
     if any(argument is not None for argument in other_arguments):
         raise TypeError(
             "fsdp_plan= leaves the sharding to MindSpeed-MM's trainer, so the other arguments "
             "would do nothing. To shard here, pass the job file as fsdp2_config_path instead."
         )
-    steps = ("_fully_shard", "post_meta_init")
-    if own := [n for n in steps if getattr(type(model), n) is not getattr(FSDP2Mixin, n)]:
+    if _overrides(model, "_fully_shard"):
         warnings.warn(
             f"MindSpeed-MM's trainer shards this model by its fsdp_plan, and does not call "
-            f"{' or '.join(own)} of {type(model).__name__}."
-            + " Call post_meta_init yourself, after materialize."
-            * ("post_meta_init" in own),
+            f"_fully_shard of {type(model).__name__}.",
             stacklevel=3,
         )
+    if _overrides(model, "post_meta_init") and "post_meta_init" not in vars(model):
+        vars(model)["post_meta_init"] = _PendingPostMetaInit(model)
+
+
+def _overrides(model: nn.Module, name: str) -> bool:
+    return getattr(type(model), name) is not getattr(FSDP2Mixin, name)
+
+
+class _PendingPostMetaInit:
+    """Stands for a model's `post_meta_init`, and refuses `forward` until that has been called."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._guard = model.register_forward_pre_hook(_refuse_forward, prepend=True)
+
+    def __call__(self) -> None:
+        self._guard.remove()
+        vars(self._model).pop("post_meta_init", None)
+        self._model.post_meta_init()
+
+
+def _refuse_forward(model: nn.Module, args: object) -> None:
+    raise UninitializedError(
+        f"MindSpeed-MM's trainer does not call post_meta_init of {type(model).__name__}. Call "
+        "model.post_meta_init() yourself, after materialize and before the first forward."
+    )
 
 
 def _check_steps(model: nn.Module) -> None:
@@ -306,7 +332,7 @@ def _check_options(model: nn.Module, options: dict[str, Any], is_meta: bool) -> 
 def _schemes(
     module: nn.Module, scheme: _Scheme, seen: set[nn.Module]
 ) -> Iterator[tuple[nn.Module, _Scheme]]:
-    """Each module once, children first, with the nearest `_init_weights` at or above it."""
+    """Yield each module once, children first, with the nearest `_init_weights` at or above it."""
     seen.add(module)
     own = module._init_weights if hasattr(type(module), "_init_weights") else None  # noqa: SLF001
     takes_module = callable(own) and bool(inspect.signature(own).parameters)

@@ -7,6 +7,7 @@ from torch import nn
 
 from shardinit.deferred import is_deferred
 from shardinit.formats import open_checkpoint
+from shardinit.layout import ranks_of
 from shardinit.materializing import load, materialize, plan_sources
 
 _LOADING = ("checkpoint", "key_map", "allow_missing")
@@ -14,16 +15,16 @@ _PLANNING = ("seed", "max_scratch_bytes")
 
 
 def names_a_source(options: Mapping[str, Any]) -> bool:
-    """Whether these options of `materialize` ask something even of a model that is not deferred."""
+    """Return whether these options of `materialize` apply even to a model that has values."""
     return any(options.get(name) not in (None, (), [], {}) for name in (*_LOADING, "rules", "init"))
 
 
 def part_materializer(
     model: nn.Module, options: Mapping[str, Any]
 ) -> Callable[[nn.Module], nn.Module]:
-    """A function that gives any submodule the values that `materialize(model, **options)` would.
+    """Return a function that gives any submodule the values of `materialize(model, **options)`.
 
-    What is wrong with the model as a whole raises here, before any part has memory.
+    What is wrong with the model as a whole raises here on all ranks, before any part has memory.
     """
     if given := [f"{name}=" for name in ("rules", "init") if options.get(name) is not None]:
         raise ValueError(
@@ -33,12 +34,13 @@ def part_materializer(
         )
     loading = {name: options[name] for name in _LOADING if name in options}
     planning = {name: options[name] for name in _PLANNING if name in options}
+    group = options.get("process_group")
+    with ranks_of(model.parameters(), [group]).on(options.get("device")).fail_together():
+        if loading.get("checkpoint") is not None:
+            loading["checkpoint"] = open_checkpoint(loading["checkpoint"])
+        plan_sources(model, **loading, **planning)
     if loading.get("checkpoint") is not None:
-        loading["checkpoint"] = open_checkpoint(loading["checkpoint"])
-    plan_sources(model, **loading, **planning)
-    if loading.get("checkpoint") is not None:
-        # Its keys are names in the whole model.
-        load(model, **loading, process_group=options.get("process_group"))
+        load(model, **loading, process_group=group)  # now, since its keys name the whole model
     rest = {name: value for name, value in options.items() if name not in _LOADING}
     rest["progress"] = False  # or each part would have a bar
 

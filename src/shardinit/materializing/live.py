@@ -27,13 +27,13 @@ def reshard(model: nn.Module) -> None:
 
 
 def live_tensors(model: nn.Module) -> list[ModelTensor]:
-    """Every parameter and buffer of `model` that has values."""
+    """Return every parameter and buffer of `model` that has values."""
     found = (slot for slot in registered_slots(model) if not is_meta(slot.tensor))
     return [ModelTensor(tied) for tied in ties(found)]
 
 
 def check_writable(target: ModelTensor) -> None:
-    """Raise unless each element of a live tensor has a place of its own in memory."""
+    """Raise unless each element of the tensor has a place of its own in memory."""
     tensor = target.tensor
     if is_lazy(tensor):
         raise RecordingError(f"{target.name} is lazy, and has no shape. Call the model first.")
@@ -46,7 +46,7 @@ def check_writable(target: ModelTensor) -> None:
 
 
 def check_unchanged(model: nn.Module, written: Mapping[int, View]) -> None:
-    """Raise if `init` would change tensors that have values. `written` is by their ids."""
+    """Raise if `init` would change live tensors. `written` maps their ids to what it writes."""
     changed = [
         target.name
         for target in (live_tensors(model) if written else ())
@@ -62,7 +62,7 @@ def check_unchanged(model: nn.Module, written: Mapping[int, View]) -> None:
 
 
 def _has_values(tensor: Tensor, view: View) -> bool:
-    """Whether this rank's part of `tensor` equals `view`, as statistics do that are reset again."""
+    """Return whether this rank's part of `tensor` equals `view`, as after a second reset."""
     recipe = Recipe(view).cast(tensor.dtype)
     if recipe.is_random or view.traits.has_unwritten or recipe.shape != tensor.shape:
         return False

@@ -1,4 +1,4 @@
-"""Choose each tensor's source: a rule, else the checkpoint, else its recipe. Allocates nothing."""
+"""Choose each tensor's recipe: a rule's, else the checkpoint's, else its own. Allocates nothing."""
 
 import contextlib
 import inspect
@@ -86,7 +86,7 @@ def plan_sources(
     allow_missing: str | Iterable[str] = (),
     max_scratch_bytes: int = MAX_SCRATCH_BYTES,
 ) -> Plan:
-    """Raise what `materialize` would, or say where all values will come from. No collectives."""
+    """Return the plan that `materialize` carries out, or raise its error. No collectives."""
     if seed is not None:
         seed = Key(seed, "").seed
     if not isinstance(max_scratch_bytes, int | float) or not max_scratch_bytes >= 0:
@@ -146,6 +146,11 @@ def plan_sources(
 def _find_recipes(
     model: nn.Module, targets: list[ModelTensor], init: Init | None, replaced: set[ModelTensor]
 ) -> tuple[str, dict[ModelTensor, Recipe], Attributes]:
+    """Return the kind of recipe that `targets` get, their recipes, and what `init` sets.
+
+    They come from `init` if it is given, else from `defer`, else from the model's own scheme.
+    `replaced` has the tensors that a rule or the checkpoint fills.
+    """
     attributes: Attributes = []
     if init is None and (not targets or any(map(recipes_on, model.modules()))):
         kind, advice = "constructor", _UNWRITTEN.format(where="the constructor")
@@ -179,7 +184,7 @@ def _init_weights(model: Any) -> None:
 
 
 def _reset_parameters(model: nn.Module) -> None:
-    """Children first, as constructors run."""
+    """Reset every module, children first, as their constructors would."""
 
     def reset(module: nn.Module) -> None:
         if method := reset_method(module):
@@ -199,7 +204,7 @@ def _needs_nothing(function: Callable[..., object]) -> bool:
 
 
 def _check_names(recipes: Mapping[ModelTensor, Recipe]) -> None:
-    """Two draws of one name would be copies of each other. Those from one seed are meant to be."""
+    """Raise for two draws of one name, which would be equal. Seeded draws are meant to be."""
     owners: dict[str | None, tuple[object, str]] = {}
     clashes = []
     for target, recipe in recipes.items():
@@ -218,7 +223,10 @@ def _check_names(recipes: Mapping[ModelTensor, Recipe]) -> None:
 def _check_no_copy_of_a_part(
     model: nn.Module, recipes: Mapping[ModelTensor, Recipe], seed: int | None
 ) -> None:
-    """The draws of rules and of `init` are named from `model`, so equal parts would share them."""
+    """Raise if `model` is a part of a larger one, and would get the draws of another part.
+
+    The draws of rules and of `init` are named from `model`, so equal parts share those names.
+    """
     if (built := built_of(model)) is None or built.first_name is None:
         return
     for target, recipe in recipes.items():

@@ -19,6 +19,7 @@ Rules = Mapping[str, str | Callable[[Tensor], object]]
 def apply_rules(
     model: nn.Module, targets: list[ModelTensor], rules: Rules
 ) -> dict[ModelTensor, Recipe]:
+    """Return a recipe for each of `targets` that a rule matches. The first such rule counts."""
     if not isinstance(rules, Mapping):
         raise TypeError(f"rules must map patterns to initialisers, not be {rules!r}.")
     names = dict.fromkeys(name for target in targets for name in target.names) if rules else {}
@@ -50,6 +51,7 @@ def apply_rules(
 
 
 def _check_takes_effect(pattern: str, targets: list[ModelTensor], matched: set[str]) -> None:
+    """Raise if the rule matches a weight that `forward` computes from other parameters."""
     for slot in (target.slots[0] for target in targets):
         if slot.kind != "attribute" or slot.name not in matched:
             continue

@@ -77,9 +77,19 @@ def check_models_that_have_values(base):
             model.model.layers[0] = tiny_llama().model.layers[0]
             prepare(make_accelerator(settings), model, checkpoint=base)
             torch.testing.assert_close(whole_state(model), expected, rtol=0, atol=0)
-    before = whole_state(teacher := tiny_llama())
-    prepare(make_accelerator(None), shardinit.defer(tiny_llama), teacher, checkpoint=base)
+    student, teacher = shardinit.defer(tiny_llama), tiny_llama()
+    before = whole_state(teacher)
+    with pytest.raises(ValueError, match=r"not clear which models.*shardinit\.load"):
+        prepare(make_accelerator(None), student, teacher, checkpoint=base)
+    prepare(make_accelerator(None), shardinit.load(student, base), teacher)
     torch.testing.assert_close(whole_state(teacher), before, rtol=0, atol=0)
+    critic, other = nn.Linear(2, 2), shardinit.defer(tiny_llama)
+    prepare(make_accelerator(None), other, critic, checkpoint=base)
+    for model in (student, other):
+        torch.testing.assert_close(whole_state(model), expected, rtol=0, atol=0)
+    path = "/nowhere" if torch.distributed.get_rank() else base
+    with pytest.raises(shardinit.CheckpointError, match="nowhere"):  # and no rank waits
+        prepare(make_accelerator(FSDP1), shardinit.defer(tiny_llama), checkpoint=path)
 
 
 def check_refusals():

@@ -99,6 +99,23 @@ def test_the_root_too_should_have_its_bias_and_its_entries(write):
         late(shardinit.defer(stack, 2), write(stack(3)))
 
 
+@pytest.mark.parametrize("make", [shardinit.defer, on_meta, lambda build: build()])
+def test_a_top_level_part_that_the_config_turns_off_is_not_another_head(make, write):
+    def encoder(norm=None):
+        return nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 4, batch_first=True), 1, norm)
+
+    path = write(saved := encoder(nn.LayerNorm(4)), **{"head.weight": torch.ones(2)})
+    with pytest.raises(CheckpointError, match=r"for 2 of the saved tensors: norm\.") as error:
+        late(model := make(encoder), path)
+    late(model, path, key_map=advised(error))
+    assert_part_of(model, saved)
+
+
+def test_a_module_with_no_weights_is_no_stand_in(write):
+    with pytest.raises(CheckpointError, match=r"no place .*0\.norm\.weight"):
+        early(Net(norm=nn.ReLU), write(Net(norm=nn.PReLU)))
+
+
 def test_wrong_shapes_come_first(write):
     with pytest.raises(CheckpointError, match="wrong shapes") as error:
         late(shardinit.defer(Net, layers=2), write(Net(), **{"head.bias": torch.ones(9)}))

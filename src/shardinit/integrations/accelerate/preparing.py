@@ -22,10 +22,13 @@ from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule
 
 from shardinit.deferred import is_deferred
+from shardinit.errors import Error
+from shardinit.formats import Checkpoint, open_checkpoint
 from shardinit.integrations.parts import names_a_source, part_materializer
 from shardinit.layout import is_distributed
-from shardinit.materializing import materialize
+from shardinit.materializing import materialize, plan_sources
 from shardinit.model import named_modules
+from shardinit.ranks import Ranks
 
 Options = Mapping[str, Any]
 
@@ -53,8 +56,9 @@ def prepare(accelerator: Accelerator, *objects: Any, **materialize_options: Any)
     Raises:
         TypeError: If `accelerator` is no `Accelerator`, or an option is unknown.
         ValueError: If a model is sharded and accelerate would wrap it in DDP, FSDP1 or DeepSpeed,
-            or if `rules` or `init` is given to a setup that materialises a part at a time. Also
-            all that `materialize` raises.
+            if `checkpoint` fits a model that has values beside a deferred one, or if `rules` or
+            `init` is given to a setup that materialises a part at a time. Also all that
+            `materialize` raises.
 
     Warns:
         UserWarning: If a model is sharded already, so that some of the settings cannot apply.
@@ -72,12 +76,41 @@ def prepare(accelerator: Accelerator, *objects: Any, **materialize_options: Any)
     if not isinstance(accelerator, Accelerator):
         raise TypeError(f"accelerator must be an Accelerator, not {type(accelerator).__name__}.")
     models = [value for value in objects if isinstance(value, nn.Module)]
-    if not any(map(is_deferred, models)):  # else one with values is a teacher, say
+    others = [model for model in models if not is_deferred(model)]
+    if len(others) == len(models):
         for model in models:
             check_sharding(accelerator, model)
         for model in models:
             fill_undeferred(accelerator, model, materialize_options)
+    elif others and materialize_options.get("checkpoint") is not None:
+        materialize_options["checkpoint"] = _open_for_deferred_only(
+            accelerator, others, materialize_options
+        )
     return prepare_with(accelerator.prepare, accelerator, objects, materialize_options)
+
+
+def _open_for_deferred_only(
+    accelerator: Accelerator, others: Sequence[nn.Module], options: Options
+) -> Checkpoint:
+    """Open the checkpoint, and raise if it also fits one of the models that are not deferred.
+
+    Such a model may be a teacher that must keep its values, or a copy that is meant to be loaded.
+    """
+    ranks = Ranks(() if _is_alone(accelerator) else (dist.group.WORLD,))
+    with ranks.on(accelerator.device).fail_together():
+        checkpoint = open_checkpoint(options["checkpoint"])
+        keys = {name: options[name] for name in ("key_map", "allow_missing") if name in options}
+        for model in others:
+            try:
+                plan_sources(model, seed=0, checkpoint=checkpoint, **keys)
+            except Error:  # it does not fit
+                continue
+            raise ValueError(
+                f"checkpoint= also fits the {type(model).__name__} that is not deferred, so it is "
+                "not clear which models should get it. Call shardinit.load(model, checkpoint) on "
+                "each that should, and leave checkpoint= out."
+            )
+    return checkpoint
 
 
 def prepare_with(
@@ -201,14 +234,14 @@ def _around_fsdp1(accelerator: Accelerator, model: nn.Module, options: Options) 
 
 
 def _ignored_modules(plugin: Any, model: nn.Module) -> list[nn.Module]:
-    """accelerate moves these to the device before it shards the rest, so they need values first."""
+    """Return the modules that need values early: accelerate moves them before it shards."""
     if isinstance(pattern := plugin.ignored_modules, str):
         return [module for name, module in model.named_modules() if re.fullmatch(pattern, name)]
     return list(plugin.ignored_modules or ())
 
 
 def _placed(accelerator: Accelerator, options: Options) -> Options:
-    """Ranks that hold a tensor whole share no mesh, and must still agree and fail together."""
+    """Add the device to `options`, and a process group for ranks that share no mesh."""
     has_mesh = accelerator.is_fsdp2 and accelerator.state.fsdp_plugin.ignored_modules is None
     group = None if _is_alone(accelerator) or has_mesh else dist.group.WORLD
     return {"device": accelerator.device, "process_group": group, **options}
@@ -219,7 +252,7 @@ def _is_alone(accelerator: Accelerator) -> bool:
 
 
 def _roots(model: nn.Module) -> list[nn.Module]:
-    """The model, and what it wraps."""
+    """Return the model, and the modules that it only wraps."""
     return [module for name, module in named_modules(model) if not name]
 
 

@@ -28,12 +28,15 @@ def missing_message(missing: list[str], unused: Sequence[str]) -> str:
         )
     if key_map := suggest_key_map(missing, unused):
         return f"{message} Did you mean key_map={key_map!r}?"
-    message += f" To initialise them, pass allow_missing=[{missing[0]!r}, ...]."
+    message += (
+        " To initialise them, or to keep the values that they have, pass "
+        f"allow_missing=[{missing[0]!r}, ...]."
+    )
     return message + (f" To rename keys, pass key_map. Unused: {listed(unused)}." if unused else "")
 
 
 def _moved_by_an_edit(missing: list[str], unused: Sequence[str]) -> tuple[str, str] | None:
-    """A missing name, and an unused key that it equals but for a prefix and one inner part."""
+    """Return a missing name and an unused key that differ by a prefix and one inner part."""
     keys = set(unused)
     for name in missing:
         parts = name.split(".")
@@ -77,7 +80,7 @@ def _casts(saved: torch.dtype, model: torch.dtype, has_scales: bool) -> bool:
 
 
 def unplaced_message(model: nn.Module, unread: Mapping[str, str], keys: Collection[str]) -> str:
-    """Empty unless `model` ought to have a place for one of the `unread` tensors.
+    """Name those of the `unread` tensors that `model` ought to have a place for.
 
     `unread` maps each one's key to the name that it would have in `model`. `keys` are all the
     checkpoint's.
@@ -107,38 +110,38 @@ def unplaced_message(model: nn.Module, unread: Mapping[str, str], keys: Collecti
 def _lacks(
     modules: Mapping[str, nn.Module], owner: str, part: str, *, is_module: bool, at_top: bool
 ) -> bool:
-    """Whether the module at `owner` should have a child, or else a tensor, called `part`."""
+    """Return whether the module at `owner` should have a child, or else a tensor, called `part`."""
     module = modules[owner]
-    records = _records(modules, owner)
-    if is_module:
-        siblings = (built_of(child) for child in module.children())
-        if (
-            part in child_dict(module)  # torch keeps the name of a child that was set to None
-            or any(part in built.children for built in records)
-            or any(built and part in (built.sibling_names or ()) for built in siblings)
-        ):
-            return False
-    elif part in non_persistent_buffers(module) or any(part in built.tensors for built in records):
+    if not is_module and part in non_persistent_buffers(module):
         return False
-    if built_of(module) is None and _looks_cut(module):
+    if _was_cut(module, _records(modules, owner), part, is_module=is_module):
         return False
     if not at_top or part.isdigit():
         return True
-    declared = {*parameter_dict(module).keys(), *buffer_dict(module).keys(), *vars(module), "bias"}
-    return not is_module and part in declared
+    # The model knows the name, as after `self.norm = None`, so its config can turn that part on.
+    declared = (parameter_dict(module).keys(), buffer_dict(module).keys(), vars(module), ["bias"])
+    is_declared = any(part in names for names in declared)
+    return is_declared and (not is_module or getattr(module, part, None) is None)
+
+
+def _was_cut(module: nn.Module, records: set[Built], part: str, *, is_module: bool) -> bool:
+    """Return whether `module`, or one that it replaced, once had a `part`."""
+    if built_of(module) is None and isinstance(module, nn.Identity | nn.ModuleDict):
+        return True  # with no record, a stand-in or a missing entry is the only trace of a cut
+    if not is_module:
+        return any(part in built.tensors for built in records)
+    siblings = (built_of(child) for child in module.children())
+    return (
+        part in child_dict(module)  # torch keeps the name of a child that was set to None
+        or any(part in built.children for built in records)
+        or any(built and part in (built.sibling_names or ()) for built in siblings)
+    )
 
 
 def _records(modules: Mapping[str, nn.Module], path: str) -> set[Built]:
-    """The records of the module at `path`, and of all that were there before it."""
+    """Return the records of the module at `path`, and of all that were there before it."""
     records: set[Built] = set()
     if path:
         parent, _, part = path.rpartition(".")
         records.update(*(above.children.get(part, ()) for above in _records(modules, parent)))
     return records | {built} if (built := built_of(modules[path])) else records
-
-
-def _looks_cut(module: nn.Module) -> bool:
-    """Whether it is a stand-in such as `nn.Identity`, or a dict, in which a cut leaves no trace."""
-    if isinstance(module, nn.ModuleDict):
-        return True
-    return not any(len(of(module).keys()) for of in (parameter_dict, buffer_dict, child_dict))
