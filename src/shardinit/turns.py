@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from shardinit._torch import locked, undoing
 from shardinit.errors import RecordingError
 
@@ -65,16 +67,21 @@ def running_alone() -> Iterator[None]:
         return
 
     def leave() -> None:
-        turn.is_alone = False
+        turn.is_running, turn.is_alone = True, False
         _CHANGED.notify_all()
 
     with undoing(lambda: locked(_LOCK, leave)):
         locked(_LOCK, lambda: _wait(turn, is_alone=True))
-        yield
+        dtype = torch.get_default_dtype()
+        try:
+            yield
+        except KeyboardInterrupt:  # the loader may not have put it back
+            torch.set_default_dtype(dtype)
+            raise
 
 
 def as_worker(job: Callable[..., Any]) -> Callable[..., Any]:
-    """`job` for another thread, where it does not wait for this thread's recording."""
+    """Wrap `job` for another thread, so that it does not wait for this thread's recording."""
     parents = (*_THREAD.parents, *filter(None, [_THREAD.turn]))
 
     def run(*args: Any, **kwargs: Any) -> Any:

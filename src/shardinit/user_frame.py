@@ -12,7 +12,7 @@ _LIBRARIES = {"torch", "numpy", "shardinit", *sys.stdlib_module_names}
 
 def is_user_frame(frame: FrameType) -> bool:
     package = str(frame.f_globals.get("__name__")).partition(".")[0]
-    # A function that `rerouted` has patched runs our code, with its own module's globals.
+    # A function that `replaced` has patched runs our code, with its own module's globals.
     return package not in _LIBRARIES and frame.f_code.co_name != "_call_switch"
 
 

@@ -6,7 +6,6 @@ import signal
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from importlib.machinery import SourceFileLoader
 
 import pytest
 import torch
@@ -36,7 +35,6 @@ def state():
         "methods": (
             threading.Thread.start,
             ThreadPoolExecutor.submit,
-            SourceFileLoader.exec_module,
             FSDPParam.__init__,
             FSDPParam.reset_sharded_param,
             nn.Parameter.new_zeros,
@@ -54,7 +52,7 @@ def state():
             torch.utils.deterministic.fill_uninitialized_memory,
         ),
         "ours": (is_recording(), keys.keys_are_deferred(), len(turns._TURNS), len(gates._AWAITED)),
-        "gates": set(gates._THREAD.patched),
+        "gates": set(gates._THREAD.entered),
     }
 
 
@@ -83,7 +81,7 @@ def lines_of(work, stop_at=None):
 
 def changes_something(code):
     """Whether the function enters or leaves a block, or is the machinery behind that."""
-    files = "undoing.py", "patching.py", "turns.py", "gates.py", "overrides.py", "modes.py"
+    files = "patching.py", "turns.py", "gates.py", "overrides.py", "modes.py"
     is_block = code.co_exceptiontable or code.co_name in ("__enter__", "__exit__", "enter_context")
     return is_block or code.co_filename.endswith(files)
 

@@ -7,7 +7,7 @@ import torch
 from torch.nn.init import kaiming_normal_ as captured_at_import
 
 from shardinit import init, patched_init
-from shardinit._torch import patches
+from shardinit._torch import recording_patches
 from shardinit._torch.patching import patched
 from tests.init.cases import CALLS, KEY, blank, fill_, unsharded
 
@@ -88,7 +88,7 @@ def test_a_function_that_another_library_wrapped_first_is_patched_too(monkeypatc
         return original(*args, **kwargs)
 
     monkeypatch.setattr(torch.nn.init, "kaiming_normal_", wrapper)
-    monkeypatch.setitem(patches._INITIALISERS, "kaiming_normal_", wrapper)
+    monkeypatch.setitem(recording_patches._INITIALISERS, "kaiming_normal_", wrapper)
     with patched_init():
         assert _is_ours(torch.nn.init.kaiming_normal_)
     assert torch.nn.init.kaiming_normal_ is wrapper

@@ -15,7 +15,7 @@ from transformers import AutoModelForSeq2SeqLM as Seq2Seq
 
 import shardinit
 from shardinit import CheckpointError, RecordingError
-from shardinit.integrations.transformers import TransformersAdapter, versions
+from shardinit.integrations.transformers import TransformersAdapter
 from tests.docs.blocks import run_page
 from tests.formats.hub import need_from_hub
 from tests.integrations.test_transformers import SMALL, llama, mixtral
@@ -218,7 +218,7 @@ def test_quantised_weights_are_refused_by_their_method(tmp_path):
 
 
 def test_an_old_transformers_is_named_and_still_builds_from_scratch(root, monkeypatch):
-    monkeypatch.setattr(versions, "OLDEST", (99, 0))
+    monkeypatch.setattr(internals, "OLDEST", "99.0")
     message = rf"99\.0 or newer, and this is {transformers.__version__}"
     with pytest.raises(RecordingError, match=message):
         shardinit.defer(Causal.from_pretrained, root / "llama")

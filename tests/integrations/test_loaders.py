@@ -4,7 +4,6 @@ import argparse
 import subprocess
 import sys
 import threading
-from importlib.machinery import SourceFileLoader
 
 import pytest
 import safetensors.torch
@@ -131,7 +130,7 @@ def test_a_missing_file_is_the_loaders_own_error(read, tmp_path):
 def test_other_threads_read_as_ever_and_no_patch_outlives_the_recording(tmp_path):
     def patchable():
         functions = load_file, load_pickle, transformers.PreTrainedModel.from_pretrained
-        return [each.__code__ for each in functions], SourceFileLoader.exec_module
+        return [each.__code__ for each in functions]
 
     save_file({"table": torch.ones(WIDTH, WIDTH)}, tmp_path / "table.safetensors")
     before, seen = patchable(), {}

@@ -2,6 +2,8 @@
 
 import sys
 import threading
+import time
+import zipfile
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
@@ -11,7 +13,8 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 import shardinit
 from shardinit import turns
-from shardinit.integrations.loaders import gate, once_imported
+from shardinit.integrations.loaders import Gates
+from shardinit.internals import Table
 from tests.support.models import llama
 
 
@@ -163,15 +166,53 @@ def test_waiting_for_a_loader_ends_in_an_error(monkeypatch):
 
 
 def test_a_gate_is_set_when_another_thread_imports_the_library(tmp_path, monkeypatch):
-    (tmp_path / "late_library.py").write_text("def load():\n    return 'read'\n")
-    monkeypatch.syspath_prepend(tmp_path)
+    with zipfile.ZipFile(tmp_path / "late.zip", "w") as archive:
+        archive.writestr("late_library.py", "def load():\n    return 'read'\n")
+    monkeypatch.syspath_prepend(tmp_path / "late.zip")
+    load = Table("late_library", known="1.0").add(":load", "It reads.")
+    gates = Gates({load: lambda original: "deferred"})
 
     def build():
-        gates = once_imported("late_library", lambda m: gate(m.load, lambda original: "deferred"))
-        with gates, ThreadPoolExecutor(1) as pool:
+        with gates(), ThreadPoolExecutor(1) as pool:
             library = pool.submit(__import__, "late_library").result()
             assert (library.load(), pool.submit(library.load).result()) == ("deferred", "read")
         return nn.Linear(2, 2)
 
-    shardinit.defer(build)
-    assert sys.modules.pop("late_library").load() == "read"
+    for _ in range(2):
+        shardinit.defer(build)
+        assert sys.modules.pop("late_library").load() == "read"
+
+
+def test_an_interrupted_loader_gives_the_default_dtype_back():
+    def build():
+        with turns.running_alone():
+            torch.set_default_dtype(torch.bfloat16)
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        shardinit.defer(build)
+    assert torch.get_default_dtype() == torch.float32
+
+
+def test_an_interrupt_does_not_bring_back_another_threads_default_dtype():
+    loading = threading.Event()
+
+    def load():
+        with turns.running_alone():
+            torch.set_default_dtype(torch.bfloat16)
+            loading.set()
+            while len(turns._TURNS) < 2:
+                time.sleep(0.001)
+            torch.set_default_dtype(torch.float32)
+        return nn.Identity()
+
+    def interrupted():
+        raise KeyboardInterrupt
+
+    with ThreadPoolExecutor(1) as pool:
+        loader = pool.submit(shardinit.defer, load)
+        assert loading.wait(60)
+        with pytest.raises(KeyboardInterrupt):
+            shardinit.defer(interrupted)
+        loader.result()
+    assert torch.get_default_dtype() == torch.float32

@@ -1,7 +1,11 @@
 """Every private name of torch that shardinit uses, and every patch that it makes to torch.
 
 Each says why the public interface is not enough, and `tests/_torch` fails when torch changes it.
-`make lint` refuses private access outside this package.
+`make lint` refuses private access outside this package. Import from here, not from its files.
+
+- `internals.py` is the table of what we patch, and of what only some releases have.
+- `patching.py` replaces a function for one block of code, in torch or in any other library.
+- `interrupts.py` undoes such changes after a Ctrl-C.
 """
 
 from shardinit._torch.autocast import has_autocast_rule, is_autocast_on, may_autocast, run_as_on_cpu
@@ -54,6 +58,7 @@ from shardinit._torch.groups import (
     naming_groups,
     without_splitting,
 )
+from shardinit._torch.internals import LOAD
 from shardinit._torch.interrupts import interrupt_safe, interrupt_safe_context, locked, undoing
 from shardinit._torch.modes import (
     EagerDispatchMode,
@@ -95,15 +100,7 @@ from shardinit._torch.operators import (
     map_leaves,
     operator,
 )
-from shardinit._torch.patching import (
-    patched,
-    replaced,
-    replaced_on_all_threads,
-    rerouted,
-    rerouted_on_all_threads,
-    wrap_while_alive,
-    wrapped_on_all_threads,
-)
+from shardinit._torch.patching import patched, replaced, replaced_on_all_threads, wrap_while_alive
 from shardinit._torch.pickles import unpickle_weights_only
 from shardinit._torch.recording_patches import (
     SOBOL_FUNCTIONS,

@@ -14,11 +14,12 @@ from torch.distributed.remote_device import _remote_device
 from torch.distributed.tensor import DTensor, Placement, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
+from shardinit._torch import internals
 from shardinit._torch.tensors import is_wrapper, swap_contents_
 
 
 def group_of(tensor: ShardedTensor) -> dist.ProcessGroup:
-    """It has no accessor."""
+    """Return the tensor's process group, which torch keeps private."""
     group: dist.ProcessGroup = tensor._process_group
     return group
 
@@ -94,9 +95,9 @@ def install_(tensor: Tensor, values: Tensor) -> Tensor:
 
 def dim_and_stripes(placement: Placement) -> tuple[int, int] | None:
     """The dim that a placement shards, and its split factor. FSDP2 over TP makes strided shards."""
-    if not isinstance(placement, (Shard, _StridedShard)):
-        return None
-    return placement.dim, int(getattr(placement, "split_factor", 1))
+    if isinstance(placement, _StridedShard):
+        return placement.dim, int(internals.SPLIT_FACTOR.read(placement))
+    return (placement.dim, 1) if isinstance(placement, Shard) else None
 
 
 def shard_order(tensor: DTensor) -> dict[int, Sequence[int]] | None:
@@ -107,7 +108,8 @@ def shard_order(tensor: DTensor) -> dict[int, Sequence[int]] | None:
     """
     spec: Any = tensor._spec
     strided = any(isinstance(placement, _StridedShard) for placement in spec.placements)
-    if strided and getattr(spec, "use_strided_shard_as_shard_order", True):
+    flag = internals.STRIPES_ARE_ORDER
+    if strided and (not flag.is_present(spec) or flag.read(spec)):
         return None
     return {entry.tensor_dim: entry.mesh_dims for entry in spec.shard_order or ()}
 

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
 
+from shardinit._torch import internals
+
 
 @dataclass(frozen=True)
 class FsdpShard:
@@ -44,8 +46,9 @@ class FsdpShard:
 
 
 def param_groups(state: Any) -> list[Any]:
-    several = getattr(state, "_fsdp_param_groups", None)  # torch 2.11 has one at most
-    return list(filter(None, [state._fsdp_param_group] if several is None else several))
+    if internals.PARAM_GROUPS.is_present(state):
+        return list(filter(None, state._fsdp_param_groups))
+    return list(filter(None, [state._fsdp_param_group]))
 
 
 def fsdp_mesh(unit: nn.Module) -> DeviceMesh | None:

@@ -6,16 +6,17 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed import distributed_c10d
 
+from shardinit._torch import internals
 from shardinit._torch.patching import patched
 
 
 def timeout_of(group: dist.ProcessGroup) -> timedelta | None:
-    """The longest timeout of the group's backends, if they state one. It has no accessor."""
+    """Return the longest timeout of the group's backends, which torch keeps private."""
     private: Any = group
     backends = (private._get_backend(device) for device in private._device_types)
-    timeouts = (getattr(getattr(b, "options", None), "_timeout", None) for b in backends)
+    options = (getattr(backend, "options", None) for backend in backends)  # MPI has none
+    timeouts = (each._timeout for each in options if each is not None)
     return max(filter(None, timeouts), default=None)
 
 
@@ -26,7 +27,7 @@ def inheriting_timeout(group: dist.ProcessGroup) -> AbstractContextManager[objec
     """
     if (timeout := timeout_of(group)) is None:
         return nullcontext()
-    return patched(distributed_c10d, "_get_default_timeout", lambda *args, **kwargs: timeout)
+    return patched(*internals.DEFAULT_TIMEOUT.place(), lambda *args, **kwargs: timeout)
 
 
 def without_splitting() -> AbstractContextManager[object]:
@@ -35,17 +36,18 @@ def without_splitting() -> AbstractContextManager[object]:
     After `init_process_group(device_id=...)`, `new_group` splits the world's NCCL communicator.
     That waits for every rank of the job, even with `use_local_synchronization`.
     """
-    return patched(distributed_c10d, "_get_split_source", lambda *args, **kwargs: None)
+    return patched(*internals.SPLIT_SOURCE.place(), lambda *args, **kwargs: None)
 
 
 def may_have_context(device: torch.device) -> bool:
-    """False only if this process has neither selected `device` nor run anything on it.
+    """Return False only if this process has neither selected `device` nor run anything on it.
 
     `current_device()` is 0 both before any choice and after `set_device(0)`. Only the choice makes
     a CUDA context, and there is no public way to ask for that.
     """
-    has_context = getattr(torch._C, "_cuda_hasPrimaryContext", None)  # absent from CPU builds
-    return device.type != "cuda" or has_context is None or bool(has_context(device.index))
+    if device.type != "cuda" or not torch.backends.cuda.is_built():
+        return True
+    return bool(torch._C._cuda_hasPrimaryContext(device.index))
 
 
 def init_fake_process_group(rank: int, world_size: int) -> None:
@@ -61,4 +63,4 @@ def naming_groups(name: str) -> AbstractContextManager[object]:
     Torch's own names hold a count of groups. That differs between ranks that have made different
     groups, such as pipeline stages, which then wait for each other under different names.
     """
-    return patched(distributed_c10d, "_process_group_name", lambda *args, **kwargs: name)
+    return patched(*internals.GROUP_NAME.place(), lambda *args, **kwargs: name)

@@ -56,7 +56,7 @@ class undoing:
 
 
 def locked(lock: RLock, function: Callable[[], T]) -> T:
-    """`function()` under `lock`, which this thread does not hold yet."""
+    """Return `function()`, called under `lock`, which this thread does not hold yet."""
     try:
         with lock:
             return function()
@@ -77,10 +77,9 @@ class _Snapshot:
         self.function_state = torch._C._get_torch_function_state()  # type: ignore[attr-defined]
         self.device = _device.CURRENT_DEVICE
         self.has_grad = torch.is_grad_enabled()
-        self.dtype = torch.get_default_dtype()
 
     def restore_if_interrupted(self, error: BaseException) -> None:
-        """Raises the interrupt again, if a block that it left half done has raised over it."""
+        """Restore the settings if a Ctrl-C led to `error`, and raise it if `error` hides it."""
         chain: list[BaseException] = []
         link: BaseException | None = error
         while link is not None and link is not self.handled and link not in chain:
@@ -107,7 +106,6 @@ class _Snapshot:
         while torch._C._len_torch_dispatch_stack():
             _python_dispatch._pop_mode()
         torch._C._set_grad_enabled(self.has_grad)
-        torch.set_default_dtype(self.dtype)
         for function_mode in self.function_modes:
             overrides._push_mode(function_mode)
         for dispatch_mode in self.dispatch_modes:

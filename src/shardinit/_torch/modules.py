@@ -1,4 +1,4 @@
-"""The dicts in which a module keeps its parameters, buffers and children.
+"""The private parts of a module: its dicts of parameters, buffers and children, and its hooks.
 
 `named_parameters` and its relatives skip ties and can be overridden, and `setattr` runs hooks and
 refuses a plain tensor in a parameter's place. The dicts do none of that.
@@ -37,7 +37,7 @@ def child_dict(module: nn.Module) -> dict[str, Any]:
 
 
 def non_persistent_buffers(module: nn.Module) -> Collection[str]:
-    """The only public way to tell is `state_dict`, which runs hooks."""
+    """Return their names. The only public way to tell is `state_dict`, which runs hooks."""
     return module._non_persistent_buffers_set
 
 
@@ -70,7 +70,7 @@ def loads_plainly(module: nn.Module) -> bool:
 
 def recomputed_attributes(module: nn.Module) -> set[str]:
     """The attributes that `weight_norm`, `spectral_norm` or pruning set before each forward."""
-    hooks = getattr(module, "_forward_pre_hooks", {}).values()
+    hooks = module._forward_pre_hooks.values()
     normed = {hook.name for hook in hooks if isinstance(hook, WeightNorm | SpectralNorm)}
     return normed | {hook._tensor_name for hook in hooks if isinstance(hook, BasePruningMethod)}
 
@@ -93,7 +93,7 @@ def hearing_of_children(hook: Callable[..., None]) -> Iterator[None]:
 
 
 def hear_of_tensors_while_alive(holder: object, hook: Callable[..., Any]) -> None:
-    """The same for new parameters and buffers, until `holder` is freed."""
+    """Call `hook` for each parameter and buffer that is registered, until `holder` is freed."""
     module, key = torch.nn.modules.module, object()
     tables: list[dict[Any, Any]] = [
         module._global_parameter_registration_hooks,

@@ -8,7 +8,9 @@ from collections.abc import Callable
 from typing import IO, Any
 
 import torch
-from torch import _utils, _weights_only_unpickler
+from torch import _weights_only_unpickler
+
+from shardinit._torch import internals
 
 
 def unpickle_weights_only(
@@ -34,6 +36,6 @@ def unpickle_weights_only(
     try:
         return unpickler.load()
     finally:  # or the next `torch.load` would try to check our sparse tensors' indices
-        getter = getattr(_utils, "_get_sparse_tensors_to_validate", None)  # in newer versions
-        pending = getter() if getter else _utils._sparse_tensors_to_validate
+        getter = internals.GET_SPARSE_TO_CHECK
+        pending = getter.get()() if getter.is_present() else internals.SPARSE_TO_CHECK.get()
         pending[:] = [tensor for tensor in pending if not tensor.is_meta]

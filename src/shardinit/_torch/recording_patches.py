@@ -2,15 +2,13 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
-from torch.nn.utils import parametrizations
 
-from shardinit._torch.patching import patched, replaced, rerouted
+from shardinit._torch import internals
+from shardinit._torch.patching import patched, replaced
 
 # Taken at import: libraries wrap these for a while, and their wrappers must keep working.
 _INITIALISERS = dict(vars(torch.nn.init))
@@ -24,7 +22,7 @@ SOBOL_FUNCTIONS = (
     torch._sobol_engine_scramble_,
 )
 Wrapper = Callable[..., Any]
-"""Is given the original function, and then the arguments."""
+"""A function that takes the original function, and then its arguments."""
 
 
 @contextmanager
@@ -36,15 +34,15 @@ def wrapping_value_readers(
     A plain tensor is pickled with no call of `__torch_function__`.
     """
     places = [
-        (Tensor, "_reduce_ex_internal", pickle),
-        (torch.serialization, "save", save),
-        (parametrizations, "_is_orthogonal", is_orthogonal),
-        (torch.jit._trace, "trace", trace),
-        (torch.jit._trace, "trace_module", trace),
+        (internals.PICKLE, pickle),
+        (internals.SAVE, save),
+        (internals.IS_ORTHOGONAL, is_orthogonal),
+        (internals.TRACE, trace),
+        (internals.TRACE_MODULE, trace),
     ]
     with ExitStack() as stack:
-        for owner, name, wrapper in places:
-            _wrap(stack, owner, name, wrapper)
+        for target, wrapper in places:
+            _wrap(stack, *target.place(), wrapper)
         yield
 
 
@@ -73,15 +71,8 @@ def replacing_initialisers(replacements: Mapping[str, Callable[..., Any]]) -> It
     """Replace functions of `torch.nn.init` by name. Most of them are hidden from function modes."""
     with ExitStack() as patches:
         for name, ours in replacements.items():
-            patches.enter_context(_replacing(name, ours))
+            patches.enter_context(replaced(torch.nn.init, name, ours, _INITIALISERS[name]))
         yield
-
-
-def _replacing(name: str, ours: Callable[..., Any]) -> AbstractContextManager[Callable[..., Any]]:
-    theirs = _INITIALISERS[name]
-    if isinstance(theirs, FunctionType) and theirs.__closure__ is None:
-        return rerouted(theirs, ours)
-    return patched(torch.nn.init, name, ours)  # another library wrapped it before we were imported
 
 
 def replacing_trunc_normal(
@@ -91,7 +82,7 @@ def replacing_trunc_normal(
 
     Torch's loops until no value is out of bounds, which cannot be recorded.
     """
-    return _replacing("_no_grad_trunc_normal_", replacement)
+    return replaced(*internals.TRUNC_NORMAL.place(), replacement)
 
 
 def ignoring_loads_in_fsdp() -> AbstractContextManager[object]:
@@ -99,4 +90,4 @@ def ignoring_loads_in_fsdp() -> AbstractContextManager[object]:
 
     During a recording that is a placeholder.
     """
-    return patched(FSDPParam, "reset_sharded_param", lambda self: None)
+    return patched(*internals.RESET_SHARD.place(), lambda self: None)

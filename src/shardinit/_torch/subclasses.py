@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from shardinit._torch import internals
 from shardinit._torch.edit_guard import own_class
 from shardinit._torch.patching import patched
 from shardinit._torch.tensors import is_wrapper
@@ -27,7 +28,7 @@ def wrappers_on_meta(shown: torch.device) -> AbstractContextManager[object]:
         wrapper: Tensor = _MAKE_WRAPPER(*args, **kwargs)
         return wrapper
 
-    return patched(Tensor, "_make_wrapper_subclass", make)
+    return patched(*internals.MAKE_WRAPPER.place(), make)
 
 
 class WrapperSpec(NamedTuple):
@@ -46,7 +47,7 @@ class WrapperSpec(NamedTuple):
 
 
 def take_apart(wrapper: Any) -> tuple[WrapperSpec, dict[str, Tensor]] | None:
-    """None if its class does not say what it holds."""
+    """Return a wrapper's spec and inner tensors, or None if its class does not list them."""
     if not hasattr(wrapper, "__tensor_flatten__") or not hasattr(wrapper, "__tensor_unflatten__"):
         return None
     names, context = wrapper.__tensor_flatten__()

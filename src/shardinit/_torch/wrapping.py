@@ -5,7 +5,6 @@ torch whose source they were not checked against.
 """
 
 import functools
-import importlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -15,13 +14,13 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from shardinit._torch import internals
 from shardinit._torch.distributed import local_tensor, placed_like
 from shardinit._torch.edit_guard import Watched, no_subclass_functions
 from shardinit._torch.patching import patched
 from shardinit._torch.tensors import is_wrapper
 
 CHECKED_VERSIONS = ("2.11", "2.12", "2.13", "2.14", "2.15", "2.16")
-_PACKAGE = "torch.distributed.fsdp._fully_shard"
 
 
 @dataclass(frozen=True)
@@ -48,8 +47,6 @@ def wrapping_quickly() -> Iterator[None]:
     if ".".join(torch.__version__.split(".")[:2]) not in CHECKED_VERSIONS:
         yield
         return
-    parameters = importlib.import_module(f"{_PACKAGE}._fsdp_param")
-    entry = importlib.import_module(f"{_PACKAGE}._fully_shard")
     made: dict[tuple[int, int], object] = {}
     their_chunks: Callable[..., Any]
     their_mesh: Callable[..., Any]
@@ -69,16 +66,16 @@ def wrapping_quickly() -> Iterator[None]:
 
     strides = functools.cache(lambda shape: their_strides(shape))
     with (
-        patched(parameters, "_chunk_with_empty", chunks) as their_chunks,
-        patched(parameters, "make_contiguous_strides_for", strides) as their_strides,
-        patched(entry, "_get_post_forward_mesh_info", mesh_after_forward) as their_mesh,
-        _cutting_deferred_parameters(parameters.FSDPParam),
+        patched(*internals.CHUNKS.place(), chunks) as their_chunks,
+        patched(*internals.STRIDES.place(), strides) as their_strides,
+        patched(*internals.MESH_AFTER_FORWARD.place(), mesh_after_forward) as their_mesh,
+        _cutting_deferred_parameters(),
     ):
         yield
 
 
 @contextmanager
-def _cutting_deferred_parameters(record_class: type) -> Iterator[None]:
+def _cutting_deferred_parameters() -> Iterator[None]:
     """Spare the work that is only for parameters with values, and the guard against edits."""
     is_cutting = False
     their_init: Callable[..., None]
@@ -107,7 +104,7 @@ def _cutting_deferred_parameters(record_class: type) -> Iterator[None]:
         return their_detach(shard)
 
     with (
-        patched(record_class, "__init__", init) as their_init,
+        patched(*internals.FSDP_PARAM_INIT.place(), init) as their_init,
         patched(nn.Parameter, "new_zeros", new_zeros) as their_new_zeros,
         patched(DTensor, "detach", detach) as their_detach,
     ):

@@ -2,23 +2,25 @@
 
 A lower package that needs to know something of model libraries owns a list of implementers, and
 this file fills those lists. To support another library, add its folder and its entries here.
+In each folder, `internals.py` lists the library's names that we patch, or that are private.
 """
 
 import importlib.util
 from types import ModuleType
 
 from shardinit import checks, materializing, model, parallel, recording, saving
-from shardinit.integrations import diffusers, loaders, peft, torchrec, transformers
+from shardinit.integrations import accelerate, diffusers, loaders, peft, torchrec, transformers
 from shardinit.integrations.mixins import FSDP2Mixin, WeightInitMixin
 
 model.PATH_UNMANGLERS.append(transformers.plain_module_path)
 recording.LIBRARY_PATCHES.extend(
     [
-        loaders.deferring_files,
-        loaders.running_contexts_alone,
-        transformers.while_recording,
-        diffusers.while_recording,
-        torchrec.marking_first_fills,
+        loaders.GATES,
+        accelerate.GATES,
+        peft.GATES,
+        transformers.GATES,
+        diffusers.GATES,
+        torchrec.GATES,
     ]
 )
 checks.DESCRIBES_LAYOUT.append(torchrec.describes_layout)

@@ -6,6 +6,8 @@ accelerate is imported with the first function that is asked for.
 import importlib
 from typing import TYPE_CHECKING
 
+from shardinit.integrations.accelerate.internals import GATES
+
 if TYPE_CHECKING:
     from shardinit.integrations.accelerate.preparing import (
         check_options,

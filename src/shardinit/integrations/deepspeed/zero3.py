@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 from shardinit.deferred import is_deferred
+from shardinit.integrations.deepspeed import internals
 from shardinit.integrations.parts import part_materializer
 from shardinit.layout import is_distributed
 from shardinit.messages import listed
@@ -50,7 +51,9 @@ def materialize(
     """
     tensors = [*model.parameters(), *model.buffers()]
     is_to_load = materialize_options.get("checkpoint") and not any(t.is_meta for t in tensors)
-    is_sharded = any(is_distributed(tensor) or hasattr(tensor, "ds_id") for tensor in tensors)
+    is_sharded = any(
+        is_distributed(tensor) or internals.IS_PARTITIONED.get()(tensor) for tensor in tensors
+    )
     if is_sharded or not (is_deferred(model) or is_to_load):
         raise ValueError(
             "model must come from shardinit.defer, and not be sharded: ZeRO does that."
@@ -62,12 +65,13 @@ def materialize(
             f"ZeRO stage {stage} keeps the parameters whole. Call shardinit.materialize instead."
         )
     zero = deepspeed.zero.Init(config_dict_or_path=config)
+    dtype, device = internals.DTYPE.read(zero), internals.COMPUTE_DEVICE.read(zero)
 
     # `deepspeed.initialize` casts no parameter that is partitioned already.
-    kept = float32_names(model, zero.dtype)
-    if zero.remote_device is not zero.local_device:  # offloaded partitions share one buffer
-        _check_none_kept(model, kept, zero.dtype)
-    defaults = {"device": zero.local_device, "process_group": dist.group.WORLD}
+    kept = float32_names(model, dtype)
+    if internals.STORAGE_DEVICE.read(zero) is not device:  # offloaded, into one shared buffer
+        _check_none_kept(model, kept, dtype)
+    defaults = {"device": device, "process_group": dist.group.WORLD}
     materialize_part = part_materializer(model, defaults | materialize_options)
     to_cast = {
         parameter
@@ -78,7 +82,7 @@ def materialize(
         if module is model or next(module.parameters(recurse=False), None) is not None:
             materialize_part(module)
             for parameter in to_cast.intersection(module.parameters(recurse=False)):
-                parameter.data = parameter.data.to(zero.dtype)
+                parameter.data = parameter.data.to(dtype)
                 to_cast.remove(parameter)
             deepspeed.zero.Init(module=module, config_dict_or_path=config)
     return model

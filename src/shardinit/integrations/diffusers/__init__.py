@@ -1,4 +1,5 @@
 """diffusers' `from_pretrained` and folders. Importing this does not import diffusers."""
 
-from shardinit.integrations.diffusers.hooks import from_saved, while_recording
+from shardinit.integrations.diffusers.hooks import from_saved
+from shardinit.integrations.diffusers.pretrained import GATES
 from shardinit.integrations.diffusers.saving import make_folders

@@ -1,15 +1,15 @@
 """Run diffusers' own `from_pretrained` while recording. It ends in `load_file` or `torch.load`."""
 
-import inspect
-import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any
 
 from shardinit._torch import refresh_normed_weights_
+from shardinit.integrations.diffusers import internals
 from shardinit.integrations.loaders import (
     NO_DEVICE_MAP,
     NO_QUANTISER,
+    Gates,
+    bound,
     decoding,
     deferred_contents,
     gate,
@@ -20,7 +20,6 @@ from shardinit.integrations.loaders import (
 )
 from shardinit.turns import running_alone
 
-MODULE = "diffusers.models.modeling_utils"
 _REFUSED = {
     "device_map": NO_DEVICE_MAP,
     "quantization_config": NO_QUANTISER,
@@ -29,21 +28,14 @@ _REFUSED = {
 }
 
 
-def deferring_loads(library: Any) -> AbstractContextManager[object]:
-    """`library` is `MODULE`. A pipeline loads each of its models through this gate too."""
-    return gate(library.ModelMixin.from_pretrained, _from_pretrained)
-
-
 def _from_pretrained(original: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
     refuse_options(options, _REFUSED)
     options.pop("disable_mmap", None)  # nothing is mapped, and it would read each file whole
-    library = sys.modules[MODULE]
-    quantizers = library.DiffusersAutoQuantizer
     with (
         running_alone(),
-        gate(quantizers.merge_quantization_configs, _refuse_quantised),
-        gate(library.ModelMixin._load_pretrained_model, _load_files),
-        without_threads(sys.modules["diffusers.models.model_loading_utils"]),
+        gate(internals.MERGE_QUANTISATION, _refuse_quantised),
+        gate(internals.LOAD_WEIGHTS, _load_files),
+        without_threads(internals.THREAD_POOL),
     ):
         loaded = original(*args, **options)
     # The constructor computed these from parameters that diffusers had left without values.
@@ -53,14 +45,15 @@ def _from_pretrained(original: Callable[..., Any], /, *args: Any, **options: Any
 
 def _load_files(original: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
     """Decode all the files as one, since a weight's scales may be in another than the weight."""
-    call = inspect.signature(original).bind(*args, **options)
+    needed = "model", "state_dict", "resolved_model_file", "loaded_keys"
+    call = bound(internals.LOAD_WEIGHTS, original, args, options, *needed)
     model, saved = call.arguments["model"], call.arguments["state_dict"]
     if saved is not None and not may_be_quantised(saved):
         return original(*args, **options)
     paths = call.arguments["resolved_model_file"]
     saved = {key: tensor for path in paths for key, tensor in deferred_contents(path).items()}
     with decoding(model, saved) as state:
-        model._fix_state_dict_keys_on_load(state)
+        internals.RENAME_OLD_KEYS.read(model)(state)
         call.arguments.update(state_dict=state, loaded_keys=list(state))
         return original(*call.args, **call.kwargs)
 
@@ -68,3 +61,7 @@ def _load_files(original: Callable[..., Any], /, *args: Any, **options: Any) -> 
 def _refuse_quantised(original: object, cls: type, saved: dict[str, Any], asked: object) -> None:
     method = saved.get("quant_method")
     refuse(f"weights that are quantised with {method} cannot be deferred. {NO_QUANTISER}")
+
+
+# A pipeline loads each of its models through this gate too.
+GATES = Gates({internals.FROM_PRETRAINED: _from_pretrained})

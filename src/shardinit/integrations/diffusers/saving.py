@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from shardinit.errors import CheckpointError
+from shardinit.integrations.diffusers.internals import CONFIG
 from shardinit.integrations.peft import adapter_tensors
 from shardinit.integrations.transformers import unwrapped_copy
 from shardinit.model import named_modules
@@ -30,7 +31,7 @@ def make_folders(model: nn.Module, tied: TiedTensors, is_export: bool) -> Sequen
             f"This {type(unwrapped).__name__} is quantised, and only its quantiser knows the "
             "format. Use its save_pretrained, or torch.distributed.checkpoint."
         )
-    unwrapped._internal_dict = copy.copy(unwrapped._internal_dict)  # the next line writes to it
+    vars(unwrapped)[CONFIG.name] = copy.copy(CONFIG.read(unwrapped))  # the next line writes to it
     files = {unwrapped.config_name: unwrapped.to_json_string().encode()}
     tensors = [tensor for names in tied for tensor in names]  # diffusers ties nothing as it loads
     return [Folder(tensors, files, stem="diffusion_pytorch_model")]

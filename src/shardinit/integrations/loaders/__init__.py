@@ -3,17 +3,20 @@
 Only its reading of files and its worker threads are redirected, and only for the thread that
 records. A *gate* is a patch of one entry point, such as `from_pretrained`. Every recording sets the
 gates, so they are few, and each makes its other patches when it is called.
+
+A library's folder maps entries of its table to functions, `Gates({FROM_PRETRAINED: around})`, and
+`shardinit.integrations` lists those.
 """
 
-from shardinit.integrations.loaders.files import deferred_contents, deferring_files
+from shardinit.integrations.loaders.files import GATES, deferred_contents
 from shardinit.integrations.loaders.gates import (
     NO_DEVICE_MAP,
     NO_QUANTISER,
-    alone,
+    Gates,
+    bound,
     gate,
-    once_imported,
     refuse,
     refuse_options,
 )
 from shardinit.integrations.loaders.quantised import decoding, may_be_quantised
-from shardinit.integrations.loaders.threads import running_contexts_alone, without_threads
+from shardinit.integrations.loaders.threads import alone, alone_inside, without_threads

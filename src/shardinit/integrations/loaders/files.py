@@ -2,36 +2,24 @@
 
 import os
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from shardinit._torch import no_modes
+from shardinit._torch import LOAD, no_modes
 from shardinit.errors import CheckpointError
 from shardinit.formats import open_pickle, open_safetensors
-from shardinit.integrations.loaders import hub
-from shardinit.integrations.loaders.gates import gate, once_imported
+from shardinit.integrations.loaders import hub, internals
+from shardinit.integrations.loaders.gates import Gates
 from shardinit.recording import current_recording, tensor_of, view_of
 from shardinit.sources import LazyTensor
 
 SMALL_FILE_BYTES = 2**20  # read at once: the code may go on to cache or rewrite it
 
 Loader = Callable[..., Any]
-
-
-@contextmanager
-def deferring_files() -> Iterator[None]:
-    with (
-        once_imported("torch", _gate_torch),
-        once_imported("safetensors.torch", _gate_file),
-        once_imported(hub.MODULE, hub.refusing_failures),
-    ):
-        yield
 
 
 def deferred_contents(path: str | os.PathLike[str]) -> Any:
@@ -60,16 +48,6 @@ def _as_pickled(saved: LazyTensor, like: Tensor) -> Tensor:
     return tensor.requires_grad_(like.requires_grad)
 
 
-@contextmanager
-def _gate_file(library: ModuleType) -> Iterator[None]:
-    with gate(library.load_file, _load_file), gate(library.storage_ptr, _storage_address):
-        yield
-
-
-def _gate_torch(library: ModuleType) -> AbstractContextManager[object]:
-    return gate(library.serialization.load, _torch_load)
-
-
 def _load_file(original: Loader, /, filename: Any, device: Any = "cpu", **options: Any) -> Any:
     return _safetensors(Path(filename)) if _is_large(filename) else original(filename, **options)
 
@@ -95,3 +73,13 @@ def _torch_load(
 def _is_large(file: object) -> bool:
     is_path = isinstance(file, str | os.PathLike)
     return is_path and os.path.isfile(file) and os.path.getsize(file) > SMALL_FILE_BYTES  # type: ignore[arg-type]
+
+
+GATES = Gates(
+    {
+        LOAD: _torch_load,
+        internals.LOAD_FILE: _load_file,
+        internals.STORAGE_ADDRESS: _storage_address,
+        internals.DOWNLOAD: hub.download,
+    }
+)

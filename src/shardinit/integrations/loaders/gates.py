@@ -1,26 +1,22 @@
 """Patch a library for one recording, whether it is imported before that or during it."""
 
-import functools
 import importlib
 import inspect
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from types import FunctionType, ModuleType
+from types import ModuleType
 from typing import Any, NoReturn
 
-from shardinit._torch import (
-    is_mode_active,
-    locked,
-    rerouted_on_all_threads,
-    undoing,
-    wrapped_on_all_threads,
-)
-from shardinit.recording import Recorder, current_recording
-from shardinit.turns import running_alone
+import wrapt
 
-Patch = Callable[[ModuleType], AbstractContextManager[object]]
+from shardinit._torch import is_mode_active, locked, replaced_on_all_threads, undoing
+from shardinit.internals import Target
+from shardinit.recording import Recorder, current_recording
+
+Around = Callable[..., Any]
+"""Is called in a function's place, with the original first and then the arguments."""
 
 NO_DEVICE_MAP = "Leave it out: shard the model, and materialize puts each shard on its device."
 NO_QUANTISER = "Load weights that are not quantised, and quantise the model after materialize."
@@ -28,55 +24,66 @@ NO_QUANTISER = "Load weights that are not quantised, and quantise the model afte
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.patched: set[str] = set()  # a block inside another one needs no patches of its own
+        self.entered: set[Gates] = set()  # a block inside another one needs no patches of its own
 
 
 _THREAD = _Thread()
 _LOCK = threading.RLock()
-_AWAITED: dict[ExitStack, tuple[str, Patch]] = {}  # by all threads, as any may do the import
+_AWAITED: dict[ExitStack, "Gates"] = {}  # by all threads, as any may do the import
+_HOOKED: set[str] = set()  # the modules whose next import calls `_on_import`
 
 
-def once_imported(name: str, patch: Patch) -> AbstractContextManager[object]:
-    """Enter `patch(module)` now, or when any thread imports the module `name`."""
-    return nullcontext() if name in _THREAD.patched else _once_imported(name, patch)
+class Gates:
+    """The gates that a library gets in every recording. Call it for a block that sets them."""
+
+    def __init__(self, arounds: Mapping[Target, Around]) -> None:
+        self._by_module: dict[str, dict[Target, Around]] = {}
+        for target, around in arounds.items():
+            self._by_module.setdefault(target.module, {})[target] = around
+
+    def __call__(self) -> AbstractContextManager[object]:
+        return nullcontext() if self in _THREAD.entered else self._block()
+
+    def set_in(self, module: str, stack: ExitStack) -> None:
+        """Set the gates of one module, until `stack` ends."""
+        for target, around in self._by_module.get(module, {}).items():
+            stack.enter_context(gate(target, around))
+
+    @contextmanager
+    def _block(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(undoing(lambda: _THREAD.entered.discard(self)))
+            _THREAD.entered.add(self)
+            if awaited := [name for name in self._by_module if name not in sys.modules]:
+                for name in set(awaited) - _HOOKED:
+                    wrapt.register_post_import_hook(_on_import, name)
+                    _HOOKED.add(name)
+                later = stack.enter_context(ExitStack())
+                stack.enter_context(
+                    undoing(lambda: locked(_LOCK, lambda: _AWAITED.pop(later, None)))
+                )
+                _AWAITED[later] = self
+            for name in self._by_module:
+                if sys.modules.get(name) is not None:
+                    importlib.import_module(name)  # waits if another thread is importing it
+                    self.set_in(name, stack)
+            yield
 
 
-@contextmanager
-def _once_imported(name: str, patch: Patch) -> Iterator[None]:
-    with ExitStack() as stack:
-        stack.enter_context(undoing(lambda: _THREAD.patched.discard(name)))
-        _THREAD.patched.add(name)
-        if name not in sys.modules:
-            stack.enter_context(once_imported("importlib.machinery", _noticing_imports))
-            later = stack.enter_context(ExitStack())
-            stack.enter_context(undoing(lambda: locked(_LOCK, lambda: _AWAITED.pop(later, None))))
-            _AWAITED[later] = name, patch
-        if sys.modules.get(name) is not None:  # another thread may be in the middle of the import
-            stack.enter_context(patch(importlib.import_module(name)))
-        yield
+def _on_import(module: ModuleType) -> None:
+    def set_gates() -> None:
+        for stack, gates in list(_AWAITED.items()):
+            gates.set_in(module.__name__, stack)
+
+    _HOOKED.discard(module.__name__)
+    locked(_LOCK, set_gates)
 
 
-@contextmanager
-def _noticing_imports(machinery: ModuleType) -> Iterator[None]:
-    def apply(module: ModuleType) -> None:
-        for stack, (name, patch) in list(_AWAITED.items()):
-            if name == module.__name__:
-                stack.enter_context(patch(module))
+def gate(target: Target, around: Around) -> AbstractContextManager[object]:
+    """Turn each recorded call of `target` into `around(original, *args, **kwargs)`.
 
-    def exec_module(original: Callable[..., None], loader: object, module: ModuleType) -> None:
-        original(loader, module)
-        if any(name == module.__name__ for name, _ in list(_AWAITED.values())):
-            locked(_LOCK, lambda: apply(module))
-
-    with wrapped_on_all_threads(machinery.SourceFileLoader, "exec_module", exec_module):
-        yield
-
-
-@contextmanager
-def gate(function: Callable[..., Any], around: Callable[..., Any]) -> Iterator[None]:
-    """Turn each recorded call of `function` into `around(original, *args, **kwargs)`.
-
-    That holds for references that were taken earlier, as in `defer(Model.from_pretrained, name)`.
+    That holds for references that were taken earlier, as in `defer(Model.from_pretrained, name)`,
+    and inside another program's wrappers.
     """
 
     def call(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -84,28 +91,22 @@ def gate(function: Callable[..., Any], around: Callable[..., Any]) -> Iterator[N
             return around(original, *args, **kwargs)
         return original(*args, **kwargs)  # other threads, and our own readers
 
-    if (plain := _undecorated(getattr(function, "__func__", function))) is None:
-        yield
-        return
-    with rerouted_on_all_threads(plain, call):
-        yield
+    return replaced_on_all_threads(*target.place(), call) if target.is_present() else nullcontext()
 
 
-def alone(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """For the gate of a function that changes the whole process while it runs."""
-    with running_alone():
-        return original(*args, **kwargs)
-
-
-@functools.cache  # taken before any thread has patched it
-def _undecorated(function: Callable[..., Any]) -> FunctionType | None:
-    """None if someone else's patch hides the function. The loader then reads as it always does."""
-
-    def is_plain(each: object) -> bool:
-        return isinstance(each, FunctionType) and each.__closure__ is None
-
-    found = inspect.unwrap(function, stop=is_plain)
-    return found if is_plain(found) else None
+def bound(
+    target: Target, original: Callable[..., Any], args: Any, kwargs: Any, *needed: str
+) -> inspect.BoundArguments:
+    """Bind a call of `target`, and refuse it if `original` lacks a parameter in `needed`."""
+    signature = inspect.signature(original)
+    if missing := [name for name in needed if name not in signature.parameters]:
+        table = target.table
+        refuse(
+            f"{target} cannot be deferred, since it has no parameter {missing[0]!r}. If your "
+            "program wraps it, decorate the wrapper with functools.wraps. If not, install a "
+            f"release that shardinit knows: {table.library} {table.known}."
+        )
+    return signature.bind(*args, **kwargs)
 
 
 def refuse(message: str) -> NoReturn:

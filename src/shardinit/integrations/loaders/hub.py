@@ -1,29 +1,21 @@
 """Libraries take a file that the hub failed to give for absent, and go on to other weights."""
 
-import inspect
 from collections.abc import Callable
-from contextlib import AbstractContextManager
-from types import ModuleType
 from typing import Any
 
 from shardinit.formats import hub_failure
-from shardinit.integrations.loaders.gates import gate, refuse
-
-MODULE = "huggingface_hub.file_download"
-
-
-def refusing_failures(library: ModuleType) -> AbstractContextManager[object]:
-    """`library` is `MODULE`."""
-    return gate(library.hf_hub_download, _download)
+from shardinit.integrations.loaders.gates import bound, refuse
+from shardinit.integrations.loaders.internals import DOWNLOAD, KNOWN_AS_ABSENT
 
 
-def _download(original: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+def download(original: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+    """The gate of `hf_hub_download`. It refuses a failure that is not a real "not found"."""
     from huggingface_hub.errors import LocalEntryNotFoundError
 
     try:
         return original(*args, **options)
     except LocalEntryNotFoundError as error:
-        asked = inspect.signature(original).bind(*args, **options).arguments
+        asked = bound(DOWNLOAD, original, args, options, "repo_id", "filename").arguments
         if not (failure := hub_failure(error.__cause__)) or _is_known_as_absent(asked):
             raise
     question = f"whether {asked['repo_id']} has {asked['filename']}"
@@ -32,8 +24,8 @@ def _download(original: Callable[..., Any], /, *args: Any, **options: Any) -> An
 
 def _is_known_as_absent(asked: dict[str, Any]) -> bool:
     """The cache also remembers the files that the hub has said it does not have."""
-    from huggingface_hub import _CACHED_NO_EXIST, try_to_load_from_cache
+    from huggingface_hub import try_to_load_from_cache
 
     name = "/".join(filter(None, [asked.get("subfolder"), asked["filename"]]))
     where = {key: asked.get(key) for key in ("cache_dir", "revision", "repo_type")}
-    return try_to_load_from_cache(asked["repo_id"], name, **where) is _CACHED_NO_EXIST
+    return try_to_load_from_cache(asked["repo_id"], name, **where) is KNOWN_AS_ABSENT.get()

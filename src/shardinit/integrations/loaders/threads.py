@@ -1,51 +1,34 @@
-"""Loaders and threads: their workers run on the recording's, and their patches wait for others."""
+"""Loaders and threads: run a loader while no other thread records, and without its own workers."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from types import ModuleType
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar
 
 from shardinit._torch import patched
-from shardinit.integrations.loaders.gates import gate, once_imported
+from shardinit.internals import Target
 from shardinit.turns import running_alone
 
 T = TypeVar("T")
 
 
-# Context managers that change the whole process, by module. Older releases lack some of them.
-_PROCESS_WIDE = {
-    "accelerate.big_modeling": ["init_on_device"],
-    "peft.utils.integrations": ["init_empty_weights"],
-    "transformers.initialization": [
-        "guard_torch_init_functions",
-        "no_init_weights",
-        "no_tie_weights",
-    ],
-}
-
-
-@contextmanager
-def running_contexts_alone() -> Iterator[None]:
-    with ExitStack() as stack:
-        for name in _PROCESS_WIDE:
-            stack.enter_context(once_imported(name, _gate_contexts))
-        yield
-
-
-@contextmanager
-def _gate_contexts(module: ModuleType) -> Iterator[None]:
-    with ExitStack() as stack:
-        for name in vars(module).keys() & _PROCESS_WIDE[module.__name__]:
-            stack.enter_context(gate(getattr(module, name), _alone_inside))
-        yield
-
-
-def _alone_inside(
-    generator: Callable[..., Iterator[T]], /, *args: Any, **kwargs: Any
-) -> Iterator[T]:
+def alone(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The gate of a function that changes the whole process while it runs."""
     with running_alone():
-        yield from generator(*args, **kwargs)
+        return original(*args, **kwargs)
+
+
+def alone_inside(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The gate of a context manager that changes the whole process until it is left."""
+    is_generator = inspect.isgeneratorfunction(original)  # behind `contextlib.contextmanager`
+    make = contextmanager(original) if is_generator else original
+
+    def block() -> Iterator[Any]:
+        with running_alone(), make(*args, **kwargs) as value:
+            yield value
+
+    return block() if is_generator else contextmanager(block)()
 
 
 class _AtOnce(Executor):
@@ -55,6 +38,6 @@ class _AtOnce(Executor):
         return future
 
 
-def without_threads(module: ModuleType) -> AbstractContextManager[object]:
-    """Make the `ThreadPoolExecutor` that `module` has imported run each job as it is submitted."""
-    return patched(module, "ThreadPoolExecutor", lambda *args, **kwargs: _AtOnce())
+def without_threads(pool: Target) -> AbstractContextManager[object]:
+    """Make `pool`, a module's `ThreadPoolExecutor`, run each job as it is submitted."""
+    return patched(*pool.place(), lambda *args, **kwargs: _AtOnce())

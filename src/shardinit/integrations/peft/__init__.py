@@ -1,4 +1,5 @@
 """peft's adapter folders. Importing this does not import peft."""
 
 from shardinit.integrations.peft.experts import adapted_experts
+from shardinit.integrations.peft.internals import GATES
 from shardinit.integrations.peft.saving import adapter_tensors, make_folders

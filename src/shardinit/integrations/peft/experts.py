@@ -5,13 +5,14 @@ from typing import Any
 
 from torch import nn
 
+from shardinit.integrations.peft.internals import PARAM_WRAPPER
 from shardinit.parallel import AdaptedExperts
 
 
 def adapted_experts(module: nn.Module, ranks: int) -> AdaptedExperts | None:
     """peft gives each expert consecutive rows of `lora_A`, but every n-th column of `lora_B`."""
-    kind = getattr(sys.modules.get("peft.tuners.lora.layer"), "ParamWrapper", None)
-    if kind is None or not isinstance(module, kind):
+    is_in_use = PARAM_WRAPPER.module in sys.modules and PARAM_WRAPPER.is_present()
+    if not is_in_use or not isinstance(module, PARAM_WRAPPER.get()):
         return None
     wrapper: Any = module
     if wrapper.get_param().ndim != 3:

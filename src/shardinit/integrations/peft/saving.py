@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from shardinit._torch import EXTRA_STATE_KEY
 from shardinit.integrations.transformers import (
+    HAS_ADAPTERS,
     files_written_by,
     generation_files,
     pretrained_models,
@@ -41,7 +42,9 @@ def make_folders(model: nn.Module, tied: TiedTensors, is_export: bool) -> Sequen
         ]
     unwrapped = pretrained_models(model).get("")
     names = (
-        unwrapped.active_adapters() if getattr(unwrapped, "_hf_peft_config_loaded", False) else ()
+        unwrapped.active_adapters()
+        if unwrapped is not None and HAS_ADAPTERS.read(unwrapped)
+        else ()
     )
     return [
         _folder(

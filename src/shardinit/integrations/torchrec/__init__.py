@@ -7,7 +7,7 @@ map*: the buffers that say which id has which row. TorchRec is imported with the
 import importlib
 from typing import TYPE_CHECKING
 
-from shardinit.integrations.torchrec.first_fill import marking_first_fills
+from shardinit.integrations.torchrec.first_fill import GATES
 from shardinit.integrations.torchrec.hooks import describes_layout, refuse_sharded
 
 if TYPE_CHECKING:

@@ -6,10 +6,8 @@ from collections.abc import Collection
 from torch import nn
 
 from shardinit.errors import CheckpointError
+from shardinit.integrations.torchrec.internals import BOUNDARIES
 from shardinit.materializing import Conversion
-
-# The first row of each rank's shard of a ZCH table, as a persistent buffer.
-BOUNDARIES = "_output_segments_tensor"
 
 
 def refuse_sharded(model: nn.Module, saved: Conversion, wanted: Collection[str]) -> Conversion:
@@ -25,4 +23,4 @@ def refuse_sharded(model: nn.Module, saved: Conversion, wanted: Collection[str])
 
 def describes_layout(name: str) -> bool:
     parts = name.split(".")
-    return parts[-1] == BOUNDARIES and parts[-3:-2] == ["_managed_collision_modules"]
+    return parts[-1] == BOUNDARIES.name and parts[-3:-2] == ["_managed_collision_modules"]

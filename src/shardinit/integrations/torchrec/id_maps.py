@@ -10,7 +10,7 @@ from torch import nn
 from torchrec.modules.mc_modules import ManagedCollisionModule
 
 from shardinit.errors import CheckpointError
-from shardinit.integrations.torchrec.hooks import BOUNDARIES
+from shardinit.integrations.torchrec.internals import BOUNDARIES
 from shardinit.integrations.torchrec.tables import planned_sharding
 from shardinit.integrations.torchrec.torchrec_internals import all_modules
 from shardinit.layout import Piece, layout_of
@@ -59,7 +59,7 @@ def saved_id_maps(slots: Sequence[Slot], recipes: dict[str, Recipe]) -> list[Sav
             by_module.setdefault(slot.module_name, {})[slot.name] = recipes[slot.name]
     maps = []
     for path, buffers in by_module.items():
-        recipe = buffers.pop(f"{path}.{BOUNDARIES}", None)
+        recipe = buffers.pop(f"{path}.{BOUNDARIES.name}", None)
         boundaries = evaluate(recipe.view).tolist() if recipe else []
         maps.append(SavedIdMap(path, buffers, tuple(row for row in boundaries if row >= 0)))
     return maps

@@ -1,4 +1,4 @@
-"""Every use of TorchRec's private API."""
+"""Look inside TorchRec's sharded modules, with the private names of `internals.py`."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -7,14 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torchrec.distributed.batched_embedding_kernel import (
-    BaseBatchedEmbedding,
-    BaseBatchedEmbeddingBag,
-)
 from torchrec.distributed.embedding import ShardedEmbeddingCollection
 from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
 
 from shardinit._torch import child_dict, patched
+from shardinit.integrations.torchrec import internals
 from shardinit.model import canonical, join
 
 _STATE_PREFIXES = {
@@ -22,7 +19,7 @@ _STATE_PREFIXES = {
     ShardedEmbeddingCollection: "embeddings",
 }
 # For each kind of ZCH module: the tensor of its ids, and the value that marks a free row.
-_FREE_ROWS = {"_mch_sorted_raw_ids": torch.iinfo(torch.int64).max, "_hash_zch_identities": -1}
+_FREE_ROWS = {internals.SORTED_IDS: torch.iinfo(torch.int64).max, internals.HASHED_IDS: -1}
 
 
 @contextmanager
@@ -33,12 +30,10 @@ def skipping_fills(collections: Iterable[nn.Module]) -> Iterator[None]:
     accelerator try to copy the unsharded collection in. No config is touched.
     """
     with ExitStack() as undo:
-        for kernel in (BaseBatchedEmbedding, BaseBatchedEmbeddingBag):
-            undo.enter_context(patched(kernel, "init_parameters", lambda kernel: None))
-        for sharded in _STATE_PREFIXES:
-            undo.enter_context(patched(sharded, "reset_parameters", lambda collection: None))
+        for fill in internals.SHARD_FILLS:
+            undo.enter_context(patched(*fill.place(), lambda self: None))
         for collection in collections:  # a deferred one remembers the device that it was given
-            undo.callback(vars(collection).update, _device=collection.device)
+            undo.callback(vars(collection).update, _device=internals.DEVICE.read(collection))
             vars(collection)["_device"] = torch.device("meta")
         yield
 
@@ -80,13 +75,13 @@ def all_modules(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Mod
 
 def lookups_of(collection: Any) -> Iterator[Any]:
     """The modules that hold a sharded collection's kernels. Each has `flush` and `purge`."""
-    for lookup in collection._lookups:  # noqa: SLF001
+    for lookup in internals.LOOKUPS.read(collection):
         yield lookup.module if isinstance(lookup, DistributedDataParallel) else lookup
 
 
 def has_ids(id_map: nn.Module) -> bool:
     """Whether a ZCH module with values has given any row to an id."""
-    for name, free in _FREE_ROWS.items():
-        if (ids := getattr(id_map, name, None)) is not None and not ids.is_meta:
+    for target, free in _FREE_ROWS.items():
+        if isinstance(id_map, target.owner() or ()) and not (ids := target.read(id_map)).is_meta:
             return bool((ids != free).any())
     return False

@@ -7,13 +7,14 @@ from shardinit.integrations.transformers.hooks import (
     is_cache,
     plain_module_path,
     ties_in_init,
-    while_recording,
 )
+from shardinit.integrations.transformers.internals import HAS_ADAPTERS
 from shardinit.integrations.transformers.outline import (
     float32_parameters,
     pretrained_models,
     unwrapped_copy,
 )
+from shardinit.integrations.transformers.pretrained import GATES
 from shardinit.integrations.transformers.saving import (
     files_written_by,
     generation_files,

@@ -11,6 +11,7 @@ from torch import nn
 
 from shardinit.errors import ConfigError
 from shardinit.formats import is_hub_name
+from shardinit.integrations.transformers import internals
 from shardinit.messages import did_you_mean
 from shardinit.storage import is_url
 
@@ -35,12 +36,18 @@ def builder_from_config(source: str, dtype: torch.dtype | None) -> Callable[[], 
 
     name = config.architectures[0]
     model_class = getattr(transformers, name, None)
-    if not hasattr(model_class, "_from_config"):
+    if not isinstance(model_class, type) or not issubclass(
+        model_class, transformers.PreTrainedModel
+    ):
         raise ConfigError(
             f"{source}: transformers {transformers.__version__} has no model class {name!r}."
             f"{did_you_mean(name, dir(transformers))} For your own code, pass module:function."
         )
-    return partial(model_class._from_config, config, dtype=dtype or config.dtype or torch.float32)  # type: ignore[union-attr]
+    return partial(
+        internals.FROM_CONFIG.read(model_class),
+        config,
+        dtype=dtype or config.dtype or torch.float32,
+    )  # type: ignore[union-attr]
 
 
 def _load(source: str) -> Any:

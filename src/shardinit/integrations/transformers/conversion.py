@@ -13,8 +13,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from shardinit.errors import CheckpointError
+from shardinit.integrations.transformers import internals
 from shardinit.integrations.transformers.outline import pretrained_models
-from shardinit.integrations.transformers.versions import why_too_old
 from shardinit.materializing import Conversion, clash
 from shardinit.messages import listed
 from shardinit.model import join, named_modules, persistent_tensors, without_indices
@@ -34,7 +34,7 @@ def convert(model: nn.Module, given: Conversion, wanted: Collection[str]) -> Con
     saved, tensors, never_saved = given.tensors, dict(given.tensors), set(given.never_saved)
     unmatched = dict(given.unmatched)
     for path, outline in pretrained_models(model).items():
-        if reason := why_too_old():
+        if reason := internals.why_too_old():
             raise CheckpointError(reason)
         head = f"{path}." if path else ""
         own = {key.removeprefix(head): saved[key] for key in saved if key.startswith(head)}
@@ -48,7 +48,7 @@ def convert(model: nn.Module, given: Conversion, wanted: Collection[str]) -> Con
         for name, tensor in _converted(outline, state, own, routes, needed):
             if tensors.setdefault(head + name, tensor) is not tensor:
                 raise clash(name, _key(tensors[head + name]), _key(tensor))
-        for pattern in outline._keys_to_ignore_on_load_missing or ():
+        for pattern in internals.MAY_BE_MISSING.read(outline) or ():
             never_saved.update(join(path, name) for name in state if re.search(pattern, name))
     return Conversion(tensors, never_saved, unmatched)
 
@@ -89,7 +89,8 @@ def _unmatched(model: Any, names: Mapping[str, str]) -> Iterator[tuple[str, str 
     """
     if not names:
         return
-    own = (getattr(m, "_keys_to_ignore_on_load_unexpected", None) or () for m in model.modules())
+    listing = internals.MAY_BE_UNEXPECTED
+    own = (listing.read(m) or () for m in model.modules() if isinstance(m, listing.owner()))
     ignored = re.compile("|".join(f"({pattern})" for pattern in set(_ALWAYS_IGNORED).union(*own)))
     prefix, modules = model.base_model_prefix, dict(named_modules(model))
     for key, name in names.items():
@@ -157,5 +158,5 @@ def _run(
 
 
 def _key(tensor: Tensor) -> str:
-    """What the checkpoint calls it."""
+    """Return the key that `tensor` has in the checkpoint."""
     return next((saved.key for saved in saved_in(view_of(tensor))), "an empty tensor")

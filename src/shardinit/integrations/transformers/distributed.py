@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from shardinit.deferred import is_deferred
 from shardinit.errors import ConfigError
+from shardinit.integrations.transformers import internals
 from shardinit.layout import is_distributed
 from shardinit.messages import listed
 from shardinit.model import Slot, parameter_slots
@@ -25,12 +26,13 @@ def shard_by_config(model: Any, config: Any) -> bool:
         return False
     _check_model(model)
     _check_sizes(config)
-    config, _, meshes = model.prepare_distribute_model(config)
+    prepare, apply = internals.PREPARE_PLANS.read(model), internals.APPLY_PLANS.read(model)
+    config, _, meshes = prepare(config)
     attributes = [(owner, dict(vars(owner))) for owner in (model, model.config)]
     ties = [tied for tied in parameter_slots(model).values() if len(tied) > 1]
     _untie(ties)
     try:
-        model.maybe_distribute_model(model, config, meshes)
+        apply(model, config, meshes)
     except ValueError as error:
         if any(map(is_distributed, model.parameters())):
             raise ConfigError(f"{error} The model is partly sharded: defer a new one.") from error

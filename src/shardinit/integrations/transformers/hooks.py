@@ -1,14 +1,11 @@
 """transformers' entries in the lists that `shardinit.integrations` fills."""
 
 from collections.abc import Collection
-from contextlib import AbstractContextManager
 from dataclasses import replace
 
 from torch import nn
 
 from shardinit.formats import dequantised
-from shardinit.integrations.loaders import once_imported
-from shardinit.integrations.transformers import pretrained
 from shardinit.integrations.transformers.conversion import convert
 from shardinit.integrations.transformers.quantisation import is_float8, stated_quantisation
 from shardinit.materializing import Conversion
@@ -16,10 +13,6 @@ from shardinit.materializing import Conversion
 
 def plain_module_path(path: str) -> str:
     return path.replace("_hyphen_", "-").replace("_dot_", ".")  # in folders of remote code
-
-
-def while_recording() -> AbstractContextManager[object]:
-    return once_imported(pretrained.MODULE, pretrained.deferring_loads)
 
 
 def is_cache(value: object) -> bool:

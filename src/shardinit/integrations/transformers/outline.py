@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from shardinit._torch import child_dict
+from shardinit.integrations.transformers import internals
 from shardinit.model import join, named_modules, parents
 
 
@@ -25,12 +26,12 @@ def pretrained_models(model: nn.Module) -> dict[str, Any]:
 def float32_parameters(model: nn.Module, dtype: torch.dtype) -> list[str]:
     """Return the names of the parameters that `from_pretrained(dtype=dtype)` would not cast."""
     lists = {
-        torch.float16: ("_keep_in_fp32_modules_strict", "_keep_in_fp32_modules"),
-        torch.bfloat16: ("_keep_in_fp32_modules_strict",),
+        torch.float16: (internals.FLOAT32_ALWAYS, internals.FLOAT32_UNDER_FLOAT16),
+        torch.bfloat16: (internals.FLOAT32_ALWAYS,),
     }.get(dtype, ())
     names = []
     for path, unwrapped in pretrained_models(model).items() if lists else ():
-        globs = [glob for each in lists for glob in getattr(unwrapped, each, None) or ()]
+        globs = [glob for each in lists for glob in each.read(unwrapped) or ()]
         if globs:
             pattern = re.compile("|".join(globs).replace("*", ".*"))
             found = unwrapped.named_parameters(remove_duplicate=False)

@@ -1,19 +1,20 @@
 """Run transformers' own `from_pretrained` while recording, on tensors that are not read."""
 
-import inspect
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 
-from shardinit._torch import given_default_device, patched, rerouted
+from shardinit._torch import given_default_device, patched
 from shardinit.errors import RecordingError
 from shardinit.integrations.loaders import (
     NO_DEVICE_MAP,
     NO_QUANTISER,
+    Gates,
     alone,
+    alone_inside,
+    bound,
     decoding,
     deferred_contents,
     gate,
@@ -21,6 +22,7 @@ from shardinit.integrations.loaders import (
     refuse_options,
     without_threads,
 )
+from shardinit.integrations.transformers import internals
 from shardinit.integrations.transformers.quantisation import (
     forget_quantisation_,
     is_float8,
@@ -28,12 +30,11 @@ from shardinit.integrations.transformers.quantisation import (
     stated_quantisation,
 )
 from shardinit.integrations.transformers.resizing import summing_in_blocks
-from shardinit.integrations.transformers.versions import why_too_old
+from shardinit.internals import Target
 from shardinit.recipe import Recipe, saved_in
 from shardinit.recording import view_of
 from shardinit.turns import running_alone
 
-MODULE = "transformers.modeling_utils"
 _SHARD = "Leave it out, and call shardinit.shard(model, DistributedConfig(...)) after defer."
 _REFUSED = {
     "device_map": NO_DEVICE_MAP,
@@ -42,39 +43,20 @@ _REFUSED = {
 }
 
 
-@contextmanager
-def deferring_loads(library: Any) -> Iterator[None]:
-    """`library` is `MODULE`. `load_adapter` reads its files through the second gate too."""
-    model_class = library.PreTrainedModel
-    with ExitStack() as gates:
-        gates.enter_context(gate(model_class.from_pretrained, _from_pretrained))
-        # Or transformers would shard each module as it is built, which cannot be recorded.
-        gates.enter_context(gate(library.is_deepspeed_zero3_enabled, lambda original: False))
-        if why_too_old() is None:
-            gates.enter_context(gate(model_class._from_config, alone))
-            gates.enter_context(gate(model_class._load_pretrained_model, _load_files))
-            resizing = model_class._init_added_embeddings_weights_with_mean
-            gates.enter_context(gate(resizing, summing_in_blocks))
-        yield
-
-
 def _from_pretrained(original: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
-    if reason := why_too_old():
+    if reason := internals.why_too_old():
         refuse(reason)
     refuse_options(options, _REFUSED)
-    library: Any = sys.modules[MODULE]
-    replacements: dict[str, Callable[..., Any]] = {
-        "get_hf_quantizer": _only_dequantising,
-        "is_fsdp_enabled": lambda: False,  # or only rank 0 would get values, to broadcast them
-        "_get_resolved_distributed_checkpoint_files": _refuse_rank_files,
-        "_tied_params_are_equal": _are_equal,
+    replacements: dict[Target, Callable[..., Any]] = {
+        internals.GET_QUANTISER: _only_dequantising,
+        internals.IS_FSDP: lambda: False,
+        internals.RANK_FILES: _refuse_rank_files,
+        internals.ARE_TIED_EQUAL: _are_equal,
     }
-    with running_alone(), ExitStack() as patches:
-        patches.enter_context(
-            rerouted(library.get_torch_context_manager_or_global_device, _meta_or_none)
-        )
-        for name in replacements.keys() & vars(library).keys():
-            patches.enter_context(patched(library, name, replacements[name]))
+    with running_alone(), gate(internals.DEFAULT_DEVICE, _meta_or_none), ExitStack() as patches:
+        for target, replacement in replacements.items():
+            if target.is_present():
+                patches.enter_context(patched(*target.place(), replacement))
         try:
             return original(*args, **options)
         except OSError as error:  # it reports whatever stops its search for files as a wrong name
@@ -83,18 +65,16 @@ def _from_pretrained(original: Callable[..., Any], /, *args: Any, **options: Any
     raise refusal
 
 
-def _meta_or_none() -> torch.device | None:
-    """transformers builds on the meta device, asks, and then initialises only what it did not load.
-
-    It asks a new tensor, which in a recording claims to be on the CPU.
-    """
+def _meta_or_none(original: object) -> torch.device | None:
+    """Tell transformers when it builds on the meta device, so that it skips initialisation."""
     device = given_default_device()
     return device if device == torch.device("meta") else None
 
 
 def _load_files(original: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
-    """Given a state dict, transformers opens no file."""
-    call = inspect.signature(original).bind(*args, **options)  # positions differ between releases
+    """Pass the files' contents as a state dict, so that transformers opens none of them."""
+    needed = "model", "state_dict", "checkpoint_files"
+    call = bound(internals.LOAD_WEIGHTS, original, args, options, *needed)
     if call.arguments["state_dict"] is None and (paths := call.arguments["checkpoint_files"]):
         call.arguments["state_dict"] = {
             key: tensor for path in paths for key, tensor in deferred_contents(path).items()
@@ -107,12 +87,12 @@ def _load_files(original: Callable[..., Any], /, *args: Any, **options: Any) -> 
             forget_quantisation_(model)
         elif saved and not stated:  # else the user has asked transformers to dequantise
             call.arguments["state_dict"] = stack.enter_context(decoding(model, saved))
-        stack.enter_context(without_threads(sys.modules["transformers.core_model_loading"]))
+        stack.enter_context(without_threads(internals.THREAD_POOL))
         return original(*call.args, **call.kwargs)
 
 
 def _only_dequantising(config: Any, asked: Any, device_map: Any, *args: Any, **options: Any) -> Any:
-    """Float8 gets no quantiser: `_load_files` decodes it, on every machine."""
+    """Refuse a quantiser unless it only dequantises. `_load_files` decodes float8 itself."""
     from transformers.quantizers.auto import get_hf_quantizer
 
     saved = quantisation_of(config) or quantisation_of(config.get_text_config(decoder=True))
@@ -128,7 +108,7 @@ def _only_dequantising(config: Any, asked: Any, device_map: Any, *args: Any, **o
 
 
 def _are_equal(first: torch.Tensor, second: torch.Tensor) -> bool:
-    """A pickle has a tied tensor under each name. Nothing need be read to see that it is one."""
+    """Compare tied weights, without reading those that a pickle holds once under two names."""
     one, other = Recipe(view_of(first)), Recipe(view_of(second))
     is_one = saved_in(one.view) == saved_in(other.view) and one.digest() == other.digest()
     return is_one or torch.equal(first, second)
@@ -139,3 +119,17 @@ def _refuse_rank_files(folder: object, *args: Any, **options: Any) -> None:
         f"from_pretrained cannot be deferred on {folder}, which has a file for each rank. Build "
         "the model with from_config, and call shardinit.load(model, folder)."
     )
+
+
+GATES = Gates(
+    {
+        internals.FROM_PRETRAINED: _from_pretrained,
+        internals.LOAD_WEIGHTS: _load_files,
+        internals.INIT_NEW_ROWS: summing_in_blocks,
+        internals.IS_ZERO3: lambda original: False,
+        internals.FROM_CONFIG: alone,
+        internals.GUARD_INIT: alone_inside,
+        internals.NO_INIT: alone_inside,
+        internals.NO_TIES: alone_inside,
+    }
+)

@@ -18,7 +18,7 @@ def is_float8(quantisation: dict[str, Any]) -> bool:
 
 
 def stated_quantisation(model: nn.Module) -> dict[str, Any]:
-    """That of the first module whose config has one."""
+    """Return the `quantization_config` of the first module whose config has one."""
     return next(filter(None, map(quantisation_of, _configs(model))), {})
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from shardinit.errors import CheckpointError
+from shardinit.integrations.transformers import internals
 from shardinit.integrations.transformers.conversion import for_publishing
 from shardinit.integrations.transformers.outline import pretrained_models
 from shardinit.model import is_extra_state
@@ -31,7 +32,7 @@ def make_folders(model: nn.Module, tied: TiedTensors, is_export: bool) -> Sequen
         return [
             Folder(for_publishing(unwrapped, _untied(unwrapped, tied)), config, clashes=_CLASHES)
         ]
-    if getattr(unwrapped, "_hf_peft_config_loaded", False):
+    if internals.HAS_ADAPTERS.read(unwrapped):
         return ()
     if getattr(unwrapped, "hf_quantizer", None) is not None:
         raise CheckpointError(
@@ -40,7 +41,7 @@ def make_folders(model: nn.Module, tied: TiedTensors, is_export: bool) -> Sequen
         )
     from transformers.core_model_loading import revert_weight_conversion
 
-    ignored = unwrapped._keys_to_ignore_on_save or ()
+    ignored = internals.NEVER_SAVED.read(unwrapped) or ()
     kept = [tensor for tensor in _untied(unwrapped, tied) if tensor.key not in ignored]
     weights = [tensor for tensor in kept if not is_extra_state(tensor.key)]
     tensors = converted(weights, lambda state: revert_weight_conversion(unwrapped, state))
@@ -64,7 +65,7 @@ def _small_files(model: Any) -> dict[str, bytes]:
     from transformers.dynamic_module_utils import custom_object_save
 
     config, code = _config_to_save(model), {}
-    if model._auto_class is not None:  # this also names the code in the config
+    if internals.AUTO_CLASS.read(model) is not None:  # this also names the code in the config
         code = files_written_by(lambda folder: custom_object_save(model, folder, config=config))
     return code | files_written_by(config.save_pretrained) | generation_files(model)
 

@@ -1,0 +1,15 @@
+"""The names that we patch in the libraries which all loaders share: safetensors and the hub's."""
+
+from shardinit.internals import Table
+
+SAFETENSORS = Table("safetensors", known="0.8")
+LOAD_FILE = SAFETENSORS.add("torch:load_file", "It would read a whole file on every rank.")
+STORAGE_ADDRESS = SAFETENSORS.add(
+    "torch:storage_ptr", "load_model finds ties by this address, which is 0 on the meta device."
+)
+
+HUB = Table("huggingface_hub", known="2.8")
+DOWNLOAD = HUB.add(
+    "file_download:hf_hub_download", "Loaders take its failure for a file that is absent."
+)
+KNOWN_AS_ABSENT = HUB.add(":_CACHED_NO_EXIST", "It marks the files that the hub does not have.")

@@ -1,0 +1,80 @@
+"""The names of transformers that we patch, or use although they are private."""
+
+from shardinit.internals import Table
+
+OLDEST = "5.0"  # that can load weights while recording. Older releases still build models.
+TABLE = Table("transformers", known=f"{OLDEST} to 5.27")
+_MODEL = "modeling_utils:PreTrainedModel"
+_ALL_THREADS = "It changes the whole process while it runs."
+
+# Patched while recording.
+FROM_PRETRAINED = TABLE.add(f"{_MODEL}.from_pretrained", "It would read every weight on each rank.")
+FROM_CONFIG = TABLE.add(f"{_MODEL}._from_config", _ALL_THREADS, since=OLDEST)
+LOAD_WEIGHTS = TABLE.add(
+    f"{_MODEL}._load_pretrained_model", "It opens the files, also for load_adapter.", since=OLDEST
+)
+INIT_NEW_ROWS = TABLE.add(
+    f"{_MODEL}._init_added_embeddings_weights_with_mean",
+    "It would hold a whole embedding table on each rank.",
+    since=OLDEST,
+)
+IS_ZERO3 = TABLE.add(
+    "modeling_utils:is_deepspeed_zero3_enabled", "ZeRO-3 would shard modules as they are built."
+)
+GUARD_INIT = TABLE.add("initialization:guard_torch_init_functions", _ALL_THREADS)
+NO_INIT = TABLE.add("initialization:no_init_weights", _ALL_THREADS)
+NO_TIES = TABLE.add("initialization:no_tie_weights", _ALL_THREADS, since="5.1")
+
+# Patched during `from_pretrained`.
+DEFAULT_DEVICE = TABLE.add(
+    "modeling_utils:get_torch_context_manager_or_global_device",
+    "It asks a new tensor, which in a recording claims to be on the CPU.",
+)
+GET_QUANTISER = TABLE.add("modeling_utils:get_hf_quantizer", "Quantisers cannot be recorded.")
+IS_FSDP = TABLE.add("modeling_utils:is_fsdp_enabled", "Only rank 0 would get the saved values.")
+RANK_FILES = TABLE.add(
+    "modeling_utils:_get_resolved_distributed_checkpoint_files",
+    "A checkpoint with a file for each rank cannot be recorded.",
+    since="5.20",
+)
+ARE_TIED_EQUAL = TABLE.add(
+    "modeling_utils:_tied_params_are_equal", "It would read a tied tensor twice.", since="5.23"
+)
+THREAD_POOL = TABLE.add(
+    "core_model_loading:ThreadPoolExecutor", "A recording does not see other threads."
+)
+
+# Read or called.
+FLOAT32_ALWAYS = TABLE.add(
+    f"{_MODEL}._keep_in_fp32_modules_strict", "It lists the modules that stay in float32."
+)
+FLOAT32_UNDER_FLOAT16 = TABLE.add(
+    f"{_MODEL}._keep_in_fp32_modules", "It lists the modules that float16 would overflow."
+)
+MAY_BE_MISSING = TABLE.add(
+    f"{_MODEL}._keys_to_ignore_on_load_missing", "It lists the keys that a checkpoint may lack."
+)
+MAY_BE_UNEXPECTED = TABLE.add(
+    f"{_MODEL}._keys_to_ignore_on_load_unexpected", "It lists the saved keys to pass over."
+)
+NEVER_SAVED = TABLE.add(f"{_MODEL}._keys_to_ignore_on_save", "It lists the keys not to save.")
+HAS_ADAPTERS = TABLE.add(
+    f"{_MODEL}._hf_peft_config_loaded", "It says that only a model's adapters are saved."
+)
+AUTO_CLASS = TABLE.add(f"{_MODEL}._auto_class", "It says that a model's code is saved with it.")
+PREPARE_PLANS = TABLE.add(
+    f"{_MODEL}.prepare_distribute_model", "It makes a DistributedConfig's meshes.", since="5.15"
+)
+APPLY_PLANS = TABLE.add(
+    f"{_MODEL}.maybe_distribute_model", "It shards by a DistributedConfig.", since="5.15"
+)
+
+
+def why_too_old() -> str | None:
+    """Return the message for a release that is older than `OLDEST`."""
+    if (version := TABLE.version) >= f"{OLDEST}.dev0":
+        return None
+    return (
+        f"shardinit loads weights into models of transformers {OLDEST} or newer, and this is "
+        f"{version}. Run: pip install 'transformers>={OLDEST}'"
+    )

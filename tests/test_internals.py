@@ -1,0 +1,92 @@
+"""The tables of other libraries' names: every entry resolves, and a missing one raises."""
+
+import importlib
+import inspect
+import sys
+
+import pytest
+import torch
+import transformers
+
+import shardinit
+from shardinit.internals import Table
+from tests.support.models import llama
+from tests.support.needs import needs
+
+TABLES = {
+    "torch": "_torch.internals:TABLE",
+    "safetensors": "integrations.loaders.internals:SAFETENSORS",
+    "huggingface_hub": "integrations.loaders.internals:HUB",
+    "transformers": "integrations.transformers.internals:TABLE",
+}
+HEAVY = ["accelerate", "deepspeed", "diffusers", "peft", "torchrec"]
+
+
+def unresolved(path):
+    module, _, name = path.partition(":")
+    table = getattr(importlib.import_module(f"shardinit.{module}"), name)
+    assert table.targets
+
+    def resolves(target):
+        if target.on_instances:
+            is_too_old = target.since and table.version < target.since
+            return is_too_old or target.name in inspect.getsource(target.owner())
+        return target.is_present() or bool(target.since or target.until)
+
+    return [str(target) for target in table.targets if not resolves(target)]
+
+
+@pytest.mark.parametrize("library", TABLES)
+def test_every_entry_resolves(library):
+    assert not unresolved(TABLES[library])
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("library", HEAVY)
+def test_every_entry_of_a_training_stack_resolves(library):
+    if library == "torchrec" and not torch.__version__.startswith("2.13."):
+        pytest.skip("the pinned TorchRec needs torch 2.13")
+    needs(library)
+    assert not unresolved(f"integrations.{library}.internals:TABLE")
+
+
+@pytest.mark.parametrize(
+    ("version", "may_lack"),
+    [
+        ("1.9.3", True),
+        ("1.10.0.dev0", True),
+        ("1.10.0", False),
+        ("1.12.1+cpu", False),
+        ("2.0.0a0", True),
+    ],
+)
+def test_only_a_release_outside_its_range_may_lack_a_name(version, may_lack, tmp_path, monkeypatch):
+    (tmp_path / "some_library.py").write_text(f"__version__ = {version!r}\nkept = 7\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    table = Table("some_library", known="1.0 to 2.0")
+    kept, *gone = (
+        table.add(path, "It loads.", since="1.10", until="2.0")
+        for path in (":kept", ":load", ":Model.load", "files:load")
+    )
+    message = (
+        r"load, which some_library \S+ does not have. It loads.* knows some_library 1.0 to 2.0"
+    )
+    try:
+        assert (kept.is_present(), kept.get()) == (True, 7)
+        for target in gone:
+            with pytest.raises(shardinit.Error, match=message):
+                target.get()
+            if may_lack:
+                assert not target.is_present()
+            else:
+                with pytest.raises(shardinit.Error, match=message):
+                    target.is_present()
+    finally:
+        del sys.modules["some_library"]
+
+
+def test_a_loader_that_lacks_a_target_is_refused(tmp_path, monkeypatch):
+    (saved := llama()).save_pretrained(tmp_path)
+    monkeypatch.delattr(transformers.modeling_utils, "is_fsdp_enabled")
+    with pytest.raises(shardinit.Error, match=r"is_fsdp_enabled.* knows transformers 5\.0 to"):
+        shardinit.defer(type(saved).from_pretrained, tmp_path)
