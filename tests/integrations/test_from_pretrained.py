@@ -15,7 +15,7 @@ from transformers import AutoModelForSeq2SeqLM as Seq2Seq
 
 import shardinit
 from shardinit import CheckpointError, RecordingError
-from shardinit.integrations.transformers import TransformersAdapter
+from shardinit.integrations.transformers import float32_parameters, internals
 from tests.docs.blocks import run_page
 from tests.formats.hub import need_from_hub
 from tests.integrations.test_transformers import SMALL, llama, mixtral
@@ -232,7 +232,7 @@ def test_mixed_precision_keeps_in_float32_what_from_pretrained_does(root):
     for dtype in (torch.float16, torch.bfloat16):
         eager = nn.ModuleDict({"inner": Seq2Seq.from_pretrained(root / "t5", dtype=dtype)})
         kept = [name for name, each in eager.named_parameters() if each.dtype != dtype]
-        assert TransformersAdapter().kept_in_float32(model, dtype) == kept
+        assert float32_parameters(model, dtype) == kept
         assert bool(kept) == (dtype == torch.float16)
 
 

@@ -60,7 +60,7 @@ def test_transformers_reads_nothing_inside_wrappers(wrap, saved, monkeypatch):
     model, path = saved
     wrap_method(monkeypatch, "_load_pretrained_model", wrap)
     deferred = shardinit.defer(type(model).from_pretrained, path)
-    assert set(shardinit.materialize(deferred).loaded) == set(model.state_dict())
+    assert set(shardinit.materialize(deferred).loaded) == set(dict(model.named_parameters()))
     assert model_bytes(deferred) == model_bytes(model)
 
 

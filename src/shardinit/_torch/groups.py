@@ -47,7 +47,7 @@ def may_have_context(device: torch.device) -> bool:
     """
     if device.type != "cuda" or not torch.backends.cuda.is_built():
         return True
-    return bool(torch._C._cuda_hasPrimaryContext(device.index))
+    return bool(torch._C._cuda_hasPrimaryContext(device.index))  # type: ignore[attr-defined]
 
 
 def init_fake_process_group(rank: int, world_size: int) -> None:

@@ -177,7 +177,7 @@ def _inside(layer: Any, qualname: str, *, is_foreign: bool) -> list[object]:
     for cell in layer.__closure__ or ():
         with contextlib.suppress(ValueError):  # the variable has no value
             held.append(cell.cell_contents)
-    functions = [each for each in held if isinstance(each, FunctionType | MethodType)]
+    functions: list[object] = [each for each in held if isinstance(each, FunctionType | MethodType)]
     named = (layer.__globals__.get(name) for name in layer.__code__.co_names)
     return functions + [
         each

@@ -47,7 +47,7 @@ def builder_from_config(source: str, dtype: torch.dtype | None) -> Callable[[], 
         internals.FROM_CONFIG.read(model_class),
         config,
         dtype=dtype or config.dtype or torch.float32,
-    )  # type: ignore[union-attr]
+    )
 
 
 def _load(source: str) -> Any:

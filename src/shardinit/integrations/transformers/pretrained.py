@@ -65,6 +65,11 @@ def _from_pretrained(original: Callable[..., Any], /, *args: Any, **options: Any
     raise refusal
 
 
+def _no_zero3(original: object) -> bool:
+    """Report ZeRO-3 as off, so that transformers does not shard during construction."""
+    return False
+
+
 def _meta_or_none(original: object) -> torch.device | None:
     """Tell transformers when it builds on the meta device, so that it skips initialisation."""
     device = given_default_device()
@@ -126,7 +131,7 @@ GATES = Gates(
         internals.FROM_PRETRAINED: _from_pretrained,
         internals.LOAD_WEIGHTS: _load_files,
         internals.INIT_NEW_ROWS: summing_in_blocks,
-        internals.IS_ZERO3: lambda original: False,
+        internals.IS_ZERO3: _no_zero3,
         internals.FROM_CONFIG: alone,
         internals.GUARD_INIT: alone_inside,
         internals.NO_INIT: alone_inside,
