@@ -8,7 +8,7 @@ _VOCABULARY, _WIDTH, _HEADS, _LAYERS, _CONTEXT = 8191, 260, 5, 4, 127
 
 
 class Transformer(nn.Module):
-    """Has what sharded initialisation gets wrong: a tie, a padding row and a computed buffer."""
+    """A model with the hard cases of sharded initialisation: a tie, a padding row, a buffer."""
 
     positions: Tensor
 

@@ -1,4 +1,4 @@
-"""The MODEL argument."""
+"""Turn the MODEL and --dtype arguments into a deferred model."""
 
 import os
 import pkgutil
@@ -21,8 +21,6 @@ from shardinit.integrations.transformers import builder_from_config
 from shardinit.user_frame import is_user_frame
 
 _FUNCTION = re.compile(r"[\w.]+:[\w.]+")
-
-
 DTYPES = ("bf16", "fp16", "fp32", "fp64")
 # Unlike Module.to, these methods leave complex tensors alone.
 _CASTS: dict[torch.dtype, Callable[[nn.Module], nn.Module]] = {
@@ -54,14 +52,14 @@ class ModelChoice:
         """Record the model. Whatever goes wrong in the user's code becomes a `ConfigError`."""
         try:
             if self.is_function:
-                return defer(self._call, _function(self.text))
+                return defer(self._build, _import_function(self.text))
             return defer(builder_from_config(self.text, self.dtype))
         except Error:
             raise
         except Exception as error:
-            raise ConfigError(f"Building {self.text} raised {_summary(error)}") from error
+            raise ConfigError(f"Building {self.text} raised {_describe(error)}") from error
 
-    def _call(self, function: Callable[[], object]) -> nn.Module:
+    def _build(self, function: Callable[[], object]) -> nn.Module:
         model = function()
         if not isinstance(model, nn.Module):
             raise ConfigError(
@@ -70,7 +68,7 @@ class ModelChoice:
         return _CASTS[self.dtype](model) if self.dtype else model
 
 
-def _function(text: str) -> Any:
+def _import_function(text: str) -> Any:
     if os.getcwd() not in sys.path:  # as under `python -m`
         sys.path.insert(0, os.getcwd())
     try:
@@ -88,8 +86,8 @@ def _function(text: str) -> Any:
     return function
 
 
-def _summary(error: Exception) -> str:
-    """The exception, and the last line that led to it in the user's code."""
+def _describe(error: Exception) -> str:
+    """Return the error's type and message, and the last line of the user's code before it."""
     places = [
         f" ({frame.f_code.co_filename}:{line})"
         for frame, line in traceback.walk_tb(error.__traceback__)

@@ -33,7 +33,7 @@ _R = TypeVar("_R", bound=Result)
 
 
 def run(work: Callable[[], _R], show: Callable[[_R, Console], None], as_json: bool) -> None:
-    """Print the result of `work`, and exit with 0 only if it is ok."""
+    """Call `work`, print its result or the user's mistake, and exit with 0 only if it is ok."""
     try:
         with contextlib.redirect_stdout(sys.stderr):  # a model's code may print
             result = work()
@@ -50,7 +50,7 @@ def run(work: Callable[[], _R], show: Callable[[_R, Console], None], as_json: bo
 
 
 def console(*, stderr: bool = False) -> Console:
-    """A console that takes all strings as text, and wraps no line of a file or a pipe."""
+    """Return a console that interprets no markup, and wraps lines only on a terminal."""
     result = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
     if not result.is_terminal:
         result.width = UNLIMITED
@@ -58,7 +58,7 @@ def console(*, stderr: bool = False) -> Console:
 
 
 def table(*headers: str, numbers: tuple[str, ...] = ()) -> Table:
-    """A table that folds long cells rather than cut them. `numbers` are aligned right."""
+    """Return a table that wraps long cells. The columns in `numbers` are aligned right."""
     columns = [
         Column(header, overflow="fold", justify="right" if header in numbers else "left")
         for header in headers
@@ -67,7 +67,7 @@ def table(*headers: str, numbers: tuple[str, ...] = ()) -> Table:
 
 
 def size(nbytes: int) -> str:
-    """A number of bytes, for people."""
+    """Format a number of bytes, as in `1.5 GiB`."""
     for power, unit in ((40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")):
         if nbytes >= 2**power:
             return f"{nbytes / 2**power:.1f} {unit}"

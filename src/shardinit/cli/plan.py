@@ -56,7 +56,7 @@ class JobPlan:
 
 
 def plan(choice: ModelChoice, config: Path | None, world_size: int, rank: int) -> JobPlan:
-    """Allocates no tensor's data, and starts no process."""
+    """Describe what `rank` would hold. This allocates no tensor's data, and starts no process."""
     model = choice.deferred()
     with _as_rank(rank, world_size):
         shard(model, config)
@@ -92,6 +92,7 @@ def _as_rank(rank: int, world_size: int) -> Iterator[None]:
 
 
 def _problems(model: nn.Module) -> list[str]:
+    """Return the error that `materialize` would raise, if any."""
     try:
         plan_sources(model, seed=0)
     except MISTAKES as error:
@@ -135,7 +136,7 @@ def _local_shape(tensor: Tensor, coordinate: Sequence[int]) -> tuple[int, ...]:
 
 
 def _bytes_by_rank(tensors: Sequence[Tensor], world_size: int) -> np.ndarray:
-    """Each distinct layout is worked out once for each rank. `shard`'s meshes span all ranks."""
+    """Return the bytes that each rank holds. Tensors of one layout are worked out together."""
     held = np.zeros(world_size, dtype=np.int64)
     alike: dict[object, list[DTensor]] = defaultdict(list)
     for tensor in tensors:
@@ -151,6 +152,7 @@ def _bytes_by_rank(tensors: Sequence[Tensor], world_size: int) -> np.ndarray:
 
 
 def _folded(rows: Sequence[Row]) -> list[Row]:
+    """Merge the rows that differ only in the indices in their names."""
     alike: dict[Row, list[Row]] = defaultdict(list)
     for row in rows:
         name, *tied = map(without_indices, (row.name, *row.tied))
@@ -164,7 +166,7 @@ def _folded(rows: Sequence[Row]) -> list[Row]:
 
 
 def _pattern(names: Sequence[str]) -> str:
-    """One name for several that differ only in their indices, such as `layers.{0-2,5}.weight`."""
+    """Join names that differ only in their indices, as in `layers.{0-2,5}.weight`."""
     columns = zip(*(name.split(".") for name in names), strict=True)
     return ".".join(parts[0] if len(set(parts)) == 1 else _ranges(parts) for parts in columns)
 
@@ -178,7 +180,7 @@ def _ranges(indices: Sequence[str]) -> str:
 
 
 def _show_tensors(result: JobPlan, console: Console) -> None:
-    """A table, or an indented list where the terminal would break the names apart."""
+    """Print a table, or an indented list if the terminal is too narrow for the names."""
     here = f"on rank {result.rank}"
     rows = table(
         "tensor", "count", "shape", "dtype", "placement", here, "recipe", numbers=("count",)

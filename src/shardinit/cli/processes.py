@@ -38,7 +38,7 @@ def on_ranks(world_size: int, function: Callable[[], _T], preload: Sequence[str]
             for rank in range(world_size):
                 receiver, sender = context.Pipe(duplex=False)
                 arguments = (Path(folder, "store"), rank, world_size, function, sender)
-                process = context.Process(target=_rank, args=arguments, name=f"Rank {rank}")
+                process = context.Process(target=_run_rank, args=arguments, name=f"Rank {rank}")
                 process.start()
                 processes[receiver] = process
                 sender.close()  # so that the rank's death ends the pipe
@@ -50,6 +50,7 @@ def on_ranks(world_size: int, function: Callable[[], _T], preload: Sequence[str]
 
 
 def _results(processes: dict[Any, "BaseProcess"]) -> list[Any]:
+    """Wait for each process to send its result, and raise at the first death or error."""
     results: dict[Any, Any] = {}
     while waiting := [receiver for receiver in processes if receiver not in results]:
         ready: list[Any] = wait(waiting)
@@ -69,7 +70,7 @@ def _results(processes: dict[Any, "BaseProcess"]) -> list[Any]:
     return [results[receiver] for receiver in processes]
 
 
-def _rank(
+def _run_rank(
     store: Path, rank: int, world_size: int, function: Callable[[], object], sender: Connection
 ) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends the ranks

@@ -39,7 +39,7 @@ class Setup:
 
 @dataclass(frozen=True)
 class Run:
-    """One world size. The time and the memory are those of the worst rank."""
+    """The result at one world size. The time and the memory are those of the worst rank."""
 
     world_size: int
     fingerprint: str
@@ -65,7 +65,7 @@ def verify(setup: Setup, world_sizes: Sequence[int]) -> Verification:
     runs = []
     for world_size in world_sizes:
         with console(stderr=True).status(f"World size {world_size}"):
-            ranks = on_ranks(world_size, partial(_run, setup), preload)
+            ranks = on_ranks(world_size, partial(_run_on_rank, setup), preload)
         if len({run.fingerprint for run in ranks}) > 1:
             raise Error(
                 f"The {world_size} ranks hold different models. Does the constructor use NumPy's "
@@ -78,7 +78,7 @@ def verify(setup: Setup, world_sizes: Sequence[int]) -> Verification:
     return Verification(ok, agree, setup.model.text, setup.seed, runs)
 
 
-def _run(setup: Setup) -> Run:
+def _run_on_rank(setup: Setup) -> Run:
     model, world_size = setup.model.deferred(), dist.get_world_size()
     if world_size > 1:  # one rank stays unsharded, as the reference
         shard(model, setup.config)
@@ -92,7 +92,7 @@ def _run(setup: Setup) -> Run:
 
 
 def _check_memory(model: nn.Module, setup: Setup) -> None:
-    """Refuse a model that would bring the machine down. The ranks leave this call together."""
+    """Raise on every rank if the ranks' shards together exceed this machine's memory."""
     tensors = (*model.parameters(), *model.buffers())
     needed = torch.tensor(sum(p.tensor.nbytes for t in tensors for p in layout_of(t).pieces))
     dist.all_reduce(needed)
