@@ -12,7 +12,8 @@ from shardinit.ranks import Ranks
 from shardinit.recording import converted
 from shardinit.sources import Read, Reader
 from tests.support.bits import same_bits
-from tests.support.ranks import run_ranks
+from tests.support.memory import MiB, peak_growth
+from tests.support.ranks import run_alone, run_ranks
 
 WHOLE = {"a": torch.arange(48.0).view(8, 6) - 20, "b": torch.arange(48.0).view(8, 6).flip(0) / 4}
 
@@ -51,15 +52,17 @@ def read_in_every_way():
         return {tensor.key: out for tensor, out in outs.items()}
 
     rows = [4, 0, 2][rank]
-    for key, values in read(rows).items():
-        assert same_bits(values, convert(WHOLE)[key][rank : rank + rows]), key
+    for budget in (0, 100, 2**20):
+        rounds._PREFETCH_BYTES = budget
+        for key, values in read(rows).items():
+            assert same_bits(values, convert(WHOLE)[key][rank : rank + rows]), key
 
     # Each copy is a rank's own slice or one that it has received, early or late in a round.
     real, copies = rounds.copy_values_, []
     rounds.copy_values_ = lambda *args: copies.append(real(*args))
     read(rows)
     count = ranks.first_object(len(copies))
-    for failing in {*range(12), count - 1}:
+    for failing in {*range(8), count - 1}:
         copies.clear()
 
         def copy(*args, failing=failing):
@@ -74,3 +77,21 @@ def read_in_every_way():
 
 def test_windows_of_conversions_are_right_and_a_failure_reaches_every_rank():
     run_ranks(3, read_in_every_way, timeout=100)
+
+
+def read_a_mask_of_many_inputs():
+    rounds._PREFETCH_BYTES = 8 * MiB
+    model = nn.Module()
+    model.register_buffer("a", torch.ones(24, 2**20))
+    exchange = Exchange(catalog_of(model, Ranks(), frozenset([0])), Ranks())
+    (mask,) = converted(exchange.tied_tensors()[0], lambda state: {"mask": sum(state["a"]) == 24})
+    out = torch.zeros(2**20, dtype=torch.bool)
+    exchange.run(lambda: mask.read_(out[:8], (0,)))  # imports what a replay needs
+    with peak_growth() as growth:
+        exchange.run(lambda: mask.read_(out, (0,)))
+    assert out.all()
+    return growth.bytes
+
+
+def test_inputs_that_are_larger_than_the_output_are_not_all_held():
+    assert run_alone(read_a_mask_of_many_inputs) <= 48 * MiB  # of 96

@@ -5,6 +5,8 @@ every rank sends the slices where those meet its own pieces. So no rank needs to
 others' pieces lie, and a failure travels with the next announcement.
 """
 
+import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
@@ -25,6 +27,11 @@ from shardinit.layout import Chunk, chunks
 from shardinit.ranks import Ranks
 from shardinit.sources import LazyTensor, Progress, Read, Reader, Source, TensorWindow
 
+# A conversion's inputs can be far larger than its output. What does not fit is fetched when read.
+_PREFETCH_BYTES = 64 * 2**20
+# A strided view has thousands of small windows, which are read exactly as they were announced.
+_MAX_SEARCHED = 16
+
 
 class _Wanted(NamedTuple):
     name: str
@@ -41,7 +48,7 @@ class Exchange(Source):
     def __init__(self, catalog: Catalog, ranks: Ranks) -> None:
         self._catalog, self._ranks = catalog, ranks
         self._all_to_all = AllToAll(ranks)
-        self._prefetched: dict[str, list[tuple[Chunk, Tensor]]] = {}
+        self._prefetched: dict[str, dict[Chunk, Tensor]] = {}
         self._state: _State = "between rounds"
         self._has_started = False
 
@@ -85,20 +92,27 @@ class Exchange(Source):
         progress(sum(read.out.nbytes for read in reads))
 
     def prefetch(self, windows: Sequence[TensorWindow], reader: Reader) -> None:
-        """Fetch `windows` in one round, and keep them until the next call."""
+        """Fetch in one round those `windows` that fit the budget. Keep them until the next call."""
         self._prefetched.clear()
-        reads = [
-            Read(tensor, torch.empty(shape, dtype=tensor.dtype, device="cpu"), offsets)
-            for tensor, (offsets, shape) in dict.fromkeys(windows)
-        ]
-        self._fetch(reads)
+        reads, room = [], _PREFETCH_BYTES
+        largest_first = sorted(dict.fromkeys(windows), key=lambda w: -math.prod(w.window.shape))
+        for tensor, (offsets, shape) in largest_first:
+            if (nbytes := math.prod(shape) * tensor.dtype.itemsize) <= room:
+                out = torch.empty(shape, dtype=tensor.dtype, device="cpu")
+                reads.append(Read(tensor, out, offsets))
+                room -= nbytes
+        if reads:
+            self._fetch(reads)
         for read in reads:
-            self._prefetched.setdefault(read.tensor.location, []).append((read.window, read.out))
+            self._prefetched.setdefault(read.tensor.location, {})[read.window] = read.out
 
     def _find_prefetched(self, read: Read) -> Tensor | None:
-        for window, values in self._prefetched.get(read.tensor.location, ()):
-            if window.overlap(read.window) == read.window:
-                return values[read.window.within(window).slices]
+        wanted, held = read.window, self._prefetched.get(read.tensor.location, {})
+        if wanted in held:
+            return held[wanted]
+        for window, values in itertools.islice(held.items(), _MAX_SEARCHED):
+            if window.overlap(wanted) == wanted:
+                return values[wanted.within(window).slices]
         return None
 
     def _fetch(self, reads: Sequence[Read]) -> None:
