@@ -65,3 +65,19 @@ def test_the_files_are_those_of_save_pretrained(tmp_path):
     shardinit.save(model, tmp_path / "ours")
     model.save_pretrained(tmp_path / "theirs")
     assert opened_files(tmp_path / "ours") == opened_files(tmp_path / "theirs")
+
+
+def test_force_keeps_variants_and_refuses_weights_that_would_be_loaded_instead(tmp_path):
+    model = unet()
+    model.save_pretrained(tmp_path, max_shard_size=30_000)
+    model.save_pretrained(tmp_path, max_shard_size=30_000, variant="fp16")
+    variant = {path.name for path in tmp_path.glob("*fp16*")}
+    (tmp_path / "model.safetensors").touch()
+    with pytest.raises(shardinit.CheckpointError, match=r"holds model\.safetensors.*Remove"):
+        shardinit.save(model, tmp_path, force=True)
+    (tmp_path / "model.safetensors").unlink()
+    shardinit.save(model, tmp_path, force=True)
+    left = {path.name for path in tmp_path.iterdir()}
+    assert left == {"config.json", "diffusion_pytorch_model.safetensors", *variant}
+    shardinit.materialize(again := shardinit.defer(unet), checkpoint=tmp_path)
+    assert model_bytes(again) == model_bytes(model)

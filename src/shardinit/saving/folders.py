@@ -21,7 +21,7 @@ class Folder:
         is_adapter: Whether this is an adapter. It gets one file, as its loaders read no index.
         is_always_indexed: Whether even a single file gets a number and an index.
         metadata: Strings for the index and for each file's header.
-        clashes: The names of files that would make the library open something else.
+        clashes: The names of files that would make the folder open as another model.
     """
 
     tensors: Sequence[LazyTensor]

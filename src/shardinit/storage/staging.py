@@ -44,11 +44,11 @@ def check_destination(folder: Path, *, force: bool) -> None:
 
 
 def check_clashes(folder: Path, clashes: Iterable[str]) -> None:
-    """Raise if `folder` has one of the files that would make a library open another model."""
+    """Raise if `folder` has any of `clashes`, which would make it open as another model."""
     if found := [name for name in clashes if (folder / name).exists()]:
         raise CheckpointError(
-            f"{folder} holds {listed(found)}, which would change what the model's library opens "
-            "there. Remove that, or name another folder."
+            f"{folder} holds {listed(found)}, so it would not open as this model. Remove that, "
+            "or name another folder."
         )
 
 

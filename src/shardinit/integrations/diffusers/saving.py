@@ -15,6 +15,9 @@ from shardinit.integrations.transformers import unwrapped_copy
 from shardinit.model import named_modules
 from shardinit.saving import Folder, TiedTensors
 
+# `checkpoint=` would prefer these, which an earlier export may have left, to the new weights.
+_CLASHES = ("model.safetensors", "model.safetensors.index.json")
+
 
 def make_folders(model: nn.Module, tied: TiedTensors, is_export: bool) -> Sequence[Folder]:
     """Return the folders of a `ModelMixin` with a config. Its export is a plain state dict."""
@@ -34,7 +37,7 @@ def make_folders(model: nn.Module, tied: TiedTensors, is_export: bool) -> Sequen
     vars(unwrapped)[CONFIG.name] = copy.copy(CONFIG.read(unwrapped))  # the next line writes to it
     files = {unwrapped.config_name: unwrapped.to_json_string().encode()}
     tensors = [tensor for names in tied for tensor in names]  # diffusers ties nothing as it loads
-    return [Folder(tensors, files, stem="diffusion_pytorch_model")]
+    return [Folder(tensors, files, stem="diffusion_pytorch_model", clashes=_CLASHES)]
 
 
 def _lora_folder(model: Any, tied: TiedTensors, name: str, is_alone: bool) -> Folder:
