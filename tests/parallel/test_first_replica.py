@@ -157,7 +157,7 @@ def _collectives():
 
     small, large = functools.partial(stack, 1), functools.partial(stack, 8)
     yield "none more for a deferred model", count(lambda: shardinit.defer(small), 0) == 5
-    yield "nothing equal is sent", count(large, 0) == 7
+    yield "nothing equal is sent", count(large, 0) == 6
     yield "as many for any depth", count(small, dist.get_rank()) == count(large, dist.get_rank())
 
 

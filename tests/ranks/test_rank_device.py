@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 import shardinit
-from shardinit.ranks.collectives import Ranks, rank_device
+from shardinit.ranks import Ranks, rank_device
 from tests.support.gpus import run_gpu_ranks
 
 

@@ -16,6 +16,11 @@ class NeedsTwoArguments(ValueError):
         super().__init__(f"{first} and {second}")
 
 
+class LooksUpItsCode(Exception):
+    def __init__(self, code):
+        super().__init__({404: "not found"}[code])
+
+
 def on(mesh):
     return zeros(2, device_mesh=mesh, placements=[Replicate()] * mesh.ndim)
 
@@ -53,6 +58,7 @@ def agree():
         "two failures": outcome(mixed, {1: KeyError("a"), 2: OSError(2, "gone")}),
         "odd constructor": outcome(ranks, {2: NeedsTwoArguments("x", "y")}),
         "does not pickle": outcome(ranks, {0: locked}),
+        "nobody waits": outcome(ranks, {1: LooksUpItsCode(404)}) is not None,
         "Ctrl-C": outcome(ranks, {2: KeyboardInterrupt()}),
         "Ctrl-C and a failure": outcome(ranks, {0: KeyError("a"), 3: KeyboardInterrupt()}),
     }
@@ -72,6 +78,7 @@ EXPECTED = {
     "two failures": (KeyError, "'a'"),
     "odd constructor": (ValueError, "x and y"),
     "does not pickle": (RuntimeError, "holds a lock"),
+    "nobody waits": True,
     "Ctrl-C": (KeyboardInterrupt, ""),
     "Ctrl-C and a failure": (KeyboardInterrupt, ""),
 }

@@ -59,7 +59,13 @@ from shardinit._torch.groups import (
     without_splitting,
 )
 from shardinit._torch.internals import LOAD
-from shardinit._torch.interrupts import interrupt_safe, interrupt_safe_context, locked, undoing
+from shardinit._torch.interrupts import (
+    interrupt_safe,
+    interrupt_safe_context,
+    locked,
+    undoing,
+    uninterrupted,
+)
 from shardinit._torch.modes import (
     EagerDispatchMode,
     TorchDispatchMode,

@@ -3,11 +3,13 @@
 `with` and `finally` are not enough: a `KeyboardInterrupt` can fall between a change and its `try`,
 or into the clean-up itself. So a block that changes something first notes how to undo it
 (`undoing`). When an interrupt leaves an entry point (`interrupt_safe`), that runs the clean-ups
-which are still pending, and puts back the modes that the thread had.
+which are still pending, and puts back the modes that the thread had. A short block that must not be
+left half done holds the Ctrl-C back instead (`uninterrupted`).
 """
 
 import contextlib
 import functools
+import signal
 import sys
 import threading
 import traceback
@@ -53,6 +55,23 @@ class undoing:
         if self in self._pending:
             self._undo()
             del self._pending[self]
+
+
+@contextlib.contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Hold back SIGINT until the block has ended. Only the main thread ever gets it."""
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    pending = []
+    try:
+        with undoing(lambda: signal.signal(signal.SIGINT, handler)):
+            signal.signal(signal.SIGINT, lambda *arguments: pending.append(arguments))
+            yield
+    finally:
+        if pending:
+            handler(*pending[0])
 
 
 def locked(lock: RLock, function: Callable[[], T]) -> T:

@@ -1,15 +1,13 @@
 """Hand the filled memory to the model: to all of its tensors, or to none."""
 
 import contextlib
-import signal
-import threading
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import NoReturn
 
 import torch
 from torch import Tensor, nn
 
-from shardinit._torch import can_swap, install_, undoing, unprofiled
+from shardinit._torch import can_swap, install_, uninterrupted, unprofiled
 from shardinit.deferred import Attributes, forget
 from shardinit.errors import RecordingError, UninitializedError
 from shardinit.layout import has_no_values, kind_of
@@ -51,7 +49,7 @@ def commit(
 
     `replaced` is the result of `unswappable`. With `ends_deferral`, the modules drop their recipes.
     """
-    with _uninterrupted(), unprofiled(), contextlib.ExitStack() as undo:
+    with uninterrupted(), unprofiled(), contextlib.ExitStack() as undo:
         for owner, name, value in attributes:
             if name == "requires_grad" or name in vars(owner):
                 undo.callback(object.__setattr__, owner, name, getattr(owner, name))
@@ -116,20 +114,3 @@ def _put(target: ModelTensor, tensor: Tensor) -> None:
             slot.put(tensor)
         else:
             vars(slot.module)[slot.path] = tensor
-
-
-@contextlib.contextmanager
-def _uninterrupted() -> Iterator[None]:
-    """Hold back SIGINT until the block has ended. Only the main thread ever gets it."""
-    handler = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
-        yield
-        return
-    pending = []
-    try:
-        with undoing(lambda: signal.signal(signal.SIGINT, handler)):
-            signal.signal(signal.SIGINT, lambda *arguments: pending.append(arguments))
-            yield
-    finally:
-        if pending:
-            handler(*pending[0])

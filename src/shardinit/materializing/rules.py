@@ -9,7 +9,7 @@ from shardinit.deferred import record_initialiser
 from shardinit.errors import ConfigError
 from shardinit.init import create_init_fn
 from shardinit.materializing.live import check_writable
-from shardinit.materializing.rows.index_put import announce_write
+from shardinit.materializing.rows import announce_write
 from shardinit.model import ModelTensor, join, match_tensors
 from shardinit.recipe import Recipe
 

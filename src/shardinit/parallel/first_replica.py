@@ -57,7 +57,7 @@ class _Part(NamedTuple):
 
 
 def unsharded_replicas(model: nn.Module, data_parallel: Ranks) -> list[Replica]:
-    """The live parameters and buffers outside FSDP2's units, which `data_parallel` all have."""
+    """Return the live parameters and buffers outside FSDP2's units, as `data_parallel` copies."""
     units = {name for name, module in named_modules(model) if isinstance(module, FSDPModule)}
     return [
         Replica(slot.name, slot.tensor, data_parallel.groups)
@@ -67,7 +67,7 @@ def unsharded_replicas(model: nn.Module, data_parallel: Ranks) -> list[Replica]:
 
 
 def sharded_replicas(model: nn.Module, ranks: Ranks) -> list[Replica]:
-    """The live DTensors along their `Replicate` axes, and the live buffers of FSDP2's units.
+    """Return the live DTensors with `Replicate` axes, and the live buffers of FSDP2's units.
 
     A plain parameter may be this rank's own part, as in Megatron, and so may the buffers beside it.
     """
@@ -82,7 +82,7 @@ def fsdp_units(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def replica_mesh(slot: Slot, units: Mapping[str, nn.Module]) -> DeviceMesh | None:
-    """The mesh of the unit around a plain tensor, unless its module has a plain parameter."""
+    """Return the mesh of the unit around a tensor, unless its module has a plain parameter."""
     parameters = (s.tensor for s in own_slots(slot.module) if s.kind == "parameter")
     if not all(isinstance(parameter, DTensor) for parameter in parameters):
         return None
@@ -93,7 +93,7 @@ def replica_mesh(slot: Slot, units: Mapping[str, nn.Module]) -> DeviceMesh | Non
 def take_first_replica_(replicas: Sequence[Replica], ranks: Ranks) -> None:
     """Overwrite each tensor with the first rank's, on one group of `ranks` after the other.
 
-    Every rank calls it, even with no `replicas`. It makes two small all-reduces on each group.
+    Every rank calls it, even with no `replicas`. It makes one small all-reduce on each group.
     Where ranks differ, it adds three small collectives, and a broadcast for each 32 MiB to send.
     """
     with torch.inference_mode(), no_subclass_functions():  # that mode may write to any tensor
@@ -123,7 +123,7 @@ def _replica_groups(slot: Slot, units: Mapping[str, nn.Module]) -> Sequence[Proc
 def _parts(
     name: str, tensor: Tensor, shard: tuple[int, ...] = ()
 ) -> Iterator[tuple[_Part, Tensor]]:
-    """The plain tensors in which `tensor` keeps this rank's values, as integers."""
+    """Yield the plain tensors in which `tensor` keeps this rank's values, as integers."""
     if isinstance(tensor, DTensor):
         axes = zip(tensor.device_mesh.get_coordinate() or (), tensor.placements, strict=False)
         shard = tuple(index for index, placement in axes if not placement.is_replicate())
@@ -140,10 +140,10 @@ def _parts(
 
 
 def _take_first_(held: Mapping[_Part, Tensor], ranks: Ranks) -> None:
-    """A part that the first rank lacks, or has in another shape, is left alone."""
-    with ranks.fail_together():
-        mine = {part: window_sum(values) for part, values in held.items()}
-    if ranks.all_equal(mine):
+    """Overwrite each part with the first rank's, unless that lacks it or has another shape."""
+    with ranks.fail_together() as shared:
+        shared.compare(mine := {part: window_sum(values) for part, values in held.items()})
+    if not shared.differs:
         return
     first = ranks.first_object(mine)
     if not first:
@@ -173,7 +173,7 @@ def _take_first_(held: Mapping[_Part, Tensor], ranks: Ranks) -> None:
 
 
 def _buckets(parts: Iterable[_Part]) -> Iterator[tuple[int, list[tuple[_Part, Chunk, slice]]]]:
-    """The size of each broadcast in bytes, and the chunks in it with their places."""
+    """Yield the size of each broadcast in bytes, and the chunks in it with their places."""
     size = 0
     bucket: list[tuple[_Part, Chunk, slice]] = []
     for part in parts:

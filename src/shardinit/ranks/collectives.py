@@ -1,8 +1,8 @@
 """Agreement between the ranks that hold a tensor or a model."""
 
 import contextlib
+import functools
 import hashlib
-import os
 import pickle
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -13,9 +13,12 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from shardinit._torch import may_have_context
+from shardinit.ranks.devices import backends_of, rank_device
 
 T = TypeVar("T")
+
+# From a local class, an attribute such as a lock, or a constructor that wants other arguments.
+_DOES_NOT_PICKLE = (pickle.PickleError, AttributeError, RuntimeError, TypeError, ValueError)
 
 
 @dataclass
@@ -58,7 +61,7 @@ class Ranks:
             return self
 
     def device_for(self, group: ProcessGroup) -> torch.device:
-        """Where `group` takes its tensors: the CPU if it can."""
+        """Return the device on which `group` takes its tensors: the CPU if it can."""
         types = list(backends_of(group))
         if "cpu" in types:
             return torch.device("cpu")
@@ -67,33 +70,33 @@ class Ranks:
         return rank_device(types[0], group)
 
     def sum(self, values: Tensor) -> Tensor:
-        """The sum of every rank's int64 `values`, on the CPU.
+        """Return the sum of every rank's int64 `values`, on the CPU.
 
         The groups must be the axes of one mesh: those of several would count a rank again.
         """
         return self._through(values, lambda part, group: dist.all_reduce(part, group=group))
 
     def max(self, values: Tensor) -> Tensor:
-        """The largest of every rank's int64 `values`, element by element, on the CPU."""
+        """Return the largest of every rank's int64 `values`, element by element, on the CPU."""
         return self._through(
             values, lambda part, group: dist.all_reduce(part, dist.ReduceOp.MAX, group)
         )
 
     def first(self, values: Tensor) -> Tensor:
-        """The first rank's int64 `values`, on the CPU."""
+        """Return the first rank's int64 `values`, on the CPU."""
         return self._through(
             values, lambda part, group: dist.broadcast(part, group=group, group_src=0)
         )
 
     def first_object(self, value: T) -> T:
-        """The first rank's `value`. It travels as a pickle."""
+        """Return the first rank's `value`. It travels as a pickle."""
         box = [value]
         for group in self._shared_groups():
             dist.broadcast_object_list(box, group=group, group_src=0, device=self.device_for(group))
         return box[0]
 
     def gather(self, value: T) -> list[tuple[int, T]]:
-        """Every rank's `value` with its global rank, sorted by rank. Values travel as pickles."""
+        """Return every rank's `value` with its global rank, by rank. Values travel as pickles."""
         known = {self.global_rank(): value}
         for group in self._shared_groups():
             if dist.get_backend(group) == "fake":
@@ -106,7 +109,7 @@ class Ranks:
         return sorted(known.items(), key=lambda item: item[0])
 
     def all_equal(self, value: object) -> bool:
-        """Whether `repr(value)` is the same on every rank. One small all-reduce on each group."""
+        """Return whether `repr(value)` is the same on every rank, by one small all-reduce."""
         mine = identify(value)
         highest, negated_lowest = self.max(torch.tensor([mine, -mine], device="cpu")).tolist()
         return bool(highest == -negated_lowest)
@@ -154,7 +157,7 @@ class Ranks:
 
     @staticmethod
     def global_rank() -> int:
-        """This process's rank in the default group, or 0 if there is none."""
+        """Return this process's rank in the default group, or 0 if there is none."""
         return dist.get_rank() if dist.is_initialized() else 0
 
     def _raise_first(self, error: BaseException | None, shared: Shared) -> None:
@@ -164,8 +167,12 @@ class Ranks:
         shared.is_set, shared.differs = bool(is_set), highest != -negated_lowest
         if not has_failed:
             return
-        mine = None if error is None else _portable(error)
-        failures = [(rank, theirs) for rank, theirs in self.gather(mine) if theirs is not None]
+        mine: BaseException | None = None if error is None else RuntimeError(type(error).__name__)
+        try:
+            mine = None if error is None else _portable(error)
+        finally:  # whatever the error's own class raises, the other ranks must not wait
+            everyone = self.gather(mine)
+        failures = [(rank, theirs) for rank, theirs in everyone if theirs is not None]
         rank, first = min(failures, key=lambda item: isinstance(item[1], Exception))
         if error is not None and (type(error), str(error)) == (type(first), str(first)):
             raise error
@@ -185,55 +192,9 @@ class Ranks:
         return result.to("cpu")
 
 
-def rank_device(
-    device: torch.device | str | int, group: ProcessGroup | None = None
-) -> torch.device:
-    """This rank's device of the type of `device`. No collectives.
-
-    It is the first that is known of: the index in `device`, the device that `group` or the default
-    group is bound to, the one that the process has chosen, and the local rank. A rank that has not
-    chosen gets it as its current device, since FSDP2 and a bare "cuda" use that one.
-    """
-    device = torch.device(device)
-    module: Any = getattr(torch, device.type, None)
-    if device.type == "cpu" or not hasattr(module, "is_initialized"):  # no choice, as with MPS
-        return device
-    if not dist.is_initialized() and "LOCAL_RANK" not in os.environ:
-        index = module.current_device() if device.index is None else device.index
-        return torch.device(device.type, index)
-    bound = _bound_device(device.type, group)
-    current = module.current_device() if module.is_initialized() else None
-    # Device 0 is also what a process has by default.
-    has_chosen = bool(current) or (
-        current == 0 and bound is None and may_have_context(torch.device(device.type, 0))
-    )
-    if device.index is None:
-        local_rank = int(os.environ.get("LOCAL_RANK", Ranks.global_rank()))
-        index = current if has_chosen else local_rank % max(module.device_count(), 1)
-        device = bound or torch.device(device.type, index)
-    if not has_chosen:
-        module.set_device(bound or device)
-    return device
-
-
 def identify(*parts: object) -> int:
-    """A non-negative int64 that stands for `parts` on every rank. It is never stored."""
+    """Return a non-negative int64 that stands for `parts` on every rank. It is never stored."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest())
-
-
-def backends_of(group: ProcessGroup | None) -> dict[str, str]:
-    """The backend of each device type."""
-    pairs = (pair.partition(":") for pair in dist.get_backend_config(group).split(","))
-    return {device_type: backend for device_type, _, backend in pairs}
-
-
-def _bound_device(device_type: str, group: ProcessGroup | None) -> torch.device | None:
-    """The `device_id` that `group`, or else the default group, was made with."""
-    for candidate in (group, dist.group.WORLD):
-        bound: torch.device | None = getattr(candidate, "bound_device_id", None)
-        if bound is not None and bound.type == device_type:
-            return bound
-    return None
 
 
 def _current(device: torch.device) -> contextlib.AbstractContextManager[object]:
@@ -246,14 +207,14 @@ def _current(device: torch.device) -> contextlib.AbstractContextManager[object]:
 
 
 def _portable(error: BaseException) -> BaseException:
-    """A copy of `error` that pickles, with its message and the nearest type that can carry it."""
-    with contextlib.suppress(Exception):
-        copy: BaseException = pickle.loads(pickle.dumps(error))
-        if str(copy) == str(error):
+    """Return a copy of `error` that pickles, with the nearest type that can carry its message."""
+    message = str(error)
+    kinds = (kind for kind in type(error).__mro__ if issubclass(kind, BaseException))
+    for make in (lambda: error, *(functools.partial(kind, message) for kind in kinds)):
+        try:
+            copy: BaseException = pickle.loads(pickle.dumps(make()))
+        except _DOES_NOT_PICKLE:
+            continue
+        if str(copy) == message:
             return copy
-    for kind in type(error).__mro__:
-        with contextlib.suppress(Exception):
-            copy = pickle.loads(pickle.dumps(kind(str(error))))
-            if isinstance(copy, BaseException) and str(copy) == str(error):
-                return copy
-    return RuntimeError(type(error).__name__)
+    return RuntimeError(message)

@@ -22,7 +22,7 @@ from shardinit.integrations.torchrec.cpu_sequences import (
 )
 from shardinit.integrations.torchrec.dense import dense_part
 from shardinit.integrations.torchrec.id_maps import check_boundaries, id_map_pieces, sort_id_maps
-from shardinit.integrations.torchrec.saved import plan_sources
+from shardinit.integrations.torchrec.recipes import choose_recipes
 from shardinit.integrations.torchrec.tables import COLLECTIONS, Table, record_tables
 from shardinit.integrations.torchrec.torchrec_internals import (
     ShardedTable,
@@ -117,13 +117,13 @@ def distribute(
         device = rank_device(_check_arguments(module, dmp_arguments), group)
         seed = Key(seed, "").seed
         tables = record_tables(module, max_scratch_bytes)
-        sources = plan_sources(module, tables, rules, checkpoint, key_map, allow_missing)
-        for table, recipe in sources.tables.items():
+        sparse = choose_recipes(module, tables, rules, checkpoint, key_map, allow_missing)
+        for table, recipe in sparse.tables.items():
             check_scratch(f"Table {table.draw_name!r}", recipe, max_scratch_bytes)
         if dmp_arguments.get("plan") is not None:
             _check_paths(dmp_arguments["plan"], module)
             _check_plan(dmp_arguments["plan"], tables)
-            check_boundaries(dmp_arguments["plan"], sources.id_maps)
+            check_boundaries(dmp_arguments["plan"], sparse.id_maps)
             if device.type == "cpu":
                 check_dense_sequences(dmp_arguments["plan"], tables)
     model: Any = None
@@ -135,7 +135,7 @@ def distribute(
             sharders = dmp_arguments.get("sharders")
             dmp_arguments["plan"] = plan_without_dense_sequences(module, tables, sharders, group)
         with dense_part(module, tables) as dense:
-            sources.written.update_readers(dense)
+            sparse.written.update_readers(dense)
             materialize(
                 dense,
                 seed=seed,
@@ -144,12 +144,12 @@ def distribute(
                 rules=rules,
                 max_scratch_bytes=max_scratch_bytes,
                 process_group=group,
-                **sources.dense_options,
+                **sparse.dense_options,
             )
             # TorchRec's DDP sends no buffers. A user's wrapper may keep parts apart on purpose.
             if dmp_arguments.get("data_parallel_wrapper") is None:
                 take_first_replica_(unsharded_replicas(dense, ranks), ranks)
-        for owner, name, value in sources.attributes:
+        for owner, name, value in sparse.attributes:
             object.__setattr__(owner, name, value)
         postponed = {"device": device, "init_parameters": False, "init_data_parallel": False}
         with skipping_fills({table.collection for table in tables}):
@@ -158,15 +158,15 @@ def distribute(
     @contextlib.contextmanager
     def place(recipes: Mapping[str, Recipe]) -> Iterator[list[ReplayJob]]:
         _check_plan(model.plan, tables)  # TorchRec's planner may have made it just now
-        check_boundaries(model.plan, sources.id_maps)
+        check_boundaries(model.plan, sparse.id_maps)
         pieces = {table.label: held for table, held in _pieces_of(tables, model.module, device)}
         _check_nothing_left(model.module)
-        pieces |= id_map_pieces(model.module, sources.id_maps)
+        pieces |= id_map_pieces(model.module, sparse.id_maps)
         yield [ReplayJob(n, r, pieces[n], seed, max_scratch_bytes) for n, r in recipes.items()]
-        sort_id_maps(model.module, sources.id_maps)
+        sort_id_maps(model.module, sparse.id_maps)
 
     spread = Spread(Ranks.global_rank()) if group is None else Spread.over(group)
-    fill(sources.recipes(), place, ranks, seed=seed, spread_of=lambda _: spread, once_agreed=shard)
+    fill(sparse.by_name(), place, ranks, seed=seed, spread_of=lambda _: spread, once_agreed=shard)
     watch_cached_tables(model.module)
     _guard_bare_shards(model.module)
     if dmp_arguments.get("init_data_parallel", True):

@@ -1,4 +1,4 @@
-"""Write global rows of a plain or sharded table, without making the host wait for the device.
+"""Write or redraw global rows of a plain or sharded table, without making the host wait.
 
 Dropping the rows held elsewhere would take `nonzero`, whose size the host must read. So each of
 them becomes a write that changes nothing instead, and every shape is known in advance.
@@ -13,8 +13,11 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shardinit._torch import assert_async
+from shardinit.deferred import record_initialiser
+from shardinit.errors import RecordingError
 from shardinit.layout import Piece, is_distributed, layout_of
-from shardinit.stream import Window
+from shardinit.recipe import MAX_SCRATCH_BYTES, Recipe, check_scratch, replay_rows, saved_in
+from shardinit.stream import Key, Window, check_key
 
 _BEFORE_WRITES = WeakIdKeyDictionary()  # by table
 
@@ -67,7 +70,7 @@ def index_put_(
         [[0.0], [7.0]]
     """
     layout = layout_of(table, window)
-    checked = check_rows(rows, layout.global_shape)
+    checked = _check_rows(rows, layout.global_shape)
     flat = _flat_values(values, table.dtype, rows.shape, layout.global_shape[1:])
     if len(flat):
         announce_write(table)
@@ -77,11 +80,72 @@ def index_put_(
         write_ = _add_rows_ if accumulate else _put_last_rows_
         if len(flat):
             write_(piece, checked.to(device), local_values)
-    mark_changed(table)
+    _mark_changed(table)
     return table
 
 
-def check_rows(rows: Tensor, global_shape: tuple[int, ...]) -> Rows:
+def init_rows_(
+    table: Tensor,
+    rows: Tensor,
+    init_fn: Callable[[Tensor], object],
+    *,
+    key: Key,
+    window: Window | None = None,
+    max_scratch_bytes: int = MAX_SCRATCH_BYTES,
+) -> Tensor:
+    """Give some rows of a table the values that a fill of the whole table would give them.
+
+    No collectives, no host syncs. The cost follows the number of rows, except for steps that need
+    the whole table, such as QR.
+
+    Args:
+        table: A plain tensor, `DTensor` or `ShardedTensor`.
+        rows: Global row numbers, as for `index_put_`.
+        init_fn: Any callable that fills a tensor in place. It is recorded on the global shape,
+            and never sees the table.
+        key: The key of the whole table's fill.
+        window: Where a plain `table` lies in a larger one.
+        max_scratch_bytes: The memory limit for steps that need the whole table.
+
+    Returns:
+        `table`.
+
+    Raises:
+        TypeError: If an argument has the wrong type, or `rows` is not int64 or int32.
+        ValueError: If `table` is a scalar, or `window` does not fit it.
+        RuntimeError: If a row is out of range. On a GPU, a device-side assertion fails instead.
+        RecordingError: If `init_fn` cannot be replayed, or needs over `max_scratch_bytes`.
+        UninitializedError: If `init_fn` leaves elements unwritten.
+
+    Example:
+        >>> key, rows = shardinit.Key(0, "users"), torch.tensor([3, -1])
+        >>> table = shardinit.init_rows_(torch.zeros(100, 8), rows, nn.init.normal_, key=key)
+        >>> whole = shardinit.init.normal_(torch.empty(100, 8), key=key)
+        >>> torch.equal(table[rows], whole[rows])
+        True
+    """
+    check_key(key)
+    if not callable(init_fn):
+        raise TypeError(
+            f"init_fn must be callable, not {init_fn!r}. Pass a config string to create_init_fn."
+        )
+    layout = layout_of(table, window)
+    checked = _check_rows(rows, layout.global_shape)
+    recipe = record_initialiser(init_fn, layout.global_shape, table.dtype, key.name)
+    check_scratch("The table", recipe, max_scratch_bytes)  # also on a rank with no piece
+    if any(not piece.tensor.is_cpu for piece in layout.pieces):
+        _check_saved_fit(recipe, max_scratch_bytes)
+    if rows.numel():
+        announce_write(table)
+        for piece in layout.pieces:
+            _replay_rows_(
+                piece, checked.to(piece.tensor.device), recipe, key.seed, max_scratch_bytes
+            )
+    _mark_changed(table)
+    return table
+
+
+def _check_rows(rows: Tensor, global_shape: tuple[int, ...]) -> Rows:
     """Wrap negative rows, and assert on their device that all are in range."""
     if not global_shape:
         raise ValueError("table must have at least 1 dim, but is a scalar.")
@@ -94,7 +158,7 @@ def check_rows(rows: Tensor, global_shape: tuple[int, ...]) -> Rows:
     return Rows(numbers.remainder(max(size, 1)), in_range)
 
 
-def put_rows_(piece: Piece, rows: Rows, values_at: Callable[[Tensor], Tensor]) -> None:
+def _put_rows_(piece: Piece, rows: Rows, values_at: Callable[[Tensor], Tensor]) -> None:
     """Write the rows that `piece` holds, with `values_at(places in rows)`.
 
     `rows` must not be empty, and the values of equal rows must be equal.
@@ -121,7 +185,7 @@ def announce_write(table: Tensor) -> None:
         prepare()
 
 
-def mark_changed(table: Tensor) -> None:
+def _mark_changed(table: Tensor) -> None:
     """Move the version of a distributed table, which does not share it with its pieces."""
     if is_distributed(table) and not torch.compiler.is_compiling():
         torch.autograd.graph.increment_version(table)
@@ -131,7 +195,7 @@ def _put_last_rows_(piece: Piece, rows: Rows, values: Tensor) -> None:
     # Torch lets any of a repeated row's values win, so replicas could drift apart.
     ordered, order = rows.numbers.sort(stable=True)
     last = order[torch.searchsorted(ordered, rows.numbers, right=True) - 1]
-    put_rows_(piece, rows, lambda places: values.index_select(0, last[places]))
+    _put_rows_(piece, rows, lambda places: values.index_select(0, last[places]))
 
 
 def _add_rows_(piece: Piece, rows: Rows, values: Tensor) -> None:
@@ -145,7 +209,7 @@ def _add_rows_(piece: Piece, rows: Rows, values: Tensor) -> None:
 
 
 def _locate(piece: Piece, rows: Rows) -> tuple[Tensor, Tensor]:
-    """A valid local row for each of `rows`, and whether it is really that row."""
+    """Return a valid local row for each of `rows`, and whether it is really that row."""
     local, size = rows.numbers - piece.window.offsets[0], piece.tensor.shape[0]
     return local.remainder(size), (local >= 0) & (local < size) & rows.in_range
 
@@ -174,3 +238,20 @@ def _check_plain(name: str, tensor: Tensor) -> None:
 def _moved(tensor: Tensor, device: torch.device) -> Tensor:
     # Only a copy to CUDA is safe to leave running; one to the CPU could be read too early.
     return tensor.to(device, non_blocking=device.type == "cuda")
+
+
+def _check_saved_fit(recipe: Recipe, limit: int) -> None:
+    if (count := sum(saved.nbytes for saved in saved_in(recipe.view))) > limit:
+        raise RecordingError(
+            f"init_fn reads {count:,} bytes of a checkpoint, which all go to the table's device, "
+            f"since the host does not see the rows; max_scratch_bytes is {limit:,}. Raise it, or "
+            "read the rows yourself and write them with index_put_."
+        )
+
+
+def _replay_rows_(piece: Piece, rows: Rows, recipe: Recipe, seed: int, limit: int) -> None:
+    def values_at(places: Tensor) -> Tensor:
+        numbers, columns = rows.numbers[places], piece.slices[1:]
+        return replay_rows(recipe, numbers, columns, seed=seed, max_scratch_bytes=limit)
+
+    _put_rows_(piece, rows, values_at)

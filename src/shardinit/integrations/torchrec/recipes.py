@@ -1,10 +1,9 @@
-"""Choose each table's source: the checkpoint, else what was written to it, else its `init_fn`.
+"""Choose each table's recipe: the checkpoint, else what was written to it, else its `init_fn`.
 
 Only headers are read, and the model is not changed.
 """
 
 import functools
-import os
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from torch import nn
 
 from shardinit.deferred import Attributes, recipe_of
 from shardinit.errors import CheckpointError, RecordingError
+from shardinit.formats import CheckpointLike, open_checkpoint
 from shardinit.integrations.torchrec.dense import dense_part
 from shardinit.integrations.torchrec.id_maps import (
     SavedIdMap,
@@ -31,31 +31,31 @@ from shardinit.model import ModelTensor, Slot, match_tensors, registered_slots, 
 from shardinit.recipe import Copy, Literal, Recipe, View, Write, check_written, unwritten_parts
 from shardinit.recording import view_of
 
-_Path = str | os.PathLike[str]
-
 
 @dataclass(frozen=True)
-class Sources:
+class SparseRecipes:
+    """What the tables and id maps will hold, and what that means for the dense parts."""
+
     tables: dict[Table, Recipe]
     written: WrittenTables
     id_maps: list[SavedIdMap]
     dense_options: dict[str, Any]  # with which `materialize` loads the dense parts
     attributes: Attributes  # extra state, if `materialize` does not set it
 
-    def recipes(self) -> dict[str, Recipe]:
+    def by_name(self) -> dict[str, Recipe]:
         """Return all that is filled after sharding, by name: tables, then id maps."""
         ids = {name: recipe for id_map in self.id_maps for name, recipe in id_map.buffers.items()}
         return {table.label: recipe for table, recipe in self.tables.items()} | ids
 
 
-def plan_sources(
+def choose_recipes(
     model: nn.Module,
     tables: list[Table],
     rules: Rules | None,
-    checkpoint: _Path | None,
+    checkpoint: CheckpointLike | None,
     key_map: KeyMap | None,
     allow_missing: str | Iterable[str],
-) -> Sources:
+) -> SparseRecipes:
     patterns = [allow_missing] if isinstance(allow_missing, str) else list(allow_missing)
     if checkpoint is None and (key_map is not None or patterns):
         raise ValueError("key_map and allow_missing are for loading. Pass checkpoint= too.")
@@ -66,6 +66,7 @@ def plan_sources(
     options: dict[str, Any] = {}
     attributes: Attributes = []
     if checkpoint is not None:
+        checkpoint = open_checkpoint(checkpoint)  # once, for the dense parts too
         dense = _dense_targets(model, tables, rules)
         saved_rows: dict[Table, View] = {}
         with loadable(id_slots), ExitStack() as hooks:
@@ -73,7 +74,7 @@ def plan_sources(
                 may_grow = any(
                     match_tensors(p, model, weight.names, strict=False) for p in patterns
                 )
-                hook = functools.partial(_take_rows, table, may_grow, checkpoint, saved_rows)
+                hook = functools.partial(_take_rows, table, may_grow, checkpoint.name, saved_rows)
                 hooks.enter_context(table.holder.register_load_state_dict_pre_hook(hook))
             buffers = [ModelTensor(tuple(tied)) for tied in ties(id_map_slots(model))]
             # All at once, so that one error lists all that is missing.
@@ -88,11 +89,11 @@ def plan_sources(
         else:
             options = {"checkpoint": checkpoint, "key_map": key_map, "allow_missing": patterns}
     _check_tables_written({weight.name: recipes[table] for table, weight in weights.items()})
-    return Sources(recipes, written, saved_id_maps(id_slots, ids), options, attributes)
+    return SparseRecipes(recipes, written, saved_id_maps(id_slots, ids), options, attributes)
 
 
 def _loaded_ids(slot: Slot) -> Recipe | None:
-    """The values of an id map's buffer, if it has been loaded. Sharding builds an empty map."""
+    """Return the values of an id map's buffer, if it was loaded. Sharding builds an empty map."""
     if not (tensor := slot.tensor).is_meta:
         values = View.of(Literal(tensor.cpu().contiguous()), tuple(tensor.shape), tensor.dtype)
         return Recipe(values) if has_ids(slot.module) else None
@@ -119,7 +120,7 @@ def _weights(model: nn.Module, tables: list[Table]) -> dict[Table, ModelTensor]:
 
 
 def _dense_targets(model: nn.Module, tables: list[Table], rules: Rules | None) -> list[ModelTensor]:
-    """Those that `materialize` will look for in the checkpoint."""
+    """Return the dense tensors that `materialize` will look for in the checkpoint."""
     with dense_part(model, tables) as dense:
         targets = [*meta_tensors(dense), *live_tensors(dense)]
         names = {name for target in targets for name in target.names}
@@ -131,17 +132,17 @@ def _dense_targets(model: nn.Module, tables: list[Table], rules: Rules | None) -
 def _take_rows(
     table: Table,
     may_grow: bool,
-    checkpoint: _Path,
+    checkpoint: str,
     saved_rows: dict[Table, View],
     holder: Any,
     state: dict[str, Any],
     prefix: str,
     *_: object,
 ) -> None:
-    """A hook of `load_state_dict`, which takes the saved rows where `holder.weight` would not.
+    """Take a table's saved rows into `saved_rows`, where `load_state_dict` would spoil them.
 
-    It refuses those of a table that has grown. And TorchRec makes it FP16 for a BF16 table, which
-    would round them twice.
+    This is a pre-hook. Torch would refuse the rows of a table that has grown, and would round those
+    of a BF16 table twice, since TorchRec builds its weight in FP16.
     """
     name, (rows, columns) = f"{prefix}weight", table.recipe.shape
     if not isinstance(saved := state.get(name), torch.Tensor):
@@ -168,7 +169,7 @@ def _take_rows(
 
 
 def _on_top(rows: View, below: Recipe) -> Recipe:
-    """`below`, with `rows` as its first rows."""
+    """Return `below`, with `rows` as its first rows."""
     base = View.of(Copy(below.view), below.shape, below.dtype)
     region = base.region.narrow(0, 0, rows.region.shape[0])
     return Recipe(View(Write(below.dtype, region, Copy(rows), base.state), base.region))

@@ -1,1 +1,0 @@
-"""Update rows of tables that have values."""
