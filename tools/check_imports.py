@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 # Each folder in these is a package of its own, with its own interface.
-FOLDERS_OF_PACKAGES = {"integrations"}
+FOLDERS_OF_PACKAGES = {"integrations", "parallel"}
 
 
 def problems(root: Path) -> Iterator[str]:

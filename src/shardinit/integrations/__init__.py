@@ -9,7 +9,7 @@ import importlib.util
 from types import ModuleType
 
 from shardinit import checks, materializing, model, parallel, recording, saving
-from shardinit.integrations import accelerate, diffusers, loaders, peft, torchrec, transformers
+from shardinit.integrations import accelerate, diffusers, loaders, mindspeed, peft, torchrec, transformers
 from shardinit.integrations.mixins import FSDP2Mixin, WeightInitMixin
 
 model.PATH_UNMANGLERS.append(transformers.plain_module_path)
@@ -24,6 +24,8 @@ recording.LIBRARY_PATCHES.extend(
     ]
 )
 checks.DESCRIBES_LAYOUT.append(torchrec.describes_layout)
+parallel.TRANSLATORS.append(mindspeed.translate)
+parallel.EP_FORWARD_KEYWORDS["ep_plan"] = mindspeed.expert_plan
 parallel.SHARDERS.append(transformers.shard_by_config)
 parallel.FLOAT32_FINDERS.append(transformers.float32_parameters)
 parallel.IS_CACHE.append(transformers.is_cache)

@@ -27,6 +27,7 @@ from shardinit.model.inventory import (
 from shardinit.model.matching import match_modules, match_tensors
 from shardinit.model.paths import (
     canonical,
+    is_under,
     join,
     named_modules,
     parents,

@@ -1,7 +1,7 @@
 """Canonical names: the dotted names that a model would have with no wrapper in it."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 from torch import nn
 
@@ -31,6 +31,11 @@ def parents(name: str) -> Iterator[str]:
     while name:
         name = name.rpartition(".")[0]
         yield name
+
+
+def is_under(name: str, names: Container[str]) -> bool:
+    """Return whether `name` is one of `names`, or lies below one."""
+    return name in names or any(parent in names for parent in parents(name))
 
 
 def named_modules(model: nn.Module) -> list[tuple[str, nn.Module]]:

@@ -10,8 +10,7 @@ from typing import Protocol
 from torch import Tensor, nn
 
 from shardinit.model import named_modules, parents
-from shardinit.parallel.config import ShardConfig, located, refuse
-from shardinit.parallel.selection import Modules
+from shardinit.parallel.config import Modules, ShardConfig, located, refuse
 
 
 @dataclass(frozen=True)

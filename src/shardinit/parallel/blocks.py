@@ -8,16 +8,12 @@ from torch import nn
 
 from shardinit._torch import child_dict
 from shardinit.model import join, named_modules
+from shardinit.parallel.runtime import has_forward
 
 _NORM = re.compile(r"norm(?!al)", re.IGNORECASE)
 _ROUTER = re.compile(r"(Router|Gate|Gating)$")
 _ROUTER_NAMES = {"gate", "router"}
 _LISTED_EXPERT = re.compile(r"(^|[._])experts\.(\w*_)?[0-9]+(\.|$)", re.IGNORECASE)
-
-
-def has_forward(module: nn.Module) -> bool:
-    """Whether the module can be called. A container's hooks would never run."""
-    return type(module).forward is not nn.Module.forward or "forward" in vars(module)
 
 
 def is_norm(module: nn.Module) -> bool:

@@ -1,10 +1,8 @@
-"""Expert parallelism: each rank holds some of the experts, as DTensors of the global shape."""
+"""Split stacked experts over ranks, as DTensors of the global shape, and apply FSDP2 to them."""
 
-import contextlib
 import functools
 import inspect
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -16,39 +14,26 @@ from torch.distributed.tensor import DTensor, Shard
 from shardinit.model import join, parameter_slots, parents
 from shardinit.parallel.adapted import adapters_of
 from shardinit.parallel.blocks import is_norm
-from shardinit.parallel.config import ShardConfig, located, refuse
-from shardinit.parallel.config.nested_keys import ExpertPlan
+from shardinit.parallel.config import Modules, ShardConfig, located, refuse
 from shardinit.parallel.owners import Slots, set_parameter
 from shardinit.parallel.precision import uncast
-from shardinit.parallel.runtime.dispatch import can_dispatch, dispatch, local_columns
-from shardinit.parallel.runtime.forwards import (
+from shardinit.parallel.runtime import (
+    COUNT_NAMES,
     Forward,
+    LocalExperts,
     Location,
-    depending_on,
-    reading,
-    wrap_forward,
+    can_dispatch,
+    wrap_experts,
 )
-from shardinit.parallel.selection import Modules
 from shardinit.parallel.stacked import even_placement
 from shardinit.ranks import rank_device
 
-_COUNT_NAMES = ("num_experts", "num_local_experts", "n_routed_experts", "n_experts")
-
-
-@dataclass(frozen=True)
-class _Experts:
-    module: nn.Module  # inside any adapters
-    locations: tuple[Location, ...]  # also those of the adapters
-    interleaved: frozenset[Location]  # see `AdaptedExperts`
-    adapters: tuple[tuple[nn.Module, Mapping[str, object]], ...]  # each with its local attributes
-    count: int | None
-    mesh: DeviceMesh  # the one axis that splits the experts
-    plan: ExpertPlan
-    casts: Mapping[Location, torch.dtype]  # left to us, since FSDP2 would cast all weights alike
+# By name, the arguments that a library's `ep_forward` may ask for, each made from the config.
+EP_FORWARD_KEYWORDS: dict[str, Callable[[ShardConfig], object]] = {}
 
 
 def expert_slots(module: nn.Module) -> Slots:
-    """The parameters to split: all but scalars, and norms that the experts share."""
+    """Return the parameters to split: all but scalars, and norms that the experts share."""
     return {
         parameter: held
         for parameter, held in parameter_slots(module).items()
@@ -80,7 +65,7 @@ def shard_experts(
     module: nn.Module,
     meshes: tuple[DeviceMesh, DeviceMesh],
     options: Mapping[str, Any],
-    plan: ExpertPlan,
+    config: ShardConfig,
     in_float32: Collection[Tensor],
 ) -> None:
     """Split the experts over the first of `meshes`, and apply FSDP2 over the second."""
@@ -100,9 +85,10 @@ def shard_experts(
     for parameter, held in slots.items():
         set_parameter(held, _split(parameter, split))
     attributes = tuple((adapter, how.attributes) for adapter, how in adapters.items())
-    experts = _Experts(inner, flat, interleaved, attributes, count, split, plan, casts)
-    wrap_forward(inner, _with_tokens_exchanged, experts)
-    wrap_forward(module, _with_local_weights, experts)
+    keywords = {name: make(config) for name, make in EP_FORWARD_KEYWORDS.items()}
+    wrap_experts(
+        module, LocalExperts(inner, flat, interleaved, attributes, count, split, keywords, casts)
+    )
     placement = functools.partial(even_placement, ranks=rest.shape[-1])
     fully_shard(module, **{**options, "mesh": rest, "shard_placement_fn": placement})
     for location in flat:
@@ -110,7 +96,7 @@ def shard_experts(
 
 
 def _count(module: nn.Module) -> int | None:
-    stated = (getattr(module, name, None) for name in _COUNT_NAMES)
+    stated = (getattr(module, name, None) for name in COUNT_NAMES)
     stacked = (p.shape[0] for p in expert_slots(module) if p.ndim >= 3)
     return next((count for count in (*stated, *stacked) if isinstance(count, int)), None)
 
@@ -177,86 +163,3 @@ def _split(parameter: Tensor, mesh: DeviceMesh) -> nn.Parameter:
     local = parameter.detach().narrow(0, rows * mesh.get_local_rank(), rows).contiguous()
     local = local if local.is_meta else local.to(rank_device(mesh.device_type))
     return nn.Parameter(DTensor.from_local(local, mesh, [Shard(0)]), parameter.requires_grad)
-
-
-def _with_local_weights(experts: _Experts, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-    group = experts.mesh.get_group()
-    weights = {location: location.get().to_local() for location in experts.locations}
-    for location in experts.locations:  # in the same order on every rank
-        if location in experts.interleaved:
-            assert experts.count is not None
-            weights[location] = local_columns(weights[location], experts.count, group)
-    link, *views = _scale(1 / group.size(), *weights.values())
-    weights = dict(zip(weights, views, strict=True))
-    weights |= {location: weights[location].to(dtype) for location, dtype in experts.casts.items()}
-    with reading(weights), contextlib.ExitStack() as stack:
-        for adapter, values in experts.adapters:
-            stack.enter_context(_attributes(adapter, values))
-        output = forward(*args, **kwargs)
-    return depending_on(link, output)
-
-
-def _with_tokens_exchanged(
-    experts: _Experts, forward: Forward, /, *args: Any, **kwargs: Any
-) -> Any:
-    if not callable(ep_forward := getattr(experts.module, "ep_forward", None)):
-        return _call_dispatcher(forward, experts, args, kwargs)
-    with _attributes(experts.module, {"forward": forward}):  # so that it may call `self.forward`
-        return _call_own(ep_forward, experts, args, kwargs)
-
-
-def _call_own(ep_forward: Forward, experts: _Experts, args: Any, kwargs: Any) -> Any:
-    group = experts.mesh.get_group()
-    if "ep_plan" in inspect.signature(ep_forward).parameters:
-        kwargs = {"ep_plan": experts.plan, **kwargs}
-    if not inspect.ismethod(ep_forward):
-        return ep_forward(group, experts.module, *args, **kwargs)
-    first = next(iter(inspect.signature(ep_forward).parameters.values()))
-    if first.name == "ep_group" and first.kind is not first.KEYWORD_ONLY:
-        return ep_forward(group, *args, **kwargs)
-    return ep_forward(*args, ep_group=group, **kwargs)
-
-
-def _call_dispatcher(forward: Forward, experts: _Experts, args: Any, kwargs: Any) -> Tensor:
-    module, count, group = experts.module, experts.count, experts.mesh.get_group()
-    assert count is not None
-    given = inspect.signature(forward).bind(*args, **kwargs).arguments.values()
-    names = [name for name in _COUNT_NAMES if vars(module).get(name) == count]
-    with _attributes(module, dict.fromkeys(names, count // group.size())):
-        return dispatch(forward, group, count, *given)
-
-
-@contextlib.contextmanager
-def _attributes(module: nn.Module, values: Mapping[str, object]) -> Iterator[None]:
-    before = {name: vars(module)[name] for name in values}
-    vars(module).update(values)
-    try:
-        yield
-    finally:
-        vars(module).update(before)
-
-
-class _Scale(torch.autograd.Function):
-    """A link and the weights, whose gradients are scaled.
-
-    An expert's gradient already sums the batches of its whole group, and FSDP2 averages only
-    over the other axes. FSDP2's own divide factor is wrong on an axis of one rank.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, factor: float, *weights: Tensor) -> tuple[Tensor, ...]:
-        ctx.set_materialize_grads(False)
-        ctx.factor = factor
-        views = [weight.detach() for weight in weights]
-        frozen = (
-            v for v, needed in zip(views, ctx.needs_input_grad[1:], strict=True) if not needed
-        )
-        ctx.mark_non_differentiable(*frozen)
-        return torch.empty(0, device=weights[0].device), *views
-
-    @staticmethod
-    def backward(ctx: Any, _: None, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, *(None if grad is None else grad * ctx.factor for grad in grads)
-
-
-_scale: Forward = _Scale.apply

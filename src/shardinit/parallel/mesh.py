@@ -5,12 +5,11 @@ from typing import Self
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
 
 from shardinit._torch import inheriting_timeout, naming_groups, without_splitting
-from shardinit.parallel.config import ShardConfig, located, rank_problems, refuse
+from shardinit.parallel.config import ShardConfig, dialect_of, located, refuse
 from shardinit.ranks import Ranks, backends_of, rank_device
 
 _SERIALS = [0]  # of the meshes whose groups this process has made
@@ -53,7 +52,8 @@ class DataRanks:
                 "mesh. Write 'auto', and for HSDP pass a mesh of two axes: replicate, then shard."
             )
             problems.append(located(config, "sharding_size", message))
-        problems += rank_problems(config, size)
+        others = dialect_of(config).rank_problems(size)
+        problems += [located(config, key, message) for key, message in others.items()]
         refuse(problems or self._reshard_problems(config, shards))
 
     def dense_mesh(self, config: ShardConfig) -> DeviceMesh:
@@ -171,7 +171,3 @@ def _undivided(config: ShardConfig, key: str, total: int, what: str) -> list[str
     nearest = min((n for n in range(total, 0, -1) if total % n == 0), key=lambda n: abs(n - value))
     message = f"{value} does not divide the {total} {what}. Did you mean {nearest}?"
     return [located(config, key, message)]
-
-
-def to_local(tensor: Tensor) -> Tensor:
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor

@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardinit.model import named_modules
+from shardinit.model import is_under, named_modules
+from shardinit.parallel.config import Modules
 from shardinit.parallel.optional import optional_modules
 from shardinit.parallel.owners import Slots
-from shardinit.parallel.selection import Modules, Selection, is_under
+from shardinit.parallel.selection import Selection
 
 # Smaller layers stay whole, which also serves a model that reads their weights without a call.
 MIN_UNIT_NUMEL = 2**22

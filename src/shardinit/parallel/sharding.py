@@ -27,19 +27,25 @@ from shardinit._torch import (
     wrapping_quickly,
 )
 from shardinit.collector import paused_collector
-from shardinit.model import named_modules, parameter_slots
+from shardinit.model import is_under, named_modules, parameter_slots
 from shardinit.parallel.adapted import with_adapters
 from shardinit.parallel.agreement import require_same_sharding
-from shardinit.parallel.config import ConfigLike, ShardConfig, as_config, expert_plan, settings
+from shardinit.parallel.config import ConfigLike, Modules, ShardConfig, as_config, settings
 from shardinit.parallel.experts import check_experts, expert_slots, shard_experts
 from shardinit.parallel.first_replica import take_first_replica_, unsharded_replicas
 from shardinit.parallel.mesh import DataRanks, calling_ranks
 from shardinit.parallel.owners import Slots, owner, units_above
 from shardinit.parallel.precision import float32_units, kept_in_float32, uncast
-from shardinit.parallel.runtime.added_parameters import check_units, guard, unmanaged_slots
-from shardinit.parallel.runtime.replicas import replicate, unshardable
-from shardinit.parallel.runtime.unused_parameters import allow_unused_parameters, check_torch
-from shardinit.parallel.selection import Modules, Selection, is_under, select
+from shardinit.parallel.runtime import (
+    allow_unused_parameters,
+    check_torch,
+    check_units,
+    guard,
+    replicate,
+    unmanaged_slots,
+    unshardable,
+)
+from shardinit.parallel.selection import Selection, select
 from shardinit.parallel.units import inner_options, wrap_units
 from shardinit.ranks import Ranks
 
@@ -170,8 +176,7 @@ def prepare(
             )
         for module in parts.experts.values():
             assert expert_meshes is not None
-            plan = expert_plan(config)
-            shard_experts(module, expert_meshes, inner_options(options), plan, parts.in_float32)
+            shard_experts(module, expert_meshes, inner_options(options), config, parts.in_float32)
         for module in reversed(parts.float32_units.values()):  # children first
             fully_shard(module, **uncast(inner_options(options)))
         units = [*parts.experts.values(), *parts.float32_units.values()]

@@ -11,18 +11,18 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
 from shardinit._torch import child_dict, inheriting_timeout, parameter_dict, wrapping_quickly
-from shardinit.model import named_modules, parameter_slots, parents
-from shardinit.parallel.config import ShardConfig
+from shardinit.model import is_under, named_modules, parameter_slots, parents
+from shardinit.parallel.config import Modules, ShardConfig
 from shardinit.parallel.experts import expert_slots
 from shardinit.parallel.owners import owner, units_above
-from shardinit.parallel.runtime.added_parameters import guard
-from shardinit.parallel.runtime.recompute import recompute
-from shardinit.parallel.runtime.unused_parameters import (
+from shardinit.parallel.runtime import (
     allow_unused_parameters,
+    guard,
     is_watched,
+    recompute_,
     refuse_different_units,
 )
-from shardinit.parallel.selection import Modules, Selection, is_under
+from shardinit.parallel.selection import Selection
 from shardinit.parallel.stacked import placement_of_stacks
 
 Options = Mapping[str, Any]  # the keyword arguments of `fully_shard`
@@ -33,7 +33,7 @@ def wrap_units(
 ) -> None:
     """Recompute, shard and prefetch. `options` names the parameters that stay whole."""
     for module in selection.recomputed.values():
-        recompute(module, use_reentrant=config.use_reentrant)
+        recompute_(module, use_reentrant=config.use_reentrant)
     options = {**_stacked_placement(model, selection, config, options), **options}
     units = {module: inner_options(options) for module in selection.aligned.values()}
     units |= dict.fromkeys([*selection.blocks.values(), model], options)

@@ -10,8 +10,7 @@ import pydantic
 
 from shardinit.errors import ConfigError
 from shardinit.messages import did_you_mean, listed
-from shardinit.parallel.config import nested
-from shardinit.parallel.config.nested_keys import ExpertPlan, Job
+from shardinit.parallel.config.dialects import TRANSLATORS, Dialect
 from shardinit.parallel.config.values import (
     Count,
     Dtype,
@@ -20,8 +19,8 @@ from shardinit.parallel.config.values import (
     Patterns,
     Size,
     SizeOrAuto,
-    invalid,
     is_given,
+    validation_problems,
 )
 from shardinit.parallel.config.yaml_files import Origin, read_yaml
 
@@ -89,7 +88,7 @@ class ShardConfig(_Keys):
     """
 
     _origin: Origin = pydantic.PrivateAttr(default_factory=Origin)
-    _job: Job | None = pydantic.PrivateAttr(default=None)  # the sections of a nested config
+    _dialect: Dialect = pydantic.PrivateAttr(default_factory=Dialect)
 
     if not TYPE_CHECKING:  # type checkers keep the signature that the fields give
 
@@ -122,12 +121,13 @@ class ShardConfig(_Keys):
 
     @classmethod
     def _build(cls, values: Mapping[Any, object], origin: Origin, *, strict: bool) -> Self:
-        job = None
-        if nested.is_nested(values, _Keys.model_fields):
-            job = nested.read_job(values, origin, _Keys.model_fields, strict=strict)
-            values = nested.flat_values(job)
+        dialect = Dialect()
+        for translate in TRANSLATORS:
+            if translation := translate(values, origin, strict=strict):
+                values, dialect = translation
+                break
         config = cls(**_validate(values, origin, strict=strict))
-        config._origin, config._job = origin, job
+        config._origin, config._dialect = origin, dialect
         return config
 
     def __eq__(self, other: object) -> bool:
@@ -150,49 +150,31 @@ ConfigLike = ShardConfig | Mapping[str, Any] | str | os.PathLike[str] | None
 
 
 def as_config(config: ConfigLike, *, strict: bool) -> ShardConfig:
+    """Return a checked config from a path, a mapping, a `ShardConfig` or None."""
     if isinstance(config, str | os.PathLike):
         return ShardConfig.load(config, strict=strict)
     if isinstance(config, ShardConfig):  # `model_copy(update=...)` skips validation
         checked = ShardConfig._build(dict(config), config._origin, strict=strict)
-        checked._job = job_of(config)
+        checked._dialect = config._dialect
         return checked
     if config is None or isinstance(config, Mapping):
         return ShardConfig._build(config or {}, Origin(), strict=strict)
     raise TypeError(f"config is a path, a mapping or a ShardConfig, not {type(config).__name__}.")
 
 
+def dialect_of(config: ShardConfig) -> Dialect:
+    """Return the rules of the format that `config` was read from."""
+    return config._dialect
+
+
 def located(config: ShardConfig, key: str, message: str, item: str = "") -> str:
-    """`message`, after the file and line that set `key`, or that list `item` under it."""
-    key = nested.PATHS.get(key, key) if job_of(config) else key
-    return f"{config._origin.where(key, item)}: {key}: {message}"
-
-
-def job_of(config: ShardConfig) -> Job | None:
-    """The sections that a nested config was made from."""
-    return getattr(config, "_job", None)  # a pickle from the first release has none
-
-
-def expert_plan(config: ShardConfig) -> ExpertPlan:
-    """What an `ep_forward` gets as `ep_plan=`."""
-    job = job_of(config)
-    plan = job.parallel.ep_plan if job else ExpertPlan()
-    modules = config.moe_modules
-    return plan.model_copy(update={"apply_modules": modules, "apply_efsdp_modules": modules})
+    """Return `message` after the file and line that set `key`, or that list `item` under it."""
+    return config._origin.located(config._dialect.key_path(key), message, item)
 
 
 def settings(config: ShardConfig) -> dict[str, object]:
-    """All that decides what `shard` does, by key. Ranks must agree on it."""
-    if (job := job_of(config)) is None:
-        return dict(config)
-    hooks, plan = job.parallel.fsdp_plan.hook_modules, expert_plan(config)
-    return {**dict(config), "hook_modules": hooks, "ep_plan": tuple(plan)}
-
-
-def rank_problems(config: ShardConfig, ranks: int) -> list[str]:
-    """The sizes that only a nested config has, where they do not fit this many ranks."""
-    job = job_of(config)
-    problems = nested.rank_problems(job, ranks) if job else {}
-    return [located(config, key, message) for key, message in problems.items()]
+    """Return all that decides what `shard` does, by key. Ranks must agree on it."""
+    return {**dict(config), **config._dialect.settings()}
 
 
 def refuse(problems: Sequence[str]) -> None:
@@ -217,7 +199,7 @@ def _validate(values: Mapping[Any, object], origin: Origin, *, strict: bool) -> 
     try:
         keys = _Keys.model_validate(given)
     except pydantic.ValidationError as error:
-        problems += [invalid(detail, origin) for detail in error.errors()]
+        problems += validation_problems(error, origin)
     refuse(problems)
     return {key: getattr(keys, key) for key in given}
 

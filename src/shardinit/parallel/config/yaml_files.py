@@ -38,6 +38,10 @@ class Origin:
         line = self.lines.get((key, item)) or self.lines.get(key)
         return f"{self.path}:{line}" if line else self.path
 
+    def located(self, key: str, message: str, item: str = "") -> str:
+        """Return `message` after the file and line that set `key`, or that list `item` under it."""
+        return f"{self.where(key, item)}: {key}: {message}"
+
 
 @dataclass(frozen=True)
 class Unreadable:
@@ -59,7 +63,10 @@ class Section(dict[str, object]):
 
 
 def read_yaml(path: str | os.PathLike[str]) -> tuple[dict[str, object], Origin]:
-    """Each key's text, None, list of them or `Section`. A repeated top key raises `ConfigError`."""
+    """Return the file's keys, and their lines. A value is text, None, a list or a `Section`.
+
+    Raises `ConfigError` if the file cannot be parsed, or repeats a key at the top.
+    """
     name = os.fspath(path)
     lines: dict[str | tuple[str, str], int] = {}
     repeats: list[tuple[str, str]] = []
@@ -99,7 +106,7 @@ def read_yaml(path: str | os.PathLike[str]) -> tuple[dict[str, object], Origin]:
 
 
 def _split_merges(pairs: _Pairs) -> tuple[list[_Pairs], _Pairs]:
-    """The mappings that `<<: *anchor` brings in, and the pairs that are written out."""
+    """Return the mappings that `<<: *anchor` brings in, and the pairs that are written out."""
     merged, own = [], []
     for key, node in pairs:
         sources = node.value if isinstance(node, yaml.SequenceNode) else [node]

@@ -14,8 +14,7 @@ from torch.distributed.fsdp import FSDPModule
 
 from shardinit._torch import child_dict, fsdp_shards, own_class, parameter_dict, uncompiled
 from shardinit.messages import listed
-from shardinit.model import Slot, named_modules, registered_slots
-from shardinit.parallel.selection import is_under
+from shardinit.model import Slot, is_under, named_modules, registered_slots
 
 # For each module of a model that we sharded, the parameters that it had then.
 _KNOWN: weakref.WeakKeyDictionary[nn.Module, Collection[str]] = weakref.WeakKeyDictionary()

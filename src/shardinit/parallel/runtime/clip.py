@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 
 from shardinit._torch import foreach_mul_
-from shardinit.parallel.mesh import to_local
+from shardinit.parallel.runtime.forwards import to_local
 
 _Spread = tuple[DeviceMesh | None, tuple[int, ...]]  # a mesh, and the axes that split a tensor
 

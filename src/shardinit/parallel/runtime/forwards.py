@@ -7,10 +7,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from shardinit._torch import buffer_dict, flatten, parameter_dict
 
 Forward = Callable[..., Any]
+
+
+def has_forward(module: nn.Module) -> bool:
+    """Return whether the module can be called. A container's hooks would never run."""
+    return type(module).forward is not nn.Module.forward or "forward" in vars(module)
 
 
 def wrap_forward(module: nn.Module, wrapper: Forward, *leading: object) -> None:
@@ -46,6 +52,10 @@ def reading(views: Mapping[Location, Tensor]) -> Iterator[None]:
             parameter_dict(location.module)[location.path] = parameter
             # A parametrization that came and went has put the view back as a buffer.
             buffer_dict(location.module).pop(location.path, None)
+
+
+def to_local(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 def needs_grad(value: object) -> bool:

@@ -16,7 +16,7 @@ from shardinit.parallel.runtime.forwards import Forward, needs_grad, wrap_forwar
 IS_CACHE: list[Callable[[object], bool]] = []
 
 
-def recompute(module: nn.Module, *, use_reentrant: bool) -> None:
+def recompute_(module: nn.Module, *, use_reentrant: bool) -> None:
     """Make `module` drop its activations in forward, and compute them again in backward."""
     wrap_forward(module, _forward, module, use_reentrant)
 

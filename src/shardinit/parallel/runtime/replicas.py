@@ -20,18 +20,17 @@ from torch.utils.module_tracker import ModuleTracker
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from shardinit._torch import flatten, uncompiled
-from shardinit.model import named_modules, parents
-from shardinit.parallel.blocks import has_forward
-from shardinit.parallel.mesh import to_local
+from shardinit.model import is_under, named_modules, parents
 from shardinit.parallel.owners import Slots, set_parameter
 from shardinit.parallel.runtime.forwards import (
     Forward,
     Location,
     depending_on,
+    has_forward,
     reading,
+    to_local,
     wrap_forward,
 )
-from shardinit.parallel.selection import is_under
 from shardinit.ranks import rank_device
 from shardinit.stream import contiguous_strides
 

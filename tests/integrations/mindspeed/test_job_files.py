@@ -10,7 +10,8 @@ from torch.distributed.fsdp import FSDPModule
 
 import shardinit
 from shardinit import ConfigError, ShardConfig
-from shardinit.parallel.config import as_config, expert_plan, settings
+from shardinit.integrations.mindspeed import expert_plan
+from shardinit.parallel.config import as_config, settings
 from shardinit.parallel.selection import select
 from tests.parallel.models import Stacked, Toy
 from tests.support.ranks import fake_rank

@@ -1,47 +1,23 @@
-"""Give a MindSpeed-MM job file its meaning in flat keys, and name what `shard` cannot do."""
+"""Translate a job file into flat keys, and name what `shard` cannot do."""
 
 import difflib
 import operator
 import warnings
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import pydantic
 
-from shardinit.errors import ConfigError
-from shardinit.messages import did_you_mean, listed
-from shardinit.parallel.config.nested_keys import Job, Keys, Parallel
-from shardinit.parallel.config.values import invalid, is_true
-from shardinit.parallel.config.yaml_files import Origin
-
-_PLAN = "parallel.fsdp_plan"
-_EXPERT_SHARDS = "parallel.expert_fully_shard_parallel_size"
-
-# Where a job file has each flat key.
-PATHS = {
-    "sharding_size": "parallel.fully_shard_parallel_size",
-    "sub_modules_to_wrap": f"{_PLAN}.apply_modules",
-    "ignored_modules": f"{_PLAN}.ignored_modules",
-    "param_dtype": f"{_PLAN}.param_dtype",
-    "reduce_dtype": f"{_PLAN}.reduce_dtype",
-    "output_dtype": f"{_PLAN}.output_dtype",
-    "cast_forward_inputs": f"{_PLAN}.cast_forward_inputs",
-    "reshard_after_forward": f"{_PLAN}.reshard_after_forward",
-    "num_to_forward_prefetch": f"{_PLAN}.num_to_forward_prefetch",
-    "num_to_backward_prefetch": f"{_PLAN}.num_to_backward_prefetch",
-    "offload_to_cpu": f"{_PLAN}.cpu_offload",
-    "expert_parallel_size": "parallel.expert_parallel_size",
-    "moe_modules": "parallel.ep_plan.apply_modules",
-    "reshard_local_experts": _EXPERT_SHARDS,
-    "recompute_modules": "features.recompute_plan.apply_modules",
-    "use_reentrant": "features.recompute_plan.use_reentrant",
-}
+from shardinit.integrations.mindspeed.dialect import JobDialect
+from shardinit.integrations.mindspeed.schema import PATHS, Job, Keys, Parallel
+from shardinit.messages import did_you_mean
+from shardinit.parallel.config import Origin, ShardConfig, is_true, refuse, validation_problems
 
 _SEQUENCES = (
     "shard cannot split a sequence over ranks. Write 1, or let MindSpeed-MM's trainer shard the "
     "deferred model."
 )
-# What is said of a key that does not have its default.
+# The error, and then the warning, for each key that does not have its default.
 _REFUSED = {
     "parallel.tensor_parallel_size": (
         "shard applies no tensor parallelism from a job file. Write 1; to use it, call torch's "
@@ -60,7 +36,7 @@ _WARNED = {
         "'features:'."
     ),
     "parallel.pregather": _SPEED,
-    f"{_PLAN}.pregather": _SPEED,
+    "parallel.fsdp_plan.pregather": _SPEED,
     "features.recompute_plan.flatten_inputs": _SPEED,
     "features.recompute_plan.op_replay_scopes": _SPEED,
     "features.enable_activation_offload": _SPEED,
@@ -75,20 +51,17 @@ _WARNED = {
 }
 
 
-def is_nested(values: Mapping[Any, object], flat_keys: Collection[str]) -> bool:
-    """Whether this is a job file, if only one whose `parallel:` is misspelt or left out."""
-    if isinstance(values.get("parallel"), Mapping):
-        return True
-    signs = (key in Job.model_fields or _meant_section(key) for key in values)
-    return "fsdp_plan" in values or (any(signs) and not any(key in flat_keys for key in values))
+def translate(
+    values: Mapping[Any, object], origin: Origin, *, strict: bool
+) -> tuple[dict[str, object], JobDialect] | None:
+    """Return a job file's flat keys and its dialect, or None if `values` are no job file.
 
-
-def read_job(
-    values: Mapping[Any, object], origin: Origin, flat_keys: Collection[str], *, strict: bool
-) -> Job:
-    """Raise one `ConfigError` for all that is wrong or cannot be done, and warn of the rest."""
+    Raises one `ConfigError` for all that is wrong or cannot be done, and warns of the rest.
+    """
+    if not _is_job_file(values):
+        return None
     problems = [text for key, text in origin.repeats if key.partition(".")[0] in Job.model_fields]
-    problems += _strays(values, origin, flat_keys)
+    problems += _strays(values, origin)
     unknown = [
         message
         for name, section in _sections(Job).items()
@@ -98,18 +71,25 @@ def read_job(
     try:
         job = Job.model_validate(values)
     except pydantic.ValidationError as error:
-        problems += [invalid(detail, origin) for detail in error.errors()]
+        problems += validation_problems(error, origin)
     else:
-        problems += _placed(_changed(job, _REFUSED) | _expert_problems(job.parallel), origin)
-    if problems:
-        raise ConfigError(listed(problems, "\n"))
-    for message in (*unknown, *_placed(_changed(job, _WARNED) | _doubts(job, values), origin)):
+        problems += _located(_changed(job, _REFUSED) | _expert_problems(job.parallel), origin)
+    refuse(problems)
+    for message in (*unknown, *_located(_changed(job, _WARNED) | _doubts(job, values), origin)):
         warnings.warn(message, stacklevel=4)
-    return job
+    return _flat_values(job), JobDialect(job.parallel)
 
 
-def flat_values(job: Job) -> dict[str, object]:
-    """The flat keys that say the same."""
+def _is_job_file(values: Mapping[Any, object]) -> bool:
+    """Return True also for a job file whose `parallel:` is misspelt or left out."""
+    if isinstance(values.get("parallel"), Mapping):
+        return True
+    has_section = any(key in Job.model_fields or _meant_section(key) for key in values)
+    has_flat_key = any(key in ShardConfig.model_fields for key in values)
+    return "fsdp_plan" in values or (has_section and not has_flat_key)
+
+
+def _flat_values(job: Job) -> dict[str, object]:
     values = {key: operator.attrgetter(path)(job) for key, path in PATHS.items()}
     if job.parallel.splits_experts:
         values["reshard_local_experts"] = job.parallel.expert_fully_shard_parallel_size != 1
@@ -119,24 +99,6 @@ def flat_values(job: Job) -> dict[str, object]:
     if not job.features.recompute:
         del values["recompute_modules"], values["use_reentrant"]
     return values
-
-
-def rank_problems(job: Job, ranks: int) -> dict[str, str]:
-    """By key, the sizes that no flat key has, where they do not fit this many ranks."""
-    parallel, problems = job.parallel, {}
-    if parallel.data_parallel_size not in (None, ranks):
-        problems["parallel.data_parallel_size"] = (
-            f"{parallel.data_parallel_size} differs from the {ranks} data-parallel ranks. "
-            "Remove the key."
-        )
-    rest, remainder = divmod(ranks, parallel.expert_parallel_size)
-    shards = parallel.expert_fully_shard_parallel_size
-    if parallel.splits_experts and not remainder and shards not in (None, 1, rest):
-        problems[_EXPERT_SHARDS] = (
-            f"a rank's experts are sharded over all {rest} ranks that hold them or over none, not "
-            f"over {shards}. Remove the key, or write 1."
-        )
-    return problems
 
 
 def _expert_problems(parallel: Parallel) -> dict[str, str]:
@@ -156,7 +118,7 @@ def _expert_problems(parallel: Parallel) -> dict[str, str]:
 
 
 def _doubts(job: Job, values: Mapping[Any, object]) -> dict[str, str]:
-    """Keys that may not do what their author expects."""
+    """Return a warning for each key that may not do what its author expects."""
     parallel, training, doubts = job.parallel, values.get("training"), {}
     if parallel.expert_parallel_size > 1 and not parallel.splits_experts:
         doubts[PATHS["expert_parallel_size"]] = (
@@ -185,17 +147,17 @@ def _changed(job: Job, messages: Mapping[str, str]) -> dict[str, str]:
     }
 
 
-def _placed(messages: Mapping[str, str], origin: Origin) -> list[str]:
-    return [f"{origin.where(key)}: {key}: {message}" for key, message in messages.items()]
+def _located(messages: Mapping[str, str], origin: Origin) -> list[str]:
+    return [origin.located(key, message) for key, message in messages.items()]
 
 
-def _strays(values: Mapping[Any, object], origin: Origin, flat_keys: Collection[str]) -> list[str]:
-    """Keys at the top that are no section of the job's, and would be passed over in silence."""
+def _strays(values: Mapping[Any, object], origin: Origin) -> list[str]:
+    """Return an error for each misspelt section, and for each key outside its section."""
     problems = []
     for key in (key for key in values if key not in Job.model_fields):
         if meant := _meant_section(key):
             problems.append(f"{origin.where(key)}: unknown key {key!r}. Did you mean {meant!r}?")
-        elif (hint := _place_of(key)) or key in flat_keys:
+        elif (hint := _place_of(key)) or key in ShardConfig.model_fields:
             problems.append(
                 f"{origin.where(key)}: {key!r} is outside the sections of this job file."
                 f"{hint or ' Remove it.'}"
@@ -223,7 +185,7 @@ def _unknown(values: object, section: type[Keys], path: str, origin: Origin) -> 
 
 
 def _place_of(key: object) -> str:
-    """A sentence that says where a job file has this key, or its flat namesake; or nothing."""
+    """Return a hint of where a job file has this key or its flat namesake, if it has either."""
     # `features` comes first, since its keys for recomputation are the live ones.
     paths = sorted(_paths(Job, ""), key=lambda path: not path.startswith("features"))
     found = [path for path in paths if path.rpartition(".")[2] == key]

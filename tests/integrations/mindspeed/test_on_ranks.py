@@ -14,8 +14,8 @@ from torch.distributed.tensor import Shard, distribute_tensor
 import shardinit
 from shardinit import ConfigError, FSDP2Mixin
 from tests.docs.blocks import run_page
+from tests.integrations.mindspeed.test_job_files import JOB, under_parallel
 from tests.parallel.models import OwnMethod, Stacked, Toy
-from tests.parallel.test_nested import JOB, under_parallel
 from tests.parallel.training import assert_same_training, optimiser_for, train, train_alone
 from tests.support.bits import model_bytes
 from tests.support.ranks import fake_rank, run_ranks

@@ -5,7 +5,7 @@ import torch
 import transformers
 
 import shardinit
-from shardinit.parallel.runtime.recompute import recompute
+from shardinit.parallel.runtime import recompute_
 from tests.parallel import models
 from tests.parallel.training import batch
 
@@ -14,7 +14,7 @@ def language_model(use_reentrant=None, model_type="llama", **options):
     model = shardinit.defer(models.Causal, model_type, **options)
     shardinit.materialize(model, seed=0)
     for layer in model.lm.model.layers if use_reentrant is not None else ():
-        recompute(layer, use_reentrant=use_reentrant)
+        recompute_(layer, use_reentrant=use_reentrant)
     return model.lm.train()
 
 

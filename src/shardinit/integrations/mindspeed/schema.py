@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import pydantic
 from pydantic import AfterValidator, BeforeValidator
 
-from shardinit.parallel.config.values import (
+from shardinit.parallel.config import (
     Count,
     Dtype,
     Flag,
@@ -16,20 +16,42 @@ from shardinit.parallel.config.values import (
     SizeOrAuto,
     expected,
     is_given,
-    word,
+    lower_text,
 )
+
+_PLAN = "parallel.fsdp_plan"
+
+# Where a job file has each flat key.
+PATHS = {
+    "sharding_size": "parallel.fully_shard_parallel_size",
+    "sub_modules_to_wrap": f"{_PLAN}.apply_modules",
+    "ignored_modules": f"{_PLAN}.ignored_modules",
+    "param_dtype": f"{_PLAN}.param_dtype",
+    "reduce_dtype": f"{_PLAN}.reduce_dtype",
+    "output_dtype": f"{_PLAN}.output_dtype",
+    "cast_forward_inputs": f"{_PLAN}.cast_forward_inputs",
+    "reshard_after_forward": f"{_PLAN}.reshard_after_forward",
+    "num_to_forward_prefetch": f"{_PLAN}.num_to_forward_prefetch",
+    "num_to_backward_prefetch": f"{_PLAN}.num_to_backward_prefetch",
+    "offload_to_cpu": f"{_PLAN}.cpu_offload",
+    "expert_parallel_size": "parallel.expert_parallel_size",
+    "moe_modules": "parallel.ep_plan.apply_modules",
+    "reshard_local_experts": "parallel.expert_fully_shard_parallel_size",
+    "recompute_modules": "features.recompute_plan.apply_modules",
+    "use_reentrant": "features.recompute_plan.use_reentrant",
+}
 
 _DISPATCHERS = ("alltoall", "allgather", "mc2", "mc2_udma", "chunkmoe", "megamoe")
 
 
 def _dispatcher(value: object) -> str:
-    if word(value) not in _DISPATCHERS:
+    if lower_text(value) not in _DISPATCHERS:
         raise expected(f"one of {', '.join(_DISPATCHERS)}", value, _DISPATCHERS)
-    return word(value)
+    return lower_text(value)
 
 
 def _without_wildcard(pattern: str) -> str:
-    """A '?' would be taken for part of a name, and match nothing without a word."""
+    """A '?' would be taken for part of a name, and match nothing in silence."""
     if "?" in pattern:
         raise ValueError(f"{pattern!r} has a '?'. Write the name out, or '{{*}}' for a number.")
     return pattern
