@@ -5,8 +5,6 @@ import sys
 from collections.abc import Iterator
 from types import FrameType
 
-from torch import nn
-
 _LIBRARIES = {"torch", "numpy", "shardinit", *sys.stdlib_module_names}
 
 
@@ -28,13 +26,3 @@ def user_line() -> str:
         if is_user_frame(frame):
             break
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
-
-
-def in_constructor() -> bool:
-    """Whether a model is being built from plain arguments, as opposed to edited or wrapped."""
-    inits = [f for f in frames_outwards(inspect.currentframe()) if f.f_code.co_name == "__init__"]
-    for frame in reversed(inits):  # the outermost module's decides
-        if isinstance((values := frame.f_locals).get("self"), nn.Module):
-            arguments = frame.f_code.co_varnames[1 : frame.f_code.co_argcount]
-            return not any(isinstance(values.get(name), nn.Module) for name in arguments)
-    return False

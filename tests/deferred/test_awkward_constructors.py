@@ -1,5 +1,6 @@
 """Constructors that serialise tensors, trace, use threads, or call ops with no meta kernel."""
 
+import ctypes
 import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -41,6 +42,19 @@ KNOWN = {
 @pytest.mark.parametrize("name", KNOWN)
 def test_known_values_equal_torchs(name):
     assert same_bits(made(KNOWN[name]), KNOWN[name]())
+
+
+def test_an_address_finds_ties_and_gives_ctypes_known_values():
+    def build():
+        weight, table = torch.randn(4, ctypes.sizeof(ctypes.c_int)), torch.arange(4.0)
+        assert weight.data_ptr() == weight.t().data_ptr() != table.data_ptr()
+        assert weight[1].data_ptr() - weight.data_ptr() == 16
+        assert len({weight.data_ptr(), weight[0].data_ptr(), weight[1].data_ptr()}) == 2
+        memory = ctypes.cast(table[1:].data_ptr(), ctypes.POINTER(ctypes.c_float))
+        memory[0] = memory[2] * 2
+        return table
+
+    assert same_bits(made(build), build())
 
 
 @pytest.mark.parametrize(("save", "load"), [(torch.save, torch.load), (save_file, load_file)])

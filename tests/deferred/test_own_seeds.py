@@ -7,7 +7,7 @@ import threading
 import pytest
 import torch
 import transformers
-from torch import nn
+from torch import Tensor, nn
 
 import shardinit
 from shardinit import Key, Window, init
@@ -122,6 +122,71 @@ def test_what_is_made_from_a_parameter_follows_it():
     assert same_bits(model.copy, model.weight)
     assert torch.equal(model.signs.bool(), model.weight > 0)
     assert all(entry.seed_set_aside for entry in report.entries)
+
+
+@pytest.mark.parametrize(
+    ("draw", "apply"),
+    [
+        (lambda: torch.rand(4, 4, generator=own()) > 0.5, Tensor.mul_),
+        (lambda: torch.randperm(4, generator=own()), lambda weight, order: weight[order]),
+    ],
+    ids=["mask", "permutation"],
+)
+def test_a_buffer_that_shapes_a_parameter_keeps_torchs_values(draw, apply):
+    def build():
+        model = with_buffer(draw)()
+        model.weight.data = apply(model.weight.data, model.made)
+        return model
+
+    model, plain = materialized(build), materialized(lambda: nn.Linear(4, 4))
+    assert same_bits(model.made, draw())
+    assert same_bits(model.weight, apply(plain.weight.data, draw()))
+
+
+def test_a_copy_of_a_parameter_that_is_then_changed_stays_in_the_stream():
+    def build(keeps_copy):
+        model = seeded(1, nn.Linear, 4, 4)
+        model.copy = model.weight.detach().clone() if keeps_copy else None
+        model.weight.data.mul_(2)
+        return model.bfloat16()
+
+    first, second = materialized(lambda: build(True)), materialized(lambda: build(False))
+    assert same_bits(first.weight, second.weight)
+
+
+@pytest.mark.parametrize("put_back", ["own method", "set_rng_state", "other generator"])
+@pytest.mark.parametrize("draws_before", [0, 1])
+def test_twins_from_a_state_that_was_taken_unseen_are_refused(put_back, draws_before):
+    def build(take_state):
+        for _ in range(draws_before):
+            torch.rand(3)
+        state, first = take_state(), torch.rand(9)
+        generator = torch.Generator() if put_back == "other generator" else torch.default_generator
+        (torch.set_rng_state if put_back == "set_rng_state" else generator.set_state)(state)
+        return nn.ParameterList([first, torch.rand(9, generator=generator)])
+
+    torch.manual_seed(0)
+    with pytest.raises(shardinit.RecordingError, match=r"with torch\.get_rng_state"):
+        shardinit.defer(build, torch.default_generator.get_state)
+    assert same_bits(*materialized(lambda: build(torch.get_rng_state)))
+
+
+@pytest.mark.parametrize("numel", [0, 5])
+def test_unseeded_code_leaves_the_default_generator_alone(numel):
+    torch.manual_seed(3)
+    torch.rand(numel)
+    before = torch.get_rng_state()
+    shardinit.defer(lambda: nn.Sequential(nn.Linear(4, 4), _forked(lambda: nn.Linear(4, 4))))
+    shardinit.defer(nn.Linear, 4, 4)
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_passing_the_default_generator_sets_no_seed():
+    def build(generator):
+        return nn.ParameterList([torch.randn(9, generator=generator)])
+
+    given = materialized(lambda: build(torch.default_generator))
+    assert model_bytes(given) == model_bytes(materialized(lambda: build(None)))
 
 
 def test_a_parameter_that_was_read_has_the_values_that_were_read():

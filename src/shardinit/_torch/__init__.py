@@ -123,6 +123,7 @@ from shardinit._torch.tensors import (
     foreach_mul_,
     has_own_data,
     inner_tensors,
+    is_default_generator,
     is_strided,
     is_view,
     is_view_without_grad,

@@ -19,6 +19,11 @@ def is_wrapper(tensor: Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not _NO_DISPATCH
 
 
+def is_default_generator(generator: torch.Generator) -> bool:
+    """Return whether this is the CPU's default generator. A dispatch mode gets a new object."""
+    return bool(generator._cdata == torch.default_generator._cdata)  # type: ignore[attr-defined]
+
+
 def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
 

@@ -44,10 +44,12 @@ _DRAWN = "drawn after defer"
 _COPIES = {"to", "type", "type_as", "half", "bfloat16", "float", "double", "clone", "contiguous"}
 # With these, `distribute_tensor` cuts a shard. `new_zeros` is FSDP2's, and is not worth recording.
 _MOVES = {*_COPIES, "empty_like", "pad", "constant_pad_nd", "cat"}
+_TO_PYTHON = {"__bool__", "__int__", "__float__", "__complex__", "__index__", "__array__"}
+_TO_PYTHON |= {"__contains__", "is_nonzero", "allclose", "equal"}
 _UNRECORDED = {"new_zeros", "new_empty"}
 
 
-class Call(NamedTuple):
+class FunctionCall(NamedTuple):
     function: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -62,11 +64,11 @@ class Call(NamedTuple):
     def tensors(self) -> list[Tensor]:
         return list(leaves([self.args, self.kwargs], Tensor))
 
-    def on_twins(self) -> "Call":
-        return Call(self.function, *map_leaves((self.args, self.kwargs), Tensor, plain))
+    def on_twins(self) -> "FunctionCall":
+        return FunctionCall(self.function, *map_leaves((self.args, self.kwargs), Tensor, plain))
 
 
-def follow(call: Call) -> Any:
+def follow(call: FunctionCall) -> Any:
     """The result of `call`. Its tensors, and those that it writes to, have their values noted."""
     tensors = call.tensors()
     deferred = [tensor for tensor in tensors if contents_of(tensor)]
@@ -84,16 +86,24 @@ def follow(call: Call) -> Any:
         if written := written_by(call.name, call.args, call.kwargs):
             return _write(call, written)
         return _read(call)
-    except (RuntimeError, TypeError) as error:
-        if "meta" in str(error).lower().replace("metadata", ""):
-            raise still_deferred(f"{call.name}()") from error
-        raise
     finally:
         for tensor in deferred:
             notice_writes(tensor)
 
 
-def _write(call: Call, written: list[Tensor]) -> Any:
+def _run_on_meta(call: FunctionCall) -> Any:
+    """Run `call` as torch does. If it fails for lack of values, say how to get them."""
+    try:
+        return call.run()
+    except (RuntimeError, TypeError) as error:
+        is_mixed = any(not tensor.is_meta and tensor.dim() for tensor in call.tensors())
+        if is_mixed or call.name in _TO_PYTHON or isinstance(error, NotImplementedError):
+            raise still_deferred(f"{call.name}()") from error
+        error.add_note("The tensor is deferred, and has no values until shardinit.materialize.")
+        raise
+
+
+def _write(call: FunctionCall, written: list[Tensor]) -> Any:
     if not all(tensor.is_meta for tensor in written):
         raise still_deferred(f"{call.name}() into a tensor that has memory")
     if any(contents.is_filled for tensor in written if (contents := contents_of(tensor))):
@@ -111,7 +121,7 @@ def _write(call: Call, written: list[Tensor]) -> Any:
                 _note(tensor, recording, tensor)
             originals = {id(plain(tensor)): tensor for tensor in written}
             return map_leaves(result, Tensor, lambda tensor: originals.get(id(tensor), tensor))
-    result = call.run()
+    result = _run_on_meta(call)
     for tensor in filter(contents_of, written):
         lose(tensor, WRITTEN)
     return result
@@ -127,28 +137,28 @@ def _set_data(tensor: Tensor, data: Tensor) -> None:
         plain(tensor).data = torch.empty(recipe.shape, dtype=recipe.dtype, device="meta")
         hold(tensor, recipe)
     elif not data.is_meta and has_own_data(data):
-        _write(Call(Tensor.data.__set__, (tensor, data), {}), [tensor])  # type: ignore[attr-defined]
+        _write(FunctionCall(Tensor.data.__set__, (tensor, data), {}), [tensor])  # type: ignore[attr-defined]
     else:
         tensor.data = data
         if not contents_of(data):
             lose(tensor, REPLACED)
 
 
-def _is_cast(call: Call) -> bool:
+def _is_cast(call: FunctionCall) -> bool:
     """A forward on meta inputs is left as torch runs it."""
     is_on = torch.is_autocast_enabled("cpu")
     return is_on and is_cast(*call) and _can_record(call) and not in_forward()
 
 
-def _read(call: Call) -> Any:
-    result = run_as_on_cpu(*call) if _is_cast(call) else call.run()
+def _read(call: FunctionCall) -> Any:
+    result = run_as_on_cpu(*call) if _is_cast(call) else _run_on_meta(call)
     made = list(leaves(result, Tensor))
     if all(not tensor.is_meta or contents_of(tensor) for tensor in made):  # views, at most
         return result
     twins = call.on_twins()
     if any(isinstance(tensor, DTensor) for tensor in made):
         # Some calls make sense only for the DTensors. Their results are simply not deferred.
-        with contextlib.suppress(Exception), torch.no_grad():
+        with contextlib.suppress(RuntimeError), torch.no_grad():
             for tensor, twin in zip(made, leaves(_read(twins), Tensor), strict=True):
                 if isinstance(tensor, DTensor) and contents_of(twin) and twin.shape == tensor.shape:
                     set_twin(tensor, twin)
@@ -157,7 +167,7 @@ def _read(call: Call) -> Any:
     return result
 
 
-def _derive(call: Call, made: list[Tensor]) -> None:
+def _derive(call: FunctionCall, made: list[Tensor]) -> None:
     """Note the values of the new tensors that `call` has made."""
     first, *_ = call.tensors()
     source = contents_of(first)
@@ -166,7 +176,7 @@ def _derive(call: Call, made: list[Tensor]) -> None:
     elif call.name == "empty_like":
         set_state(made[0], Write.nothing(made[0].dtype))
     elif _can_record(call):
-        with contextlib.suppress(Exception), torch.no_grad():  # as above
+        with contextlib.suppress(RecordingError), torch.no_grad():  # they stay plain meta tensors
             again, recording = _recorded(call)
             for tensor, recorded in zip(made, leaves(again, Tensor), strict=True):
                 if not contents_of(tensor):
@@ -175,13 +185,13 @@ def _derive(call: Call, made: list[Tensor]) -> None:
         contents.moved_from = source.origin
 
 
-def _can_record(call: Call) -> bool:
+def _can_record(call: FunctionCall) -> bool:
     """Not while another mode, such as a tracer's, is looking."""
     known = (has_own_data(t) and (not t.is_meta or contents_of(t)) for t in call.tensors())
     return all(known) and not is_mode_active(TorchDispatchMode)
 
 
-def _recorded(call: Call) -> tuple[Any, Recording]:
+def _recorded(call: FunctionCall) -> tuple[Any, Recording]:
     recording = Recording()
     with recording.active():
         return call.run(), recording

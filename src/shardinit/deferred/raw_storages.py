@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from shardinit._torch import has_own_data, is_meta, no_function_modes, reset_versions, version
-from shardinit.deferred.edits import Call
+from shardinit.deferred.edits import FunctionCall
 from shardinit.deferred.errors import still_deferred
 from shardinit.deferred.values import contents_of, contents_on
 from shardinit.deferred.watching import followed, watch_all
@@ -51,7 +51,7 @@ def _set(original: Callable[..., Any], tensor: Tensor, /, *args: Any, **kwargs: 
     with no_function_modes():
         was_deferred, writes = contents_of(tensor) is not None, version(tensor)
     if was_deferred:
-        return followed(Call(original, (tensor, *args), kwargs))
+        return followed(FunctionCall(original, (tensor, *args), kwargs))
     result = original(tensor, *args, **kwargs)
     with no_function_modes():
         if contents_of(tensor) and not writes:

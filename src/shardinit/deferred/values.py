@@ -25,7 +25,7 @@ _META = torch.device("meta")
 
 
 @dataclass(eq=False, slots=True)
-class Contents:
+class StorageContents:
     """Of one meta storage."""
 
     states: dict[torch.dtype, Write]  # equal bytes, for each dtype in which they are held
@@ -50,7 +50,7 @@ def plain(tensor: Tensor) -> Tensor:
     return twin
 
 
-def contents_of(tensor: Tensor) -> Contents | None:
+def contents_of(tensor: Tensor) -> StorageContents | None:
     """None unless `tensor` is deferred."""
     tensor = plain(tensor)
     if not is_meta(tensor) or not has_own_data(tensor):
@@ -58,7 +58,7 @@ def contents_of(tensor: Tensor) -> Contents | None:
     return contents_on(tensor.untyped_storage())
 
 
-def contents_on(storage: UntypedStorage) -> Contents | None:
+def contents_on(storage: UntypedStorage) -> StorageContents | None:
     return vars(storage).get(VALUES_ATTRIBUTE)
 
 
@@ -100,14 +100,14 @@ def outdate(storages: Iterable[UntypedStorage]) -> None:
             set_states(storage, {dtype: Write.nothing(dtype, WRITTEN) for dtype in contents.states})
 
 
-def set_state(tensor: Tensor, state: Write) -> Contents:
+def set_state(tensor: Tensor, state: Write) -> StorageContents:
     """Note new values for the storage of a plain meta tensor."""
     return set_states(tensor.untyped_storage(), {state.dtype: state})
 
 
-def set_states(storage: UntypedStorage, states: dict[torch.dtype, Write]) -> Contents:
+def set_states(storage: UntypedStorage, states: dict[torch.dtype, Write]) -> StorageContents:
     if (contents := contents_on(storage)) is None:
-        contents = vars(storage)[VALUES_ATTRIBUTE] = Contents(states)
+        contents = vars(storage)[VALUES_ATTRIBUTE] = StorageContents(states)
     elif contents.states != states:
         contents.states, contents.moved_from = states, None
         for whole in contents.wholes:
@@ -115,7 +115,7 @@ def set_states(storage: UntypedStorage, states: dict[torch.dtype, Write]) -> Con
     return contents
 
 
-def hold(tensor: Tensor, recipe: Recipe) -> Contents:
+def hold(tensor: Tensor, recipe: Recipe) -> StorageContents:
     """Give the values of `recipe` to a meta tensor that is alone on its storage, or a DTensor."""
     view = recipe.view
     if isinstance(tensor, DTensor):

@@ -1,8 +1,8 @@
 """The class that a tensor has from `defer` until `materialize`, and that its views get too."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, SupportsIndex
+from collections.abc import Callable, Iterable, Iterator, Set
+from typing import Any, ClassVar, SupportsIndex
 
 import torch
 from torch import Tensor
@@ -23,7 +23,7 @@ from shardinit._torch import (
     unwatched,
     watch,
 )
-from shardinit.deferred.edits import Call, follow
+from shardinit.deferred.edits import FunctionCall, follow
 from shardinit.deferred.errors import still_deferred
 from shardinit.deferred.values import TWIN_ATTRIBUTE, WRITTEN, contents_of, hold, lose, recipe_for
 from shardinit.recipe import Constant, Recipe
@@ -44,7 +44,10 @@ _COMPANIONS: Any = WeakIdKeyDictionary()
 
 
 class Deferred(Watched):
+    """A plain deferred tensor or a `DTensor`. Each call on it outside `defer` is followed."""
+
     __slots__ = ()
+    _passed_through: ClassVar[Set[object]] = _TOUCH_NO_VALUES
 
     @classmethod
     def __torch_function__(
@@ -54,18 +57,21 @@ class Deferred(Watched):
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        if function in _TOUCH_NO_VALUES:
+        if function in cls._passed_through:
             with no_subclass_functions():
                 return function(*args, **kwargs or {})
         if function == Tensor.data.__get__:  # type: ignore[attr-defined]
             function = Tensor.detach  # which differs only in sharing the count of writes
-        call = Call(function, args, kwargs or {})
+        return cls._run(FunctionCall(function, args, kwargs or {}))
+
+    @classmethod
+    def _run(cls, call: FunctionCall) -> Any:
         if is_recording():
             with unwatched(_with_shards(call.tensors())):
                 return call.run()
         result = followed(call)
-        if function in _CONSTANTS_LIKE and args and isinstance(result, Deferred):
-            _COMPANIONS[result] = args[0]
+        if call.function in _CONSTANTS_LIKE and call.args and isinstance(result, Deferred):
+            _COMPANIONS[result] = call.args[0]
         return result
 
     def on_skipped_write(self: Any) -> None:
@@ -97,17 +103,11 @@ class DeferredWrapper(Deferred):
 
     __slots__ = ()
 
+    _passed_through: ClassVar[Set[object]] = frozenset()  # its class may answer for its shape too
+
     @classmethod
-    def __torch_function__(
-        cls,
-        function: Callable[..., Any],
-        types: Any,
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        if function == Tensor.data.__get__:  # type: ignore[attr-defined]
-            function = Tensor.detach
-        call = Call(function, args, kwargs or {})
+    def _run(cls, call: FunctionCall) -> Any:
+        function, args, _ = call
         with unwatched(call.tensors()):
             result = call.run()
             if function == Tensor.data.__set__ and not is_recording():  # type: ignore[attr-defined]
@@ -124,7 +124,7 @@ class DeferredWrapper(Deferred):
         cls, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         """Reached with `__torch_function__` off. A wrapper's ops may insist on its own class."""
-        call = Call(function, args, kwargs or {})
+        call = FunctionCall(function, args, kwargs or {})
         with unwatched(call.tensors()):
             return call.run()
 
@@ -141,7 +141,7 @@ class DeferredWrapper(Deferred):
 
 
 @interrupt_safe
-def followed(call: Call) -> Any:
+def followed(call: FunctionCall) -> Any:
     """The result of a call outside `defer`, with its new tensors watched."""
     with unwatched(_with_shards(call.tensors())):
         result = follow(call)

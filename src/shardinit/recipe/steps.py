@@ -119,7 +119,6 @@ class Copy:
     """Broadcasts `source`, and rounds it if the dtypes differ."""
 
     source: "View"
-    in_constructor: bool = False  # as opposed to an edit of a model that exists
 
 
 @dataclass(frozen=True, eq=False, slots=True)

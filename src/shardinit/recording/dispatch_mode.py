@@ -42,7 +42,7 @@ from shardinit.recording.histories import RANDOM_INTO_REAL, StorageHistories
 from shardinit.recording.index_writes import INDEX_WRITES
 from shardinit.recording.seeded_draws import seeded_op
 from shardinit.recording.shortcuts import SHORTCUTS
-from shardinit.user_frame import in_constructor, user_line
+from shardinit.user_frame import user_line
 
 aten = torch.ops.aten
 Arguments = dict[str, Any]
@@ -218,7 +218,7 @@ class Recorder(EagerDispatchMode):
 
     def _copy(self, op: Operator, a: Arguments) -> Tensor:
         a["src"].expand(a["self"].shape)  # raises if it does not broadcast
-        self.histories.write(a["self"], Copy(self.histories.read(a["src"]), in_constructor()))
+        self.histories.write(a["self"], Copy(self.histories.read(a["src"])))
         return a["self"]  # type: ignore[no-any-return]
 
     def _draw(self, op: Operator, a: Arguments) -> None:

@@ -5,7 +5,6 @@ mode. Inside a handler this mode is off, so `is_meta` tells the truth there.
 """
 
 import functools
-import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,16 +20,15 @@ from shardinit._torch import (
     map_leaves,
     no_modes,
 )
+from shardinit.recording.addresses import Address
 from shardinit.recording.autocast import is_cast, record_with_casts
 from shardinit.recording.dispatch_mode import Recorder
 from shardinit.recording.histories import RANDOM_INTO_REAL, StorageHistories
 from shardinit.recording.shortcuts import empty_undispatched
-from shardinit.user_frame import frames_outwards, is_user_frame
 
 Function = Callable[..., Any]
 _CPU = torch.device("cpu")
 _EMPTY = torch.empty
-_READ_THROUGH_POINTERS = {"ctypes", "c_void_p", "from_address"}
 SHOWN_DEVICE = _CPU  # the very object that a recorded tensor gives as its device
 _MOVES: dict[object, object] = {Tensor.cpu: "cpu", Tensor.cuda: "cuda", Tensor.xpu: "xpu"}
 _FROM_DATA = {torch.tensor: 0, torch.as_tensor: 0, torch.asarray: 0, Tensor.new_tensor: 1}
@@ -85,10 +83,9 @@ class AppearOnCpu(TorchFunctionMode):
         position = _FROM_DATA[func]
         data = args[position] if len(args) > position else None
         if isinstance(data, list | tuple):
-            with no_modes():
-                args[position] = map_leaves(
-                    data, Tensor, lambda t: self.histories.compute(t, "A list of tensors")
-                )
+            args[position] = map_leaves(
+                data, Tensor, lambda t: self.histories.compute(t, "A list of tensors")
+            )
         is_recorded = isinstance(data, Tensor) and data.is_meta
         return func(*args, **kwargs | {"device": "meta" if is_recorded else _CPU})
 
@@ -188,21 +185,8 @@ def _set_data(mode: AppearOnCpu, func: Function, tensor: Tensor, data: Tensor) -
     if data.is_meta and not tensor.is_meta:
         mode.histories.refuse(RANDOM_INTO_REAL)
     if tensor.is_meta and not data.is_meta:
-        with no_modes():
-            data = mode.histories.borrow(data)
+        data = mode.histories.borrow(data)
     return func(tensor, data)
-
-
-def _data_ptr(mode: AppearOnCpu, func: Function, tensor: Tensor) -> int:
-    """Equal only where eager addresses would be, for code that looks for ties. No valid address.
-
-    Code that would read through it with ctypes, as safetensors does, gets real memory.
-    """
-    caller = next(filter(is_user_frame, frames_outwards(inspect.currentframe())), None)
-    if caller and not _READ_THROUGH_POINTERS.isdisjoint(caller.f_code.co_names):
-        with no_modes():
-            return mode.histories.share(tensor, "data_ptr()").data_ptr()
-    return (id(tensor.untyped_storage()) << 48) + int(tensor.storage_offset()) * tensor.itemsize
 
 
 def _sobol(mode: AppearOnCpu, func: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -235,7 +219,7 @@ _ON_RECORDED: dict[object, Function] = {
     Tensor.is_meta.__get__: lambda *_: False,  # type: ignore[attr-defined]
     Tensor.is_cpu.__get__: lambda *_: True,  # type: ignore[attr-defined]
     Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
-    Tensor.data_ptr: _data_ptr,
+    Tensor.data_ptr: lambda mode, func, tensor: Address(mode.histories, tensor),
     Tensor.tolist: _on_values,
     Tensor.numpy: _on_memory,
     Tensor.__array__: _on_memory,

@@ -4,6 +4,9 @@ A generator's *place* says how it was seeded, and how far the recorded draws hav
 each draw, the generator gets a state that is *stamped* with a new number. Code that saves, restores
 or clones the state then carries the place along, and code that seeds the generator wipes it. A
 stamp changes none of the numbers that the generator gives.
+
+Most code neither seeds nor saves the default generator, which is then not *followed*. Each draw
+only takes one number from it, so that a state which is put back unseen can be told and refused.
 """
 
 import itertools
@@ -18,6 +21,9 @@ from shardinit._torch import no_modes
 
 MAX_EARLIER_NUMEL = 2**27  # to draw, and drop, on the way to one that is wanted
 _STAMP = slice(24, 28)  # the Mersenne Twister's first word, whose low 31 bits it never reads again
+_HEAD_BYTES = 40  # the seed, the position and two words, which tell one state from another
+_POSITION = slice(16, 24)
+_NOTHING_DRAWN = bytes(8)
 _FINAL = 2**30  # marks a stamp that outlives its recording
 _STAMPS = itertools.count(1)
 
@@ -81,25 +87,55 @@ class Generators:
         self.default: Place | None = None  # until the code seeds that generator or saves its state
         self._places: dict[int, Place] = {}  # by stamped state
         self._stamped: set[Generator] = set()
-        self._last_seen = b""  # the default generator's state
+        self._last_seen = b""  # the head of the default generator's state
+        self._used_heads: set[bytes] = set()  # of the states that unfollowed draws started from
+        self._other_heads: set[bytes] = set()  # the same for draws from other generators
+        self._is_rewound = False  # the code last set the default generator to one of `_used_heads`
+        self._start: Tensor | None = None  # the default generator's state before the recording
+        self._steps = 0  # the numbers that `step_default` has taken since
 
     def watch_default(self) -> None:
-        """From now until `finish`, notice calls of the default generator's own `manual_seed`.
+        """From now until `finish`, notice calls of the default generator's own methods.
 
-        That method cannot be patched. It shows only as a state that was just seeded.
+        They cannot be patched. `manual_seed` shows only as a state that was just seeded, and
+        `set_state` as a state that was seen before.
         """
         _WATCHING[self] = threading.get_ident()
-        if _is_just_seeded(generator := torch.default_generator):  # so that the same seed shows
-            self._stamp(generator, Place(None, generator.get_state()))
+        self._start = (generator := torch.default_generator).get_state()
+        if _is_just_seeded(generator):  # so that the same seed shows
+            self._stamp(generator, Place(None, self._start))
 
     def follows_default(self) -> bool:
-        """Whether the code has seeded the default generator, or saved its state."""
-        state = torch.default_generator.get_state().numpy().tobytes()
-        if state != self._last_seen:
-            self._last_seen = state
-            if _is_just_seeded(torch.default_generator) and self in _WATCHING:
+        """Return whether the code has seeded the default generator, or saved its state."""
+        head = _head(torch.default_generator)
+        if head != self._last_seen:
+            self._last_seen = head
+            is_seeded = head[_POSITION] == _NOTHING_DRAWN and self in _WATCHING
+            if is_seeded and _is_just_seeded(torch.default_generator):
                 self.note_default_set()
         return self.default is not None
+
+    def step_default(self) -> bool:
+        """Move the default generator for a draw, after `follows_default` has returned False.
+
+        Return whether the draw repeats an earlier one. This takes a number from the generator,
+        since a stamp could undo the draws of another thread.
+        """
+        head = self._last_seen
+        repeats = (head in self._used_heads or head in self._other_heads) and self in _WATCHING
+        self._used_heads.add(head)
+        self._steps += 1
+        torch.rand((), dtype=torch.float32, device="cpu")
+        return repeats
+
+    def repeats_unfollowed(self, generator: Generator) -> bool:
+        """Note a followed draw. Return whether it repeats one that `step_default` was told of."""
+        if generator.device.type != "cpu" or self not in _WATCHING:
+            return False
+        if generator is torch.default_generator:
+            return self._is_rewound or self._last_seen in self._used_heads
+        self._other_heads.add(head := _head(generator))
+        return head in self._used_heads
 
     def place(self, generator: Generator) -> Place | None:
         is_default = generator is torch.default_generator
@@ -124,6 +160,7 @@ class Generators:
     def note_default_set(self) -> None:
         """Note that the code has just seeded the default generator, or set its state."""
         generator = torch.default_generator
+        self._is_rewound = _head(generator) in self._used_heads
         known = self._places.get(_key(generator.get_state()))
         self.move(generator, known or _first_place(generator))
 
@@ -142,6 +179,18 @@ class Generators:
                 else:
                     generator.set_state(state := _final_state(place))
                     self._places[_key(state)] = place
+        self._undo_steps()
+
+    def _undo_steps(self) -> None:
+        """Put the default generator back, unless anything but `step_default` has moved it."""
+        if not self._steps or self._start is None:
+            return
+        twin = Generator().set_state(self._start)
+        torch.rand(self._steps, dtype=torch.float32, device="cpu", generator=twin)
+        self._steps = 0
+        if _head(twin) == _head(torch.default_generator):
+            hide_seeding_from_other_threads()
+            torch.default_generator.set_state(self._start)
 
     def _stamp(self, generator: Generator, place: Place) -> None:
         state = _stamped(place.first_state, next(_STAMPS) % _FINAL)
@@ -190,6 +239,10 @@ def _stamped(state: Tensor, number: int) -> Tensor:
     stamped = state.clone()
     stamped[_STAMP].view(torch.int32).bitwise_xor_(number)
     return stamped
+
+
+def _head(generator: Generator) -> bytes:
+    return generator.get_state().numpy()[:_HEAD_BYTES].tobytes()
 
 
 def _key(state: Tensor) -> int:

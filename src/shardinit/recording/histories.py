@@ -33,6 +33,12 @@ RANDOM_INTO_REAL = (
     "that materialize would leave alone. Make the tensor inside defer, or clone it first."
 )
 
+UNSEEN_STATE = (
+    "this draw repeats others, from a state that was taken with torch.default_generator's own "
+    "get_state() or clone_state(), or outside defer. Take it inside defer with "
+    "torch.get_rng_state(), or use torch.random.fork_rng()."
+)
+
 VALUES_ATTRIBUTE = "_shardinit_values"
 """Where a meta storage keeps the `EarlierValues` that a finished recording gave it."""
 
@@ -66,6 +72,11 @@ class StorageHistories:
         error = RecordingError(f"{user_line()}: {message}")
         self.refusal = self.refusal or error
         raise error
+
+    def note_unseeded_draw(self) -> None:
+        """Note a draw from the default generator, which the code has neither seeded nor saved."""
+        if self.seeds.generators.step_default():
+            self.refuse(UNSEEN_STATE)
 
     def start(self, tensor: Tensor) -> None:
         """Note that `tensor` has a new storage."""

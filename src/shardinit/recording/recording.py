@@ -22,6 +22,7 @@ from shardinit._torch import (
     with_subclass_functions,
     wrappers_on_meta,
 )
+from shardinit.errors import RecordingError
 from shardinit.layout import StridedRegion
 from shardinit.recipe import Copy, Load, Recipe, Renamer, Step, View, lazy_replay, name_draws
 from shardinit.recording.dispatch_mode import Recorder
@@ -69,7 +70,11 @@ class Recording:
             stack.enter_context(AppearOnCpu(histories))
             stack.callback(reset_mode_flags)
             stack.enter_context(Recorder(histories))
-            yield self
+            try:
+                yield self
+            except Exception as error:  # a library may have wrapped the refusal in its own error
+                if histories.refusal is None or isinstance(error, RecordingError):
+                    raise
         if histories.refusal is not None:
             raise histories.refusal
 

@@ -10,6 +10,7 @@ from torch import Generator, Tensor
 
 from shardinit._torch import (
     Operator,
+    is_default_generator,
     leaves,
     map_leaves,
     no_modes,
@@ -21,7 +22,7 @@ from shardinit.init import deferred_keys, trunc_normal_
 from shardinit.layout import StridedRegion
 from shardinit.recipe import View, evaluate
 from shardinit.recording.generators import Run, hide_seeding_from_other_threads, seed_name
-from shardinit.recording.histories import StorageHistories
+from shardinit.recording.histories import UNSEEN_STATE, StorageHistories
 
 
 class _Operand(NamedTuple):
@@ -129,11 +130,15 @@ def _start_call(
     seeds = histories.seeds
     if histories.in_seeded_draw:
         return False
-    is_default = generator is None or generator is torch.default_generator
+    is_default = generator is None or is_default_generator(generator)
+    generator = torch.default_generator if generator is None or is_default else generator
     with no_modes():
         if is_default and not seeds.generators.follows_default():
             seeds.skip_call()
+            histories.note_unseeded_draw()
             return False
+        if seeds.generators.repeats_unfollowed(generator):
+            histories.refuse(UNSEEN_STATE)
         device_type = seeds.devices.type_for(tensors)
     if is_default and device_type == "cuda" and seeds.devices.has_accelerator_seed:
         histories.refuse(

@@ -9,12 +9,12 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-import torch
 from torch import Generator
 
 from shardinit.recipe import (
     Copy,
     DrawName,
+    Elementwise,
     Literal,
     Renamer,
     Task,
@@ -75,9 +75,9 @@ class OwnSeeds:
         """Whether the default generator was followed at the last draw, or has been since."""
         return self.generators.default is not None
 
-    def start_call(self, generator: Generator | None, device_type: str, takes_a_key: bool) -> None:
-        """The draws until the next call come from `generator`, or else from the default one."""
-        self._call = _RandomCall(generator or torch.default_generator, device_type, takes_a_key)
+    def start_call(self, generator: Generator, device_type: str, takes_a_key: bool) -> None:
+        """The draws until the next call come from `generator`."""
+        self._call = _RandomCall(generator, device_type, takes_a_key)
 
     def skip_call(self) -> None:
         """The draws until the next call come from a generator that is not followed."""
@@ -137,13 +137,13 @@ class OwnSeeds:
     def with_torchs_values(self, tensors: Sequence[NamedView]) -> list[View]:
         """The final views, given that their draws have names.
 
-        A draw keeps the stream's values if a parameter depends on it, unless the code read it.
+        A draw keeps the stream's values if only parameters, and what is made from them, need it.
         Any other that torch cannot make is marked, for `materialize` to refuse if it is needed.
         """
         if not self._seeded:
             return [tensor.view for tensor in tensors]
         streamed = _draws(tensor.view for tensor in tensors if tensor.is_parameter)
-        streamed -= _draws(map(_whole, self._read))
+        streamed -= _draws(map(_whole, self._read)) | _draws_of_buffers(tensors)
         found, wanted = self._behind(tensor.view for tensor in tensors), []
         for write in found:
             draws = _draws([_whole(write)])  # with those of its operands
@@ -228,7 +228,7 @@ def _on_accelerator(generator: Generator) -> DrawName:
 
 def _copy_of(literal: Literal, like: Write, previous: Write) -> Write:
     source = View.of(literal, like.region.shape, like.dtype)
-    return Write(like.dtype, like.region, Copy(source, in_constructor=True), previous)
+    return Write(like.dtype, like.region, Copy(source), previous)
 
 
 def _whole(write: Write) -> View:
@@ -237,3 +237,21 @@ def _whole(write: Write) -> View:
 
 def _draws(views: Iterable[View]) -> set[DrawName]:
     return {name for view in views for write in reachable(view) if (name := write.draw_name)}
+
+
+def _draws_of_buffers(tensors: Sequence[NamedView]) -> set[DrawName]:
+    """Return the draws that buffers and attributes depend on, other than through a parameter."""
+    own = [write for tensor in tensors if tensor.is_parameter for write in tensor.view.live]
+    skipped = set(own)
+    for write in own:  # what a parameter was before a cast, a copy or an op in place
+        earlier = write.inputs if isinstance(write.step, Copy) else ()
+        if isinstance(write.step, Elementwise) and write.step.call.operator.written == ("self",):
+            earlier = (write.step.call.arguments["self"],)
+        own += (fresh := {w for view in earlier for w in view.live} - skipped)
+        skipped |= fresh
+
+    def other_writes(view: View) -> list[Write]:
+        return [write for write in view.live if write not in skipped]
+
+    views = (tensor.view for tensor in tensors if not tensor.is_parameter)
+    return {name for view in views for w in reachable(view, other_writes) if (name := w.draw_name)}

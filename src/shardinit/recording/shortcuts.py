@@ -67,6 +67,7 @@ def _draw(
         return None
     distribution = _checked(kind, first, second, out.dtype)
     histories.has_drawn = True
+    histories.note_unseeded_draw()
     histories.write(out, Draw(distribution, DrawName(), _contiguous(out.shape)))
     return out
 

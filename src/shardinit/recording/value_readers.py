@@ -52,9 +52,7 @@ def _is_orthogonal(
     histories: StorageHistories, original: Original, matrix: Tensor, *args: Any, **kwargs: Any
 ) -> Any:
     """A random matrix is then made orthogonal, which changes one that is so only by rounding."""
-    with no_modes():
-        is_known = histories.is_known(matrix)
-    return is_known and original(matrix, *args, **kwargs)
+    return histories.is_known(matrix) and original(matrix, *args, **kwargs)
 
 
 def _trace(histories: StorageHistories, original: Original, *args: Any, **kwargs: Any) -> Any:

@@ -269,11 +269,16 @@ def encoder():
 
 
 @pytest.mark.parametrize("build", [Twins, encoder])
-def test_a_constructors_plain_copies_keep_their_fresh_values(tmp_path, build):
+def test_missing_copies_keep_their_fresh_values(tmp_path, build):
     saved = {key: value for key, value in build().state_dict().items() if "layers.0" in key}
     save_file(saved, tmp_path / "model.safetensors")
     model, fresh = shardinit.defer(build), shardinit.defer(build)
-    shardinit.materialize(model, seed=0, checkpoint=tmp_path, allow_missing="layers.1")
+    if build is Twins:  # a copy of a loaded layer may be meant to get its values
+        with pytest.raises(CheckpointError, match="load on the whole model"):
+            shardinit.materialize(model, seed=0, checkpoint=tmp_path, allow_missing="layers.1")
+        shardinit.materialize(shardinit.load(model, tmp_path, allow_missing="layers.1"), seed=0)
+    else:
+        shardinit.materialize(model, seed=0, checkpoint=tmp_path, allow_missing="layers.1")
     shardinit.materialize(fresh, seed=0)
     assert model_bytes(model.layers[1]) == model_bytes(fresh.layers[1])
 

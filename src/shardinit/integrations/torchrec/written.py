@@ -83,7 +83,7 @@ class WrittenTables(Renamer):
 
         def write(_: nn.Module) -> None:
             for tensor, view in views.items():
-                current_recording().assign(tensor, Copy(view, in_constructor=True))
+                current_recording().assign(tensor, view)
 
         if views:
             defer(write, dense)

@@ -106,7 +106,8 @@ def _check_none_derived(
     if stale:
         raise CheckpointError(
             f"These tensors are not in the checkpoint, and were made from values that it replaces: "
-            f"{listed(stale)}. {_LOAD_FIRST}"
+            f"{listed(stale)}. {_LOAD_FIRST} If they should keep the values from before the "
+            "load, call shardinit.load on the whole model in place of passing checkpoint=."
         )
 
 
@@ -120,24 +121,22 @@ def _own_writes(view: View) -> list[Write]:
 
 
 def _derived_from(view: View, behind: Mapping[Write, str], own: set[Write]) -> Write | None:
-    """Return a write in `behind` that `view` is computed from, or that an edit copied to it.
+    """Return a write in `behind` that `view` is computed from, or is a copy of.
 
     `behind` has all writes that replaced tensors depend on, and `own` those made to them directly.
     """
     work = [(write, False, False) for write in view.live]
     seen = set(work)
-    for write, computed, edited in work:
+    for write, computed, copied in work:
         if write in behind:
             is_drawn = write.traits.is_random or write.traits.is_saved
-            if (computed and is_drawn) or ((computed or edited) and write in own):
+            if (computed and is_drawn) or ((computed or copied) and write in own):
                 return write
             continue
         step = write.step
         computed |= not isinstance(step, Copy)
-        edited |= (
-            isinstance(step, Copy) and not step.in_constructor and step.source.dtype == write.dtype
-        )
-        fresh = {(w, computed, edited) for source in write.inputs for w in source.live} - seen
+        copied |= isinstance(step, Copy) and step.source.dtype == write.dtype
+        fresh = {(w, computed, copied) for source in write.inputs for w in source.live} - seen
         seen |= fresh
         work += fresh
     return None
