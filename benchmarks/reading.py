@@ -30,7 +30,7 @@ from benchmarks.results import Result
 from benchmarks.timing import best_times, threads, warm_free_memory
 from shardinit.kernels import allocate
 from shardinit.materializing.filling import _write_all
-from shardinit.storage import reads
+from shardinit.storage import workers
 from tests.support.memory import MiB
 from tests.support.models import LLAMA_405B, llama, on_meta
 from tests.support.ranks import fake_rank
@@ -275,12 +275,12 @@ def _many_small_tensors(folder: Path) -> Iterator[Result]:
 
         with (
             mock.patch("os.preadv", slow_preadv),
-            mock.patch.object(reads, "STREAMS", streams),
+            mock.patch.object(workers, "STREAMS", streams),
             mock.patch("shardinit.materializing.filling._write_all", timed_fill),
         ):
             shardinit.materialize(model, progress=False)
         return spent[0]
 
-    ours, theirs = (min(seconds(streams) for _ in range(3)) for streams in (reads.STREAMS, 1))
+    ours, theirs = (min(seconds(streams) for _ in range(3)) for streams in (workers.STREAMS, 1))
     work = f"Reading {few} tensors, with {LATENCY * 1e3:.0f} ms for each request"
     yield Result(work, ours, "s", "one request at a time", theirs, faster=8)

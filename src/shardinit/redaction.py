@@ -15,7 +15,7 @@ _MIN_SECRET = 6  # characters. A shorter value, as in `v=1`, would match ordinar
 
 
 def redacted(text: object, url: str = "") -> str:
-    """`str(text)`, fit to be shown. Each `shardinit.Error` passes its message through this.
+    """Return `str(text)` without secrets. Each `shardinit.Error` passes its message through this.
 
     The secrets of `url` are also taken out where they stand alone, as in a file system's errors.
     """

@@ -319,6 +319,33 @@ def test_float8_experts_with_a_scale_for_each_tensor_or_row(name, shape, config,
     assert model_bytes(model) == model_bytes(Causal.from_pretrained(tmp_path / "plain"))
 
 
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float4_e2m1fn_x2])
+def test_the_experts_of_a_float8_checkpoint_may_be_packed_fp4(dtype, tmp_path):
+    steps = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    table, model, meant = torch.cat([steps, -steps]), mixtral(), {}
+    for folder in ("fp4", "plain"):
+        model.save_pretrained(tmp_path / folder)
+
+    def edit(state):
+        for key in [key for key in state if re.search(r"w\d\.weight", key)]:
+            rows, columns = state[key].shape
+            codes = torch.randint(16, (rows, columns))
+            exponents = torch.randint(120, 130, (rows, columns // 4))
+            state[key] = (codes[:, ::2] + 16 * codes[:, 1::2]).to(torch.uint8).view(dtype)
+            state[key.replace("weight", "scale")] = exponents.byte().view(torch.float8_e8m0fnu)
+            meant[key] = table[codes].ldexp(exponents[:, torch.arange(columns) // 4] - 127)
+
+    config = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    rewrite(fp4 := tmp_path / "fp4", edit, quantization_config=config)
+    rewrite(tmp_path / "plain", lambda state: state.update(meant))
+    expected = model_bytes(Causal.from_pretrained(tmp_path / "plain"))
+    shardinit.materialize(model := shardinit.defer(Causal.from_pretrained, fp4))
+    assert meant
+    assert model_bytes(model) == expected
+    shardinit.materialize(model := shardinit.defer(from_config, fp4), checkpoint=fp4)
+    assert model_bytes(model) == expected
+
+
 @pytest.mark.parametrize(
     ("dtype", "beside", "config", "message"),
     [

@@ -18,7 +18,7 @@ from torch import nn
 import shardinit
 from shardinit import CheckpointError
 from shardinit.formats import open_checkpoint
-from shardinit.materializing import check_same_files
+from shardinit.materializing.same_files import check_same_files
 from shardinit.ranks import Ranks
 from tests.support.ranks import run_alone, run_ranks
 

@@ -1,7 +1,9 @@
 """A store that fails is never taken to lack a file, and its errors show no secret."""
 
 import errno
+import logging
 import traceback
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import fsspec
@@ -65,6 +67,8 @@ def test_a_bucket_loads_and_says_what_to_pass_if_it_cannot_be_listed(monkeypatch
 def test_no_error_shows_a_signature():
     url = f"memory://signed/w.safetensors?sig={SECRET}"
     assert "does not exist" in refusal(open_checkpoint, url)
+    assert "as a string" in refusal(open_checkpoint, Path(url))
+    refusal(shardinit.shard, nn.Linear(2, 2), url, kind=shardinit.ConfigError)
     refusal(open_checkpoint, f"zip://w.pt::{url}")
     refusal(open_checkpoint, f"nosuchscheme://me:{SECRET}@host/w.pt")
     refusal(shardinit.save, nn.Linear(2, 2), url, kind=ValueError)
@@ -72,6 +76,19 @@ def test_no_error_shows_a_signature():
     assert "wrong shapes" in refusal(shardinit.load, shardinit.defer(nn.Linear, 2, 2), url)
     assert SECRET not in repr(vars(open_checkpoint(url).tensors["bias"].location.file)["_url"])
     fsspec.filesystem("memory").rm_file(url)
+
+
+def test_what_was_opened_is_logged_once_and_without_its_signature(caplog):
+    url = f"memory://logged/w.safetensors?sig={SECRET}"
+    fsspec.filesystem("memory").pipe_file(url, save(STATE))
+    with caplog.at_level(logging.INFO, "shardinit"):
+        open_checkpoint(url)
+    fsspec.filesystem("memory").rm_file(url)
+    (record,) = caplog.records
+    nbytes = sum(tensor.nbytes for tensor in STATE.values())
+    assert (record.name, record.levelname) == ("shardinit", "INFO")
+    assert record.message.endswith(f"logged/w.safetensors: {len(STATE)} tensors, {nbytes} bytes")
+    assert SECRET not in repr(vars(record))
 
 
 def test_a_link_to_a_disk_that_is_not_mounted_is_no_hub_name(tmp_path, monkeypatch):

@@ -15,7 +15,7 @@ from torch import nn
 import shardinit
 from shardinit import CheckpointError
 from shardinit.formats import open_checkpoint
-from shardinit.storage import reads
+from shardinit.storage import reads, workers
 from shardinit.storage.files import LocalFile
 from shardinit.storage.stored import Stored, span
 from tests.support.bits import same_bits
@@ -74,7 +74,7 @@ def layers(count=40, width=8):
 
 
 def test_a_rank_asks_for_its_own_bytes_in_the_order_of_the_file(tmp_path, requests, monkeypatch):
-    monkeypatch.setattr(reads, "STREAMS", 1)
+    monkeypatch.setattr(workers, "STREAMS", 1)
     save_file(layers(12).state_dict(), tmp_path / "model.safetensors")  # sorted as text: 1, 10, 2
     with fake_rank(1, 4):
         model = shardinit.load(shardinit.shard(shardinit.defer(layers, 12)), tmp_path)

@@ -1,8 +1,15 @@
-"""Open a checkpoint in any format as lazy tensors. Only headers are read."""
+"""Open a checkpoint in any format as lazy tensors. Only headers are read.
+
+    checkpoint = open_checkpoint("runs/a")  # a file, an index, a folder, a URL or a hub name
+    weight = checkpoint.tensors["head.weight"].read()
+
+The formats are safetensors, the pickles of `torch.save`, and `torch.distributed.checkpoint`. Each
+has a reader that returns a `Checkpoint`, and `locate.py` chooses among them. `dequantised` turns
+float8 and FP4 codes with their scales into plain tensors.
+"""
 
 from shardinit.formats.checkpoints import Checkpoint, CheckpointLike, ExtraState
-from shardinit.formats.float8 import FLOAT8_METHODS, dequantised
-from shardinit.formats.hub import hub_failure, is_hub_name
 from shardinit.formats.index import weight_map
-from shardinit.formats.locate import open_checkpoint, open_pickle, open_safetensors
+from shardinit.formats.locate import is_hub_name, open_checkpoint, open_pickle, open_safetensors
+from shardinit.formats.packed_weights import FLOAT8_METHODS, dequantised
 from shardinit.formats.safetensors_reader import DTYPES, FORMAT_KEY, FORMAT_VERSION

@@ -64,17 +64,19 @@ def open_dcp(paths: Sequence[AnyPath]) -> Checkpoint:
 
 @dataclass(eq=False)
 class _DataFile:
+    """A `.distcp` file. Its headers are parsed only when a part of it is wanted."""
+
     file: File
     _safetensors: tuple[Mapping[str, LazyTensor], Mapping[str, Index]] | None = None
 
     def part(self, key: str, chunk: Chunk, item: Item) -> LazyTensor | None:
-        """Each part is a file of `torch.save`, or else all are in one of safetensors."""
+        """Find one part. A data file is many files of `torch.save`, or one of safetensors."""
         if self._safetensors is None:
             stream = self.file.stream(item.start)
             if is_pickle(stream.read(9)):
                 pickled = Pickled(self.file, item.start, item.length)
                 is_tensor = isinstance(pickled.content, Tensor)
-                return pickled.saved(key, pickled.content) if is_tensor else None
+                return pickled.lazy_tensor(key, pickled.content) if is_tensor else None
             found = read_safetensors(self.file, item.start)
             self._safetensors = found.tensors, part_offsets(found)
         tensors, offsets = self._safetensors
@@ -83,6 +85,8 @@ class _DataFile:
 
 @dataclass(eq=False, slots=True)
 class _Part(InOneFile):
+    """The location of what one rank saved of a tensor."""
+
     key: str
     chunk: Chunk
     item: Item
@@ -99,21 +103,21 @@ class _Part(InOneFile):
 
     def located(self) -> Stored:
         if self._stored is None:
-            saved = self.data.part(self.key, self.chunk, self.item)
+            found = self.data.part(self.key, self.chunk, self.item)
             if not (
-                saved and saved.shape == self.chunk.shape and isinstance(saved.location, InOneFile)
+                found and found.shape == self.chunk.shape and isinstance(found.location, InOneFile)
             ):
                 self.data.file.check_unchanged()
                 raise CheckpointError(
                     f"{self.data.file.name} does not hold the part of {self.key!r} that the "
                     "metadata says, as a plain tensor. Copy the folder again, all from one save."
                 )
-            self._stored = saved.location.located()
+            self._stored = found.location.located()
         return self._stored
 
 
 def _merged(ranks: list[Metadata], folder: str) -> Metadata:
-    """Of what several ranks saved, the first rank's copy counts."""
+    """Merge the ranks' metadata. Where several saved the same part, the first rank's counts."""
     merged = ranks[0]
     for metadata in ranks[1:]:
         for key, entry in metadata.tensors.items():
@@ -131,7 +135,7 @@ def _merged(ranks: list[Metadata], folder: str) -> Metadata:
 
 
 def _data_files(metadata_path: AnyPath, metadata: Metadata) -> dict[str, _DataFile]:
-    """They are opened only when they are read: a rank needs few of a large job's files."""
+    """Check the data files' sizes, but open none yet: a rank needs few of a large job's files."""
     parts = [item for entry in metadata.tensors.values() for item in entry.parts.values()]
     ends: dict[str, int] = {}
     for item in [*parts, *metadata.objects.values()]:
@@ -148,8 +152,8 @@ def _tensor(
 ) -> LazyTensor:
     if not isinstance(entry.dtype, torch.dtype):
         return unreadable(key, entry.shape, f"{folder}: this torch has no dtype for {key!r}.")
-    sources = {c: _Part(key, c, item, files[item.file_name]) for c, item in entry.parts.items()}
-    parts = Parts(key, folder, sources)
+    locations = {c: _Part(key, c, item, files[item.file_name]) for c, item in entry.parts.items()}
+    parts = Parts(key, folder, locations)
     if any(item.transforms for item in entry.parts.values()):
         serve = partial(_read_transformed_, parts)
         return computed(key, entry.shape, entry.dtype, serve, stamp=stamp)
@@ -157,7 +161,7 @@ def _tensor(
 
 
 def _read_transformed_(parts: Parts, read: Read, reader: Reader) -> None:
-    """A compressed part can only be read whole."""
+    """Serve `read` from compressed parts, each of which has to be read whole."""
     for part, into, at in parts.windows(read.out, read.offsets):
         assert isinstance(part, _Part)
         values = _read_object(part.data.file, part.item, read.tensor.key)
@@ -182,7 +186,7 @@ def _read_object(file: File, item: Item, key: str) -> Any:
 
 
 def _split_at_extra_state(path: _Path) -> tuple[str | None, _Path]:
-    """The key of the extra state that `path` leads into, if any, and the path within it."""
+    """Return the key of the extra state that `path` leads into, if any, and the path within it."""
     for depth, name in enumerate(path, start=1):
         if is_extra_state(str(name)):
             return ".".join(map(str, path[:depth])), path[depth:]

@@ -1,13 +1,13 @@
 """Choose the files of a folder that are its checkpoint."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from shardinit.errors import CheckpointError
 from shardinit.formats.index import weight_map
 from shardinit.formats.safetensors_reader import INDEX_NAME, SINGLE_NAME
 from shardinit.messages import listed
-from shardinit.storage import AccessDeniedError, AnyPath, Url
+from shardinit.storage import AccessDeniedError, AnyPath, HubFiles, Url
 
 PICKLE_NAME, PICKLE_INDEX_NAME = "pytorch_model.bin", "pytorch_model.bin.index.json"
 _DCP_NAME = ".metadata"
@@ -26,12 +26,33 @@ def is_index(name: str) -> bool:
     return name.lower().endswith(".json")
 
 
+def _listed_by(path: AnyPath) -> Iterable[str]:
+    return weight_map(path).values() if is_index(path.name) else ()
+
+
+# In the order of `files_to_open`, so that a repository with several formats gives only one.
+HUB_WEIGHTS = HubFiles(
+    patterns=(
+        SINGLE_NAME,
+        INDEX_NAME,
+        "*.safetensors.index.json",
+        "*.safetensors",
+        PICKLE_NAME,
+        PICKLE_INDEX_NAME,
+        "*pytorch_model.bin",
+        "adapter_model.bin",
+    ),
+    best=(SINGLE_NAME, INDEX_NAME),
+    listed_by=_listed_by,
+)
+
+
 def is_dcp_metadata(name: str) -> bool:
     return name == _DCP_NAME or bool(_RANK_METADATA.fullmatch(name))
 
 
 def files_to_open(folder: AnyPath) -> list[AnyPath]:
-    """One index, the metadata of `torch.distributed.checkpoint`, or files of weights."""
+    """Return one index, the metadata of `torch.distributed.checkpoint`, or files of weights."""
     names = _names_in(folder)
     visible = _without_variants([name for name in names if not name.startswith(".")])
     chosen = (
@@ -50,13 +71,13 @@ def files_to_open(folder: AnyPath) -> list[AnyPath]:
 
 
 def rank_metadata(names: Sequence[str]) -> list[str]:
-    """What `torch.distributed.checkpoint` writes without collectives, in the order of the ranks."""
+    """Return the metadata files of a DCP save without collectives, in the order of the ranks."""
     ranks = {int(match[1]): name for name in names if (match := _RANK_METADATA.fullmatch(name))}
     return [ranks[rank] for rank in sorted(ranks)]
 
 
 def _names_in(folder: AnyPath) -> list[str]:
-    """A web server need not list its folders, or their hidden files."""
+    """List `folder`. If a server hides the listing or a hidden file, ask for the usual names."""
     try:
         names = sorted(path.name for path in folder.iterdir())
     except (FileNotFoundError, AccessDeniedError):
@@ -67,7 +88,7 @@ def _names_in(folder: AnyPath) -> list[str]:
 
 
 def _probed(folder: AnyPath) -> list[str]:
-    """The usual names of the best format that exists behind a URL."""
+    """Return the usual names of the best format that exists behind a URL."""
     formats = (SINGLE_NAME, INDEX_NAME), (_DCP_NAME,), (PICKLE_NAME, PICKLE_INDEX_NAME)
     for names in formats if isinstance(folder, Url) else ():
         if found := [name for name in names if (folder / name).exists()]:

@@ -19,7 +19,7 @@ MAX_INDEX_BYTES = 64 * 2**20  # about 700,000 keys
 
 
 def read_file(file: File) -> Checkpoint:
-    """The header of a safetensors file, or the pickle of one from `torch.save`."""
+    """Parse a safetensors file or a file of `torch.save`, whichever `file` is."""
     head = file.read(0, file.page)
     if is_pickle(head) and not file.name.lower().endswith(".safetensors"):
         return read_pickle(file)
@@ -27,7 +27,7 @@ def read_file(file: File) -> Checkpoint:
 
 
 def open_files(paths: Sequence[AnyPath]) -> Checkpoint:
-    """Files that have no key in common, or that each hold one rank's parts."""
+    """Open files that have no key in common, or that each hold one rank's parts."""
     opened = parallel_map(lambda path: _with_content(open_file(path)), paths)
     files, contents = [file for file, _ in opened], [content for _, content in opened]
     is_split = any(any(at) for content in contents for at in part_offsets(content).values())
@@ -39,7 +39,7 @@ def open_files(paths: Sequence[AnyPath]) -> Checkpoint:
 
 
 def open_index(index: AnyPath) -> Checkpoint:
-    """The files that `index` lists. It says which file counts for a key that several hold."""
+    """Open the files that `index` lists. If several hold a key, the index chooses one."""
     homes = weight_map(index)
     names = sorted(set(homes.values()))
     contents = parallel_map(lambda name: read_file(open_listed(index, name)), names)
@@ -54,7 +54,7 @@ def open_index(index: AnyPath) -> Checkpoint:
 
 
 def weight_map(index: AnyPath) -> dict[str, str]:
-    """The file name of each key in `index`."""
+    """Return the file name of each key in `index`."""
     file = open_file(index)
     if file.size > MAX_INDEX_BYTES:
         raise CheckpointError(
@@ -77,7 +77,7 @@ def weight_map(index: AnyPath) -> dict[str, str]:
 
 
 def open_listed(index: AnyPath, name: str, *, open_now: bool = True) -> File:
-    """The file that `index` calls `name`. It may be a link, as in the hub's cache."""
+    """Open the file that `index` calls `name`. It may be a link, as in the hub's cache."""
     as_typed = PureWindowsPath(name)  # knows both separators, and drives
     if as_typed.anchor or ".." in as_typed.parts or "\0" in name:
         raise CheckpointError(
@@ -97,6 +97,8 @@ def _with_content(file: File) -> tuple[File, Checkpoint]:
 
 
 def _united(files: Mapping[str, Checkpoint], homes: Mapping[str, str]) -> Checkpoint:
+    """Merge the files' keys. A key in `homes` is taken only from the file named there."""
+
     def union(by_file: Mapping[str, Mapping[str, T]]) -> dict[str, T]:
         entries: dict[str, T] = {}
         found_in: dict[str, str] = {}

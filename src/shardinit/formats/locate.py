@@ -2,26 +2,35 @@
 
 import contextlib
 import dataclasses
+import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from shardinit.errors import CheckpointError
 from shardinit.formats.checkpoints import Checkpoint, CheckpointLike
 from shardinit.formats.dcp_reader import open_dcp
 from shardinit.formats.folders import (
+    HUB_WEIGHTS,
     files_to_open,
     is_dcp_metadata,
     is_file_name,
     is_index,
     rank_metadata,
 )
-from shardinit.formats.hub import download, is_hub_name
 from shardinit.formats.index import open_files, open_index
 from shardinit.formats.pickle_reader import Convert, Pickled, with_pickled_extra_state
 from shardinit.formats.safetensors_reader import read_safetensors
+from shardinit.messages import listed
 from shardinit.redaction import redacted
-from shardinit.storage import AnyPath, Url, as_path, open_file
+from shardinit.storage import AnyPath, Url, as_path, download, is_repository_name, open_file
+
+_logger = logging.getLogger("shardinit")
+
+
+def is_hub_name(text: str) -> bool:
+    """Return whether `text` stands for a repository on the hub, and not for a file or folder."""
+    return not is_file_name(text) and is_repository_name(text)
 
 
 def open_checkpoint(checkpoint: CheckpointLike) -> Checkpoint:
@@ -38,32 +47,45 @@ def _open_any(checkpoint: str | os.PathLike[str]) -> Checkpoint:
     if checkpoint == "":
         raise CheckpointError("checkpoint is an empty string. Pass None to load nothing.")
     is_hub = isinstance(checkpoint, str) and is_hub_name(checkpoint)
-    path = download(str(checkpoint)) if is_hub else as_path(checkpoint)
+    path = download(str(checkpoint), HUB_WEIGHTS) if is_hub else as_path(checkpoint)
     with _opening(path):
         paths = files_to_open(path) if _is_folder(path) else [path]
         if is_dcp_metadata(paths[0].name):
             if paths == [path] and rank_metadata([path.name]):  # one rank's file stands for all
                 names = rank_metadata([beside.name for beside in path.parent.iterdir()])
                 paths = [path.parent / name for name in names] or paths
-            return open_dcp(paths)
-        return open_index(paths[0]) if is_index(paths[0].name) else open_files(paths)
+            opened = open_dcp(paths)
+        else:
+            opened = open_index(paths[0]) if is_index(paths[0].name) else open_files(paths)
+    _log_opened(paths, opened)
+    return opened
 
 
 def open_safetensors(path: str | os.PathLike[str]) -> Checkpoint:
-    """The tensors and the metadata of one safetensors file, whatever its name."""
+    """Open one safetensors file, whatever its name."""
     with _opening(where := as_path(path)):
-        return read_safetensors(open_file(where))
+        opened = read_safetensors(open_file(where))
+    _log_opened([where], opened)
+    return opened
 
 
 def open_pickle(path: str | os.PathLike[str], convert: Convert | None = None) -> Any:
-    """What `torch.load(path, weights_only=True)` gives, with each tensor a `LazyTensor`.
+    """Return what `torch.load(path, weights_only=True)` gives, with each tensor a `LazyTensor`.
 
-    With `convert`, `convert(saved, like)` stands there, where `like` is the tensor on the meta
+    With `convert`, each tensor is `convert(lazy, like)`, where `like` is the tensor on the meta
     device. Tensors that are the same view of one storage share one call and its result.
     """
     with _opening(where := as_path(path)):
         pickled = Pickled(open_file(where))
-    return pickled.converted(convert or (lambda saved, like: saved), pickled.content)
+    _logger.info("Opened %s", redacted(where))
+    return pickled.converted(convert or (lambda lazy, like: lazy), pickled.content)
+
+
+def _log_opened(paths: Sequence[AnyPath], opened: Checkpoint) -> None:
+    if _logger.isEnabledFor(logging.INFO):
+        names = listed(map(redacted, paths), limit=3)
+        nbytes = sum(tensor.nbytes for tensor in opened.tensors.values())
+        _logger.info("Opened %s: %d tensors, %d bytes", names, len(opened.tensors), nbytes)
 
 
 def _is_folder(path: AnyPath) -> bool:
@@ -74,6 +96,7 @@ def _is_folder(path: AnyPath) -> bool:
 
 @contextlib.contextmanager
 def _opening(path: AnyPath) -> Iterator[None]:
+    """Turn the errors of the file system into `CheckpointError`."""
     try:
         yield
     except FileNotFoundError as error:

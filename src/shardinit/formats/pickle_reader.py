@@ -3,7 +3,6 @@
 import copy
 import io
 import pickle
-import re
 import struct
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
@@ -17,6 +16,7 @@ from torch import Tensor
 from shardinit._torch import is_strided, is_wrapper, no_modes, unpickle_weights_only
 from shardinit.errors import CheckpointError
 from shardinit.formats.checkpoints import Checkpoint, ExtraState
+from shardinit.messages import listed
 from shardinit.model import PICKLED_SUFFIX, is_extra_state
 from shardinit.sources import LazyTensor, unreadable
 from shardinit.storage import File, Index, InOneFile, Position, Stored, in_files, span
@@ -28,7 +28,8 @@ _LOCAL_HEADER = struct.Struct("<4s22xHH")  # the magic, and the lengths of a nam
 
 
 def is_pickle(head: bytes | bytearray) -> bool:
-    """Whether a file that starts so is from `torch.save`. Safetensors may start with any length."""
+    """Return whether a file that starts with `head` is from `torch.save`."""
+    # Safetensors starts with a length, which may look like either magic, and then with a brace.
     return head.startswith((ZIP_MAGIC, pickle.PROTO)) and head[8:9] != b"{"
 
 
@@ -90,25 +91,26 @@ class Pickled:
         except CheckpointError:
             raise
         except Exception as error:  # unpickling can raise anything
-            raise _refusal(file, error) from error
+            raise _refusal(file, stream, error) from error
 
     def converted(self, convert: Convert, content: Any, prefix: str = "") -> Any:
-        """A copy of `content` with `convert(saved, meta tensor)` in place of each tensor."""
+        """Return a copy of `content` with `convert(lazy, meta)` in place of each meta tensor."""
         results: dict[object, Any] = {}
         replacements = {}
         for key, tensor in _tensors_in(content, prefix, set()):
-            saved = self.saved(key, tensor)
-            view = saved.location, saved.shape, type(tensor), tensor.requires_grad
+            lazy = self.lazy_tensor(key, tensor)
+            view = lazy.location, lazy.shape, type(tensor), tensor.requires_grad
             if view not in results:
-                results[view] = convert(saved, tensor)
+                results[view] = convert(lazy, tensor)
             replacements[id(tensor)] = results[view]
         return copy.deepcopy(content, replacements)
 
     def read(self, content: Any, prefix: str = "") -> Any:
-        """`content`, with its tensors' values."""
-        return self.converted(lambda saved, _: saved.read(), content, prefix)
+        """Return a copy of `content` whose tensors have their values."""
+        return self.converted(lambda lazy, _: lazy.read(), content, prefix)
 
-    def saved(self, key: str, tensor: Tensor) -> LazyTensor:
+    def lazy_tensor(self, key: str, tensor: Tensor) -> LazyTensor:
+        """Return the lazy tensor with the values of `tensor`, a meta tensor in `content`."""
         shape = () if tensor.is_nested else tuple(tensor.shape)
         if problem := self._problem(tensor):
             return unreadable(key, shape, f"{self._file.name}: {key!r} {problem}.")
@@ -163,7 +165,7 @@ class Pickled:
         return content, records
 
     def _read_old(self, stream: IO[bytes]) -> tuple[Any, dict[str, _Record]]:
-        """Before torch 1.6: five pickles, then each storage after its length."""
+        """Parse the format before torch 1.6: five pickles, then each storage after its length."""
         if self._unpickle(stream) != torch.serialization.MAGIC_NUMBER:
             raise ValueError("it does not start as torch's files do")
         _, _, content, keys = (self._unpickle(stream) for _ in range(4))
@@ -184,7 +186,7 @@ class Pickled:
 
 
 def read_pickle(file: File) -> Checkpoint:
-    """The tensors of a pickled state dict. The keys of nested dicts are joined with dots."""
+    """Parse a pickled state dict. The keys of nested dicts are joined with dots."""
     pickled = Pickled(file)
     tensors: dict[str, LazyTensor] = {}
     extra_state = {}
@@ -192,7 +194,7 @@ def read_pickle(file: File) -> Checkpoint:
         if key in tensors:
             raise CheckpointError(f"{file.name} has two tensors at {key!r}. Save only one of them.")
         if isinstance(value, Tensor):
-            tensors[key] = pickled.saved(key, value)
+            tensors[key] = pickled.lazy_tensor(key, value)
         elif is_extra_state(key):
             extra_state[key] = ExtraState(key, partial(pickled.read, value, key))
     if not isinstance(pickled.content, Mapping | list | tuple):
@@ -249,15 +251,22 @@ def _children(value: object, key: str) -> list[tuple[str, object]]:
     return [(f"{key}.{name}" if key else str(name), child) for name, child in items]
 
 
-def _refusal(file: File, error: Exception) -> CheckpointError:
+def _forbidden_classes(stream: IO[bytes]) -> list[str]:
+    """Return what a zipped pickle names that `weights_only` does not allow. No code runs."""
+    stream.seek(0)
+    try:
+        return sorted(torch.serialization.get_unsafe_globals_in_checkpoint(stream))
+    except (ValueError, RuntimeError, pickle.UnpicklingError):  # an old format, or a new protocol
+        return []
+
+
+def _refusal(file: File, stream: IO[bytes], error: Exception) -> CheckpointError:
     file.check_unchanged()
-    if isinstance(error, pickle.UnpicklingError) and (
-        name := re.search(r"GLOBAL (\S+)", str(error))
-    ):
+    if isinstance(error, pickle.UnpicklingError) and (names := _forbidden_classes(stream)):
         return CheckpointError(
-            f"{file.name} holds a {name[1]}, and pickles are read only with weights_only=True, "
-            "since they can run code. If you trust the file, first call "
-            f"torch.serialization.add_safe_globals([{name[1]}]), or save only its tensors."
+            f"{file.name} holds a {listed(names)}, and pickles are read only with "
+            "weights_only=True, since they can run code. If you trust the file, first call "
+            f"torch.serialization.add_safe_globals([{', '.join(names)}]), or save only its tensors."
         )
     cause = f"{type(error).__name__}: {str(error).partition('. ')[0]}"
     if isinstance(error, pickle.UnpicklingError | NotImplementedError):

@@ -47,7 +47,7 @@ _OFFSETS_KEY = "DCP_SHARDING_INFO"  # torch's writers note there where each part
 
 
 def read_safetensors(file: File, start: int = 0, head: bytearray | None = None) -> Checkpoint:
-    """The tensors from byte `start` on. `head` is the first bytes there, if they are at hand."""
+    """Parse the header at byte `start`. Pass its first bytes as `head` if they were read."""
     head = head or file.read(start, file.page)
     length = int.from_bytes(head[:8], "little")
     data = start + 8 + length
@@ -73,7 +73,7 @@ def read_safetensors(file: File, start: int = 0, head: bytearray | None = None) 
 
 
 def part_offsets(checkpoint: Checkpoint) -> dict[str, Index]:
-    """For a file that one rank wrote through torch: where its tensors lie in the global ones."""
+    """Return the global offsets of the parts in a file that one rank wrote through torch."""
     try:
         noted = json.loads(checkpoint.metadata.get(_OFFSETS_KEY, "{}"))
         return {key: tuple(map(int, entry["saved_offsets"])) for key, entry in noted.items()}
@@ -82,29 +82,29 @@ def part_offsets(checkpoint: Checkpoint) -> dict[str, Index]:
 
 
 def joined(files: Iterable[Checkpoint], folder: str, stamp: bytes) -> Checkpoint:
-    """The tensors whose parts the ranks of torch's `HuggingFaceStorageWriter` saved in `files`."""
+    """Join the parts that the ranks of torch's `HuggingFaceStorageWriter` wrote to `files`."""
     parts: dict[str, dict[Chunk, LazyTensor]] = {}
     for file in files:
         offsets = part_offsets(file)
-        for key, saved in file.tensors.items():
-            part = Chunk(offsets.get(key, (0,) * len(saved.shape)), saved.shape)
-            if parts.setdefault(key, {}).setdefault(part, saved) is not saved and saved.nbytes:
+        for key, tensor in file.tensors.items():
+            part = Chunk(offsets.get(key, (0,) * len(tensor.shape)), tensor.shape)
+            if parts.setdefault(key, {}).setdefault(part, tensor) is not tensor and tensor.nbytes:
                 raise _two_saves(folder, key)
     tensors = {key: _whole(key, found, folder, stamp) for key, found in parts.items()}
     return Checkpoint(tensors, is_state_dict=True)
 
 
 def _whole(key: str, parts: Mapping[Chunk, LazyTensor], folder: str, stamp: bytes) -> LazyTensor:
-    sources: dict[Chunk, InOneFile] = {}
+    locations: dict[Chunk, InOneFile] = {}
     first = next(iter(parts.values()))
-    for part, saved in parts.items():
-        if not isinstance(saved.location, Stored):
-            return saved  # torch has no dtype for it
-        if (saved.dtype, len(part.offsets)) != (first.dtype, len(first.shape)):
+    for part, tensor in parts.items():
+        if not isinstance(tensor.location, Stored):
+            return tensor  # torch has no dtype for it
+        if (tensor.dtype, len(part.offsets)) != (first.dtype, len(first.shape)):
             raise _two_saves(folder, key)
-        sources[part] = saved.location
+        locations[part] = tensor.location
     shape = tuple(max(p.slices[dim].stop for p in parts) for dim in range(len(first.shape)))
-    return in_files(key, shape, first.dtype, Parts(key, folder, sources), stamp)
+    return in_files(key, shape, first.dtype, Parts(key, folder, locations), stamp)
 
 
 def _two_saves(folder: str, key: str) -> CheckpointError:

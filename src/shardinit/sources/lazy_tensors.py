@@ -127,7 +127,8 @@ class Reader:
         """Tell the sources that `windows` are about to be read in many small parts."""
         by_source: dict[Source, list[TensorWindow]] = {}
         for window in windows:
-            by_source.setdefault(window.tensor.source, []).append(window)
+            if 0 not in window.window.shape:
+                by_source.setdefault(window.tensor.source, []).append(window)
         for source, share in by_source.items():
             source.prefetch(share, self)
 

@@ -1,12 +1,18 @@
-"""Local files and URLs: read windows of the tensors in them, and replace files safely.
+"""Local files, URLs and the hub: read windows of the tensors in files, and replace files safely.
+
+This package knows no file format. A format's reader opens a file, parses its header, and says where
+each tensor lies. The result is a `LazyTensor`, whose reads go through one pool of threads:
+
+    file = open_file(as_path("s3://bucket/weights.bin"))
+    tensor = in_files(key, shape, dtype, Stored(file, start, strides, dtype), file.stamp)
 
 A *run* is a range of bytes in a file. A *request* is the runs that one thread fetches in turn. A
 *part* is what one rank saved of a tensor. A *stamp* stands for one version of a file.
 """
 
 from shardinit.storage.files import File, stamp_of
-from shardinit.storage.parts import Parts
-from shardinit.storage.reads import in_files, parallel_map
+from shardinit.storage.hub import HubFiles, download, hub_failure, is_repository_name
+from shardinit.storage.reads import in_files
 from shardinit.storage.staging import (
     check_clashes,
     check_destination,
@@ -15,5 +21,14 @@ from shardinit.storage.staging import (
     staging_in,
     writing,
 )
-from shardinit.storage.stored import Index, InOneFile, Position, Stored, span
-from shardinit.storage.urls import AccessDeniedError, AnyPath, Url, as_path, is_url, open_file
+from shardinit.storage.stored import Index, InOneFile, Parts, Position, Stored, span
+from shardinit.storage.urls import (
+    AccessDeniedError,
+    AnyPath,
+    Url,
+    as_path,
+    is_url,
+    looks_like_url,
+    open_file,
+)
+from shardinit.storage.workers import parallel_map

@@ -15,7 +15,7 @@ _ALL_MEMORY = ctypes.c_char * 2**46
 
 
 def memory_at(address: int, count: int) -> memoryview:
-    """Unlike `Tensor.numpy`, it leaves the storage resizable, as FSDP needs it."""
+    """Return a view of raw memory. `Tensor.numpy` would stop FSDP from resizing the storage."""
     return memoryview(_ALL_MEMORY.from_address(address)).cast("B")[:count]
 
 
@@ -24,8 +24,12 @@ class Buffer:
     memory: Tensor
     copied: torch.cuda.Event | None = None  # until then, a GPU may still be reading it
 
+    def fetch(self, request: Request) -> None:
+        """Read the bytes of `request` into this buffer. Any thread may call it."""
+        request.fetch_into(memory_at(self.memory.data_ptr(), request.nbytes))
+
     def deliver(self, request: Request) -> None:
-        """Put the fetched values in their place. A GPU gets them as saved, and casts them."""
+        """Copy the fetched values to `request.out`. If that is on a GPU, the GPU does the cast."""
         assert request.layout is not None
         (dtype, strides), out = request.layout, request.out
         values = self.memory[: request.nbytes]
@@ -44,7 +48,7 @@ class Ring:
         self._free: deque[Buffer] = deque()
 
     def take(self) -> Buffer:
-        """It waits for a GPU only if that is a whole ring behind."""
+        """Return a free buffer. This waits for a GPU only if it is still reading all of them."""
         oldest = self._free[0] if self._free else None
         if self._unmade and (oldest is None or (oldest.copied and not oldest.copied.query())):
             self._unmade -= 1

@@ -21,7 +21,7 @@ _SECOND = 10**9
 
 
 class File(abc.ABC):
-    """Any thread may read it. It pickles as a reference to this version of the file."""
+    """An open file that any thread may read. It pickles as a reference to this version of it."""
 
     name: str
     size: int
@@ -37,18 +37,18 @@ class File(abc.ABC):
     def check_unchanged(self) -> None:
         """Raise if the file was written to since it was opened."""
 
-    def expect(self, offset: int, count: int) -> None:  # noqa: B027 (only a hint)
-        """Start fetching bytes that will soon be read, if they can wait outside our memory."""
+    def prefetch(self, offset: int, count: int) -> None:  # noqa: B027 (only a hint)
+        """Start fetching bytes that will soon be read, if the system has a cache for them."""
 
     def read(self, offset: int, count: int) -> bytearray:
-        """`count` bytes, or as many as there are."""
+        """Return `count` bytes, or fewer at the end of the file."""
         data = bytearray(max(0, min(count, self.size - offset)))
         if data:
             self.read_into(memoryview(data), offset)
         return data
 
     def stream(self, start: int = 0, length: int | None = None) -> IO[bytes]:
-        """A range of the file as a file object, for parsers that make many small reads."""
+        """Return a range of the file as a file object, for parsers that make many small reads."""
         stop = self.size if length is None else start + length
         return io.BufferedReader(_Range(self, start, stop), 512)
 
@@ -66,12 +66,12 @@ class File(abc.ABC):
 
 
 def stamp_of(files: Iterable[File]) -> bytes:
-    """One stamp for what is spread over `files`."""
+    """Return one stamp that changes if any of `files` does."""
     return hashlib.blake2b(b"\n".join(file.stamp for file in files), digest_size=16).digest()
 
 
 class LocalFile(File):
-    """It keeps its descriptor, and so its bytes if another file takes its name.
+    """A file that stays open, so that its bytes stay readable if another file takes its name.
 
     When descriptors run short it is closed, and opened again only if it is still the same file.
     """
@@ -107,7 +107,7 @@ class LocalFile(File):
         except OSError as error:
             raise self._unreadable(error) from error
 
-    def expect(self, offset: int, count: int) -> None:
+    def prefetch(self, offset: int, count: int) -> None:
         if hasattr(os, "posix_fadvise"):
             with contextlib.suppress(OSError):  # the read will report it
                 descriptor = self.descriptor or self._reopen()
@@ -140,7 +140,7 @@ class LocalFile(File):
 
 
 class _Descriptor:
-    """It closes with its last reference, so never under a thread that reads from it."""
+    """A file descriptor that closes with its last reference, so never during a thread's read."""
 
     number = -1
 
@@ -158,7 +158,7 @@ _open_files: OrderedDict[int, weakref.ref[LocalFile]] = OrderedDict()
 
 
 def _keep_open(file: LocalFile, descriptor: _Descriptor) -> None:
-    """Close the files that were opened first, to leave the program most of its descriptors."""
+    """Give `file` its descriptor, and close the oldest files beyond a quarter of the limit."""
     file.descriptor = descriptor
     key, forget = id(file), _open_files.pop
     _open_files[key] = weakref.ref(file, lambda _: forget(key, None))
@@ -169,7 +169,7 @@ def _keep_open(file: LocalFile, descriptor: _Descriptor) -> None:
 
 
 def _identity(status: os.stat_result) -> tuple[int, ...]:
-    """Without the device, which each machine numbers in its own way for a shared file system."""
+    """Return what tells versions apart. Machines number a shared device differently: omit it."""
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
@@ -184,14 +184,14 @@ def _is_unchanged(then: os.stat_result, now: os.stat_result) -> bool:
 
 
 def _outwait_clock_tick(status: os.stat_result) -> None:
-    """A write in the same tick of the file system's clock as the last one would leave no trace."""
+    """Sleep until the file system's clock has moved on, so that any later write changes ctime."""
     tick = _SECOND // 100 if status.st_ctime_ns % _SECOND else _SECOND
     if 0 <= (age := time.time_ns() - status.st_ctime_ns) < tick:
         time.sleep((tick - age) / _SECOND)
 
 
 def _hub_checksum(path: Path) -> str | None:
-    """The hub's cache links each file to a blob that is named by its SHA-256."""
+    """Return the SHA-256 of a file in the hub's cache, which is the name of its link's target."""
     if "snapshots" in path.parts and path.is_symlink():
         match = _HUB_BLOB.fullmatch(os.readlink(path))
         return match[1] if match else None
@@ -199,7 +199,7 @@ def _hub_checksum(path: Path) -> str | None:
 
 
 class _Range(io.RawIOBase):
-    """Small reads are served from pages, of which a parser of a zip file needs two or three."""
+    """A range of a file as a raw stream. Small reads share cached pages; a large one is direct."""
 
     def __init__(self, file: File, start: int, stop: int) -> None:
         self._file, self._start, self._stop, self._at = file, start, stop, start

@@ -1,16 +1,19 @@
 """Where a tensor's elements lie in files, and the requests that fetch a window of them."""
 
 import abc
+import itertools
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from shardinit.layout import chunks_of_shape
+from shardinit.errors import CheckpointError
+from shardinit.layout import Chunk, chunks_of_shape
 from shardinit.storage.files import File
 
 Index = tuple[int, ...]
@@ -21,19 +24,21 @@ _MAX_RUNS = 64  # one thread reads them in turn
 
 
 class InFiles(abc.ABC):
-    """The elements of a tensor, as they are, somewhere in files."""
+    """The location of a tensor whose elements lie, uncompressed, in one file or several."""
 
     @property
     @abc.abstractmethod
     def position(self) -> Position:
-        """About where it starts."""
+        """Roughly where the tensor starts. Reads are sorted by this."""
 
     @abc.abstractmethod
     def windows(self, out: Tensor, offsets: Index) -> list["WindowRead"]:
-        """The reads that fill `out` with the window at `offsets`."""
+        """Return the reads, each from one file, that fill `out` with the window at `offsets`."""
 
 
 class InOneFile(InFiles):
+    """A location in one file, whose first byte may be known only after a header is read."""
+
     def windows(self, out: Tensor, offsets: Index) -> list["WindowRead"]:
         return [WindowRead(self, out, offsets)]
 
@@ -43,23 +48,32 @@ class InOneFile(InFiles):
 
     @abc.abstractmethod
     def located(self) -> "Stored":
-        """Exactly where it is. Unless `is_located`, that takes a read, on any thread."""
+        """Return the exact location. Unless `is_located`, this reads a header, on any thread."""
 
 
 class WindowRead(NamedTuple):
-    source: InOneFile
+    """Asks for the window at `offsets` of the tensor at `location`."""
+
+    location: InOneFile
     out: Tensor
     offsets: Index
 
 
 class Request(NamedTuple):
-    """Runs of bytes of a file, to be laid end to end in memory."""
+    """Runs of bytes of a file, to be laid end to end in memory.
+
+    Attributes:
+        starts: The first byte of each run.
+        length: The bytes in each run.
+        out: The tensor that gets the values.
+        address: Where in `out` the bytes go, or None if they need a buffer.
+        layout: The dtype and the strides of the values in that buffer.
+    """
 
     file: File
     starts: Sequence[int]
     length: int
     out: Tensor
-    # Where in `out` they go as they are; or else their dtype and strides in a buffer.
     address: int | None
     layout: tuple[torch.dtype, Index] | None = None
 
@@ -75,6 +89,8 @@ class Request(NamedTuple):
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Stored(InOneFile):
+    """The exact location of a strided tensor in one file."""
+
     file: File
     start: int  # bytes
     strides: Index  # elements
@@ -88,7 +104,7 @@ class Stored(InOneFile):
         return self
 
     def requests(self, out: Tensor, offsets: Index) -> Iterator[Request]:
-        """Cover the window in the order of the file. It runs no op if `out` is laid out alike."""
+        """Yield the requests for the window at `offsets`, in the order of the file."""
         itemsize = self.dtype.itemsize
         start = self.start + itemsize * sum(map(operator.mul, offsets, self.strides))
         dims = sorted(range(out.ndim), key=self.strides.__getitem__, reverse=True)
@@ -101,7 +117,7 @@ class Stored(InOneFile):
                 length = min(self.file.max_read, total - at)
                 yield Request(self.file, (start + at,), length, out, address + at)
             return
-        # An answer from a server is in memory twice.
+        # Half, because a server's answer is in memory twice: as it came, and in the buffer.
         limit = min(BUFFER_BYTES, self.file.max_read // 2) // itemsize
         block = _block(shape, strides, limit, self.file.page // itemsize)
         ordered = out.permute(dims)
@@ -125,7 +141,10 @@ class _Block(NamedTuple):
 
 
 def _block(shape: Sequence[int], strides: Sequence[int], limit: int, max_gap: int) -> _Block:
-    """The largest part of a window that fits `limit` elements. Small gaps are read and dropped."""
+    """Return the largest block of a window that one request of `limit` elements can fetch.
+
+    Gaps of up to `max_gap` elements are read and dropped. A longer one starts a new run.
+    """
     largest, outer, used, runs = list(shape), 0, 1, 1
     for dim in reversed(range(len(shape))):
         if not outer and shape[dim] > 1 and strides[dim] - used > max_gap:
@@ -140,7 +159,7 @@ def _block(shape: Sequence[int], strides: Sequence[int], limit: int, max_gap: in
 
 
 def span(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """How many elements lie from a tensor's first to its last."""
+    """Return how many elements lie from a tensor's first to its last."""
     if 0 in shape:
         return 0
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
@@ -157,3 +176,56 @@ def _is_packed(shape: Sequence[int], strides: Sequence[int]) -> bool:
             return False
         expected *= size
     return True
+
+
+@dataclass(frozen=True, eq=False)
+class Parts(InFiles):
+    """A tensor that several ranks saved, each its own part."""
+
+    key: str
+    folder: str
+    locations: Mapping[Chunk, InOneFile]
+
+    @property
+    def position(self) -> Position:
+        return next((each.position for each in self.locations.values()), (self.folder, 0))
+
+    def windows(self, out: Tensor, offsets: Index) -> list[WindowRead]:
+        window = Chunk(tuple(offsets), tuple(out.shape))
+        commons = {
+            part: part.overlap(window) for part in self.locations if _intersect(part, window)
+        }
+        if not _covers_once(list(commons.values()), window):
+            raise CheckpointError(
+                f"{self.folder} holds only a part of {self.key!r}, or parts from two saves. "
+                "Put the files of every rank of one save in it, and no others."
+            )
+        return [
+            WindowRead(
+                self.locations[part], out[both.within(window).slices], both.within(part).offsets
+            )
+            for part, both in commons.items()
+        ]
+
+
+def _intersect(part: Chunk, window: Chunk) -> bool:
+    for start, size, other, other_size in zip(*part, *window, strict=True):
+        if not size or start >= other + other_size or other >= start + size:
+            return False
+    return True
+
+
+def _covers_once(parts: Sequence[Chunk], window: Chunk) -> bool:
+    """Return whether `parts` tile `window`, with no gap and no overlap.
+
+    Boxes add up to another box exactly if their corners do, counted with alternating signs.
+    """
+    cut = [d for d, size in enumerate(window.shape) if any(p.shape[d] != size for p in parts)]
+    corners: Counter[Index] = Counter()
+    for box, sign in [(window, -1), *((part, 1) for part in parts)]:
+        for is_far in itertools.product((0, 1), repeat=len(cut)):
+            corner = tuple(
+                box.offsets[d] + far * box.shape[d] for d, far in zip(cut, is_far, strict=True)
+            )
+            corners[corner] += sign * (-1) ** sum(is_far)
+    return not any(corners.values())

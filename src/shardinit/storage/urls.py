@@ -19,6 +19,7 @@ from shardinit.storage.files import File, LocalFile
 T = TypeVar("T")
 
 _SCHEME = re.compile(r"(\w+::)*[A-Za-z][\w+.-]+://")
+_URL_AS_PATH = re.compile(r"(\w+::)*[A-Za-z][\w+.-]+:/")  # `Path` makes one slash of the two
 _WEB = re.compile(r"(^|::)https?://")
 _ABSENT, _DENIED = (404, 410), (401, 403, 405)  # HTTP statuses
 # What file systems call the facts that change when a file is written.
@@ -85,7 +86,7 @@ class Url:
         return bytes(self._ask(lambda: self.system.cat_file(self.path, start=start, end=end)))
 
     def _split(self) -> tuple[str, str]:
-        """The path, and its query or fragment. In a bucket, `#` is an ordinary letter."""
+        """Return the path, and its query or fragment. In a bucket, `#` is an ordinary letter."""
         path = re.split("[?#]" if self.is_web else "[?]", self.path)[0]
         return path, self.path[len(path) :]
 
@@ -112,11 +113,18 @@ def is_url(text: str) -> bool:
     return bool(_SCHEME.match(text))
 
 
+def looks_like_url(path: str | os.PathLike[str]) -> bool:
+    """Return whether `path` is no local file but a URL, perhaps one that went through `Path`."""
+    return bool(_URL_AS_PATH.match(os.fspath(path))) and not os.path.exists(path)
+
+
 def as_path(where: str | os.PathLike[str] | Url) -> AnyPath:
-    """A local path or a URL, as a user gave it."""
+    """Return the local path or the URL that a user means by `where`."""
     if isinstance(where, Url):
         return where
     if not (isinstance(where, str) and is_url(where)):
+        if looks_like_url(where):
+            raise CheckpointError(f"{where} does not exist. Pass a URL as a string, with its //.")
         return Path(where).expanduser()
     from fsspec.core import url_to_fs  # it comes with torch
     from fsspec.implementations.local import LocalFileSystem
@@ -129,7 +137,7 @@ def as_path(where: str | os.PathLike[str] | Url) -> AnyPath:
 
 
 def open_file(where: AnyPath, *, open_now: bool = True) -> File:
-    """Raises FileNotFoundError as it is, so that the caller can say who wanted the file."""
+    """Open a file. If it is absent, raise FileNotFoundError, so the caller can say who wants it."""
     if isinstance(where, Url):
         return RemoteFile(where)
     try:
@@ -141,6 +149,8 @@ def open_file(where: AnyPath, *, open_now: bool = True) -> File:
 
 
 class RemoteFile(File):
+    """A file behind a URL. Until the server is known to honour ranges, reads take turns."""
+
     page = 2**16
     max_read = 2**20  # each request in flight holds its answer in memory
 
@@ -196,7 +206,7 @@ class RemoteFile(File):
 
 
 def _answer(request: Callable[[], T], name: str, given: str) -> T:
-    """The result of a call of fsspec. Only a real "not found" raises `FileNotFoundError`."""
+    """Return the result of a call of fsspec. Only a real "not found" raises FileNotFoundError."""
     try:
         return request()
     except Exception as error:  # each file system has exceptions of its own
@@ -223,14 +233,14 @@ def _translated(error: BaseException, name: str, given: str) -> Exception:
 
 
 def _is_failure(cause: BaseException, *, is_web: bool) -> bool:
-    """Whether the cause of a `FileNotFoundError` is something else, as any may be over HTTP."""
+    """Return whether a FileNotFoundError hides another failure, as fsspec's do over HTTP."""
     if (status := _status(cause)) is not None:
         return status not in _ABSENT
     return is_web or isinstance(cause, OSError)
 
 
 def _status(error: BaseException) -> int | None:
-    """The HTTP status, where aiohttp, Azure and the hub each keep it."""
+    """Return the HTTP status, from wherever aiohttp, Azure or the hub keeps it."""
     response = getattr(error, "response", None)
     places = (error, "status"), (error, "status_code"), (response, "status_code")
     found = (getattr(owner, name, None) for owner, name in places)

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from shardinit.formats import hub_failure
 from shardinit.integrations.loaders.gates import bound, refuse
 from shardinit.integrations.loaders.internals import DOWNLOAD, KNOWN_AS_ABSENT
+from shardinit.storage import hub_failure
 
 
 def download(original: Callable[..., Any], /, *args: Any, **options: Any) -> Any:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 import yaml
 
 from shardinit.errors import ConfigError
+from shardinit.storage import looks_like_url
 
 MAX_BYTES = 2**20
 MAX_VALUES = 10_000  # with every alias written out
@@ -119,6 +120,8 @@ def _split_merges(pairs: _Pairs) -> tuple[list[_Pairs], _Pairs]:
 
 
 def _read_bytes(name: str) -> bytes:
+    if looks_like_url(name):  # an OSError would show its secrets
+        raise ConfigError(f"{name}: cannot read the config from a URL. Download it first.")
     try:
         with open(os.path.expanduser(name), "rb") as file:
             data = file.read(MAX_BYTES + 1)

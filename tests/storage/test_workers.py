@@ -3,7 +3,7 @@
 import threading
 import time
 
-from shardinit.storage.reads import parallel_map
+from shardinit.storage.workers import parallel_map
 from tests.support.ranks import fake_rank
 
 

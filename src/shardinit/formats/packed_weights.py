@@ -1,4 +1,7 @@
-"""Decode float8 weights that have a scale for each block, each row or the whole tensor."""
+"""Decode float8 and FP4 weights that have a scale for each block, each row or the whole tensor.
+
+The ops are elementwise ops and views, so when they are recorded a rank reads only its own window.
+"""
 
 import re
 from collections.abc import Collection, Mapping
@@ -30,7 +33,7 @@ _DEQUANTISE = "Dequantise the checkpoint with the tool that wrote it."
 def dequantised(
     saved: Mapping[str, Tensor], names: Collection[str], config: Mapping[str, Any] | None
 ) -> Mapping[str, Tensor]:
-    """`saved` with each float8 weight and its scales made into one float32 tensor.
+    """Return `saved` with each quantised weight and its scales made into one float32 tensor.
 
     `names` are the model's tensors, and `config` is the checkpoint's float8 config, if it has one.
     """
@@ -47,8 +50,10 @@ def dequantised(
         scales = next((name for name in _beside(key, patterns) if name in foreign), None)
         if scales is None or scales == key or key not in result:
             continue
-        if _is_float8(weight):
-            result[key] = _scaled(key, weight, saved[scales], stated)
+        is_fp4 = config is not None and _is_packed_fp4(weight, saved[scales])
+        if is_fp4 or _is_float8(weight):
+            values = _unpacked_fp4(weight) if is_fp4 else weight.float()
+            result[key] = _scaled(key, values, saved[scales], stated)
             modules.add(_module(key))
             for name in foreign.intersection([scales, *_beside(key, _INPUT_SCALES)]):
                 result.pop(name, None)
@@ -74,6 +79,21 @@ def _is_float8(tensor: Tensor) -> bool:
     return "float8" in str(tensor.dtype)
 
 
+def _is_packed_fp4(weight: Tensor, scales: Tensor) -> bool:
+    """Return whether a float8 checkpoint's `weight` is FP4, as its experts may be, in blocks."""
+    return weight.dtype in (torch.int8, torch.float4_e2m1fn_x2) and 2 <= weight.ndim == scales.ndim
+
+
+def _unpacked_fp4(packed: Tensor) -> Tensor:
+    """Return the float32 values of E2M1 codes. Each byte holds two, the first in its low half."""
+    pairs = packed if packed.dtype == torch.int8 else packed.view(torch.int8)
+    codes = torch.stack([pairs & 15, (pairs >> 4) & 15], dim=-1).flatten(-2)
+    step = (codes & 7).float()
+    # The eight steps stand for 0, 0.5, 1, 1.5, 2, 3, 4 and 6.
+    magnitude = torch.maximum(step / 2, torch.maximum(step - 2, 2 * step - 8))
+    return torch.where(codes > 7, -magnitude, magnitude)
+
+
 def _last_part(key: str) -> str:
     return key.rpartition(".")[2]
 
@@ -83,20 +103,21 @@ def _module(key: str) -> str:
 
 
 def _beside(key: str, patterns: Collection[str]) -> list[str]:
-    """Names that go by the module alone belong to its `weight`."""
+    """Return the keys that `patterns` give for `key`. One with only {module} is for `weight`."""
     fitting = [each for each in patterns if "{key}" in each or _last_part(key) == "weight"]
     return [each.format(key=key, module=_module(key)) for each in fitting]
 
 
 def _scaled(key: str, weight: Tensor, scales: Tensor, stated: tuple[int | None, ...]) -> Tensor:
+    """Return the float32 `weight` times its scales. `stated` is the config's block size."""
     # Scales in bytes are the exponents of MXFP8.
     scales = (scales.float() - 127).exp2() if scales.dtype == torch.uint8 else scales.float()
     if scales.numel() == 1:
-        return weight.float() * scales.view(())
+        return weight * scales.view(())
     # Some models keep their stacked experts transposed, so in a square one rows may be columns.
     is_unclear = (weight.ndim, scales.ndim) == (3, 2) and weight.shape[1] == weight.shape[2]
     if scales.shape == weight.shape[: scales.ndim] and not is_unclear:  # for each row or expert
-        return weight.float() * scales.view(*scales.shape, *[1] * (weight.ndim - scales.ndim))
+        return weight * scales.view(*scales.shape, *[1] * (weight.ndim - scales.ndim))
     leading = zip(scales.shape[:-2], weight.shape[:-2], strict=False)
     if not (2 <= weight.ndim == scales.ndim and all(count in (1, size) for count, size in leading)):
         raise CheckpointError(
@@ -107,11 +128,11 @@ def _scaled(key: str, weight: Tensor, scales: Tensor, stated: tuple[int | None, 
         if scales.shape[dim] not in (1, weight.shape[dim]):
             block = _block(key, weight.shape[dim], scales.shape[dim], stated[dim])
             scales = scales.repeat_interleave(block, dim).narrow(dim, 0, weight.shape[dim])
-    return weight.float() * scales
+    return weight * scales
 
 
 def _block(key: str, size: int, count: int, stated: int | None) -> int:
-    """The length of the blocks that cut `size` into `count`. The last one may be short."""
+    """Return the length of the blocks that cut `size` into `count`. The last one may be short."""
 
     def fits(block: int) -> bool:
         return -(-size // block) == count

@@ -1,48 +1,56 @@
-"""Fetch a repository's weights from the Hugging Face Hub."""
+"""Fetch files of a repository on the Hugging Face Hub into the hub's cache."""
 
 import contextlib
 import fnmatch
+import logging
 import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from http import HTTPStatus
 from importlib.util import find_spec
 from pathlib import Path
 
 from shardinit.errors import CheckpointError
-from shardinit.formats.folders import PICKLE_INDEX_NAME, PICKLE_NAME, is_file_name
-from shardinit.formats.index import weight_map
-from shardinit.formats.safetensors_reader import INDEX_NAME, SINGLE_NAME
 
-_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
-# In order of preference, so that a repository with weights in several formats gives only one.
-_WEIGHTS = (
-    SINGLE_NAME,
-    INDEX_NAME,
-    "*.safetensors.index.json",
-    "*.safetensors",
-    PICKLE_NAME,
-    PICKLE_INDEX_NAME,
-    "*pytorch_model.bin",
-    "adapter_model.bin",
-)
+_logger = logging.getLogger("shardinit")
+
+_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+# By name, because each release of the hub's library has one of three HTTP clients.
+_CUT_ANSWERS = ("ReadTimeout", "ReadError", "RemoteProtocolError")
 
 
-def is_hub_name(text: str) -> bool:
-    """Whether `text` looks like `owner/name`, and not like a file or a path that starts here."""
-    if not _HUB_NAME.fullmatch(text) or is_file_name(text):
+@dataclass(frozen=True)
+class HubFiles:
+    """Which files of a repository to fetch.
+
+    Attributes:
+        patterns: Patterns of top-level files, best first. Only the first that matches is fetched.
+        best: The patterns that none outranks. With no connection, the cache counts only for these.
+        listed_by: Returns the names of the other files that a fetched file needs.
+    """
+
+    patterns: Sequence[str]
+    best: Sequence[str]
+    listed_by: Callable[[Path], Iterable[str]]
+
+
+def is_repository_name(text: str) -> bool:
+    """Return whether `text` looks like `owner/name`, and not like a path that starts here."""
+    if not _NAME.fullmatch(text):
         return False
     first = Path(text.split("/")[0])
     return not (first.is_symlink() or first.exists())  # the link's disk may not be mounted
 
 
 def hub_failure(error: BaseException | None) -> str | None:
-    """What to say if the hub was reached, and failed. With no connection, a machine is offline."""
+    """Describe how the hub failed. Return None for a "not found", or if it was never reached."""
     from huggingface_hub.errors import HfHubHTTPError
 
     if isinstance(error, HfHubHTTPError):
         if error.response.status_code == HTTPStatus.NOT_FOUND:  # a mirror gives it no other class
             return None
-    elif type(error).__name__ != "ReadTimeout":  # its three HTTP clients share only this name
+    elif type(error).__name__ not in _CUT_ANSWERS:
         return None
     return (
         f"{type(error).__name__}: {error}\nCheck the name and your token, or try again. To use "
@@ -50,13 +58,13 @@ def hub_failure(error: BaseException | None) -> str | None:
     )
 
 
-def download(name: str) -> Path:
-    """Fetch the weights into the hub's cache, whose lock lets one rank download for a node."""
+def download(name: str, wanted: HubFiles) -> Path:
+    """Return the cache's folder with the wanted files. Its lock lets one rank fetch for a node."""
     unknown = f"{name!r} is no file or folder here"
     if find_spec("huggingface_hub") is None:
         raise CheckpointError(f"{unknown}. To load from the hub, run: pip install 'shardinit[hub]'")
     try:
-        return _download(name)
+        return _download(name, wanted)
     except CheckpointError:
         raise
     except Exception as error:  # the hub's errors have no common base
@@ -72,27 +80,27 @@ def download(name: str) -> Path:
     raise CheckpointError(message)  # not chained: the hub redirects to signed URLs
 
 
-def _download(name: str) -> Path:
-    """The hub's own list chooses the format: `snapshot_download` hides a failure with the cache."""
+def _download(name: str, wanted: HubFiles) -> Path:
+    """Choose from the hub's own list of files: `snapshot_download` answers failures from cache."""
     from huggingface_hub import constants, model_info
 
     try:
         info = model_info(name, timeout=constants.HF_HUB_ETAG_TIMEOUT)
     except Exception as error:
         if not hub_failure(error):
-            # Unless the user chose the cache, it counts only for what no other format outranks.
-            for pattern in _WEIGHTS if constants.HF_HUB_OFFLINE else (SINGLE_NAME, INDEX_NAME):
+            for pattern in wanted.patterns if constants.HF_HUB_OFFLINE else wanted.best:
                 with contextlib.suppress(FileNotFoundError):
-                    if any((folder := _fetch(name, pattern, offline=True)).glob(pattern)):
+                    if any((folder := _fetch(name, pattern, wanted, offline=True)).glob(pattern)):
+                        _logger.info("Taking %s from the cache, without the hub's answer", name)
                         return folder
         raise
     files = [file.rfilename for file in info.siblings or ()]
-    for pattern in _WEIGHTS:
-        if wanted := fnmatch.filter([file for file in files if "/" not in file], pattern):
-            folder = _fetch(name, pattern, offline=False)
-            if folder.name != info.sha or not all((folder / file).exists() for file in wanted):
+    for pattern in wanted.patterns:
+        if found := fnmatch.filter([file for file in files if "/" not in file], pattern):
+            folder = _fetch(name, pattern, wanted, offline=False)
+            if folder.name != info.sha or not all((folder / file).exists() for file in found):
                 raise CheckpointError(
-                    f"The hub stopped answering, or {name} changed, while {wanted[0]} was being "
+                    f"The hub stopped answering, or {name} changed, while {found[0]} was being "
                     "fetched. Try again."
                 )
             return folder
@@ -104,13 +112,12 @@ def _download(name: str) -> Path:
     )
 
 
-def _fetch(name: str, pattern: str, *, offline: bool) -> Path:
-    """The folder with the files that match `pattern` and, for an index, those that it lists."""
+def _fetch(name: str, pattern: str, wanted: HubFiles, *, offline: bool) -> Path:
+    """Return the folder with the files that match `pattern`, and those that they list."""
     from huggingface_hub import snapshot_download
 
     fetch = partial(snapshot_download, name, local_files_only=offline)
     folder = Path(str(fetch(allow_patterns=[pattern], ignore_patterns=["*/*"])))
-    indexes = folder.glob(pattern) if pattern.endswith(".json") else ()
-    if files := {file for index in indexes for file in weight_map(index).values()}:
+    if files := {file for path in folder.glob(pattern) for file in wanted.listed_by(path)}:
         fetch(revision=folder.name, allow_patterns=sorted(files))
     return folder
