@@ -9,7 +9,15 @@ import importlib.util
 from types import ModuleType
 
 from shardinit import checks, materializing, model, parallel, recording, saving
-from shardinit.integrations import accelerate, diffusers, loaders, mindspeed, peft, torchrec, transformers
+from shardinit.integrations import (
+    accelerate,
+    diffusers,
+    loaders,
+    mindspeed,
+    peft,
+    torchrec,
+    transformers,
+)
 from shardinit.integrations.mixins import FSDP2Mixin, WeightInitMixin
 
 model.PATH_UNMANGLERS.append(transformers.plain_module_path)

@@ -25,10 +25,9 @@ from shardinit.deferred import is_deferred
 from shardinit.errors import Error
 from shardinit.formats import Checkpoint, open_checkpoint
 from shardinit.integrations.parts import names_a_source, part_materializer
-from shardinit.layout import is_distributed
+from shardinit.layout import is_distributed, ranks_of
 from shardinit.materializing import materialize, plan_sources
 from shardinit.model import named_modules
-from shardinit.ranks import Ranks
 
 Options = Mapping[str, Any]
 
@@ -96,7 +95,7 @@ def _open_for_deferred_only(
 
     Such a model may be a teacher that must keep its values, or a copy that is meant to be loaded.
     """
-    ranks = Ranks(() if _is_alone(accelerator) else (dist.group.WORLD,))
+    ranks = ranks_of((), [None if _is_alone(accelerator) else dist.group.WORLD])
     with ranks.on(accelerator.device).fail_together():
         checkpoint = open_checkpoint(options["checkpoint"])
         keys = {name: options[name] for name in ("key_map", "allow_missing") if name in options}

@@ -10,10 +10,10 @@ from torch.distributed import ProcessGroup
 
 from shardinit._torch import interrupt_safe, is_wrapper, no_modes, sole_inner
 from shardinit.collector import paused_collector
-from shardinit.deferred import Attributes, defer
+from shardinit.deferred import defer
 from shardinit.errors import CheckpointError
 from shardinit.formats import CheckpointLike
-from shardinit.layout import is_distributed, ranks_of
+from shardinit.layout import kind_of, ranks_of
 from shardinit.materializing.live import check_writable, live_tensors, reshard
 from shardinit.materializing.loading.keys import KeyMap
 from shardinit.materializing.loading.planning import Loading, plan_loading
@@ -94,12 +94,12 @@ def load(
                 for target in filter(loading.views.__contains__, deferred):
                     _check_takes_a_recipe(target, in_defer)
                 in_place = _plan_in_place(loading, live)
-            attributes = [] if stays_deferred else loading.attributes
+            if not stays_deferred:
+                in_place.attributes.extend(loading.attributes)
         with no_modes():
             fill_model(model, in_place, ranks, same_tensors=process_group is None, progress=None)
     if stays_deferred:
         defer(_assign_recipes, model, deferred, loading)
-    _set_all(attributes)
     return model
 
 
@@ -107,14 +107,19 @@ def _check_takes_a_recipe(target: ModelTensor, in_defer: bool) -> None:
     """Raise now for a deferred tensor that `_assign_recipes` could not write to."""
     tensor = target.tensor
     check_writable(target)
-    if is_distributed(tensor):
+    if kind := kind_of(tensor):
+        if not kind.is_followed_by_defer:
+            raise CheckpointError(
+                f"{target.name} is a sharded meta tensor that cannot keep a recipe. Pass "
+                "checkpoint= to shardinit.materialize instead."
+            )
         if in_defer:  # `defer` has put placeholders only into the modules that it was given
             raise CheckpointError(
                 f"{target.name} is sharded. Pass the model to defer, as in defer(edit, model)."
             )
     elif is_wrapper(tensor) and sole_inner(tensor) is None:
-        kind = type(tensor).__name__
-        raise CheckpointError(f"{target.name} is a {kind}. Load before you convert the model.")
+        name = type(tensor).__name__
+        raise CheckpointError(f"{target.name} is a {name}. Load before you convert the model.")
 
 
 def _plan_in_place(loading: Loading, live: list[ModelTensor]) -> Plan:
@@ -135,7 +140,8 @@ def _assign_recipes(model: nn.Module, deferred: list[ModelTensor], loading: Load
     with no_modes():
         for target in filter(loading.views.__contains__, deferred):
             recording.assign(_plain(target.slots[0].get()), loading.views[target])
-    _set_all(loading.recorded_attributes)
+    for owner, name, value in loading.recorded_attributes:
+        object.__setattr__(owner, name, value)
     if loading.recorded_attributes and loading.recording is not recording:
         with no_modes():
             for slot in slots(model):
@@ -146,8 +152,3 @@ def _assign_recipes(model: nn.Module, deferred: list[ModelTensor], loading: Load
 def _plain(tensor: Tensor) -> Tensor:
     inner = sole_inner(tensor) if is_wrapper(tensor) else None
     return tensor if inner is None else inner
-
-
-def _set_all(attributes: Attributes) -> None:
-    for owner, name, value in attributes:
-        object.__setattr__(owner, name, value)
