@@ -9,7 +9,7 @@ from shardinit._torch import undoing
 
 @contextlib.contextmanager
 def paused_collector() -> Iterator[None]:
-    """Each full collection walks the whole heap, which for a large model doubles our time."""
+    """Turn collection off. Each full one walks the heap, which doubles a large model's time."""
     if not gc.isenabled():
         yield
         return

@@ -74,7 +74,7 @@ class Target:
 
     def place(self) -> tuple[Any, str]:
         """Return the module or class that has it, and its name there, as `patched` takes them."""
-        if not hasattr(owner := self.owner(), self.name) or owner is None:
+        if (owner := self.owner()) is None or not hasattr(owner, self.name):
             raise self._missing()
         return owner, self.name
 

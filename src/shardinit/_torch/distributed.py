@@ -69,7 +69,7 @@ def local_tensor(tensor: DTensor) -> Tensor:
 
 
 def placed_like(tensor: DTensor, local: Tensor) -> DTensor:
-    """Unlike `from_local`, this keeps the order of shards, and leaves `local` on its device."""
+    """Wrap `local` as `tensor` is. Unlike `from_local`, keep its device and the shards' order."""
     # Its `__init__` does nothing, slowly.
     return DTensor.__new__(DTensor, local, tensor._spec, requires_grad=False)
 

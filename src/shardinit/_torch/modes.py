@@ -25,7 +25,7 @@ class EagerDispatchMode(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # or the first op would import torch._dynamo, which takes seconds
+        return False  # True would import torch._dynamo at the first op, which takes seconds
 
 
 Switch = Callable[[], contextlib.AbstractContextManager[None]]
@@ -76,7 +76,7 @@ def is_only_mode(kind: type[TorchDispatchMode]) -> bool:
 
 
 def is_mode_active(kind: type[TorchDispatchMode]) -> bool:
-    """Ask torch's own stack, which unlike a flag of ours follows backward to other threads."""
+    """Whether such a mode is on torch's stack, which follows backward to other threads."""
     return any(isinstance(mode, kind) for mode in _get_current_dispatch_mode_stack())
 
 
@@ -91,6 +91,10 @@ def without_overrides(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def given_default_device() -> torch.device | None:
+    """Return the device of the innermost `with torch.device(...)`, as it was given.
+
+    `torch.get_default_device` asks a new tensor, which in a recording claims to be on the CPU.
+    """
     modes = reversed(_get_current_function_mode_stack())
     return next((mode.device for mode in modes if isinstance(mode, DeviceContext)), None)
 

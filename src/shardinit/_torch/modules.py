@@ -85,7 +85,7 @@ def refresh_normed_weights_(model: nn.Module) -> None:
 
 @contextmanager
 def hearing_of_children(hook: Callable[..., None]) -> Iterator[None]:
-    """As `register_module_module_registration_hook`, whose handle an interrupt could lose."""
+    """Call `hook` for each submodule that is set. A Ctrl-C could lose a public hook's handle."""
     hooks: dict[Any, Any] = torch.nn.modules.module._global_module_registration_hooks
     with undoing(lambda: hooks.pop(hook, None)):
         hooks[hook] = hook

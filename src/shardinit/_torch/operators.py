@@ -165,6 +165,9 @@ def _by_name(name: str) -> Operator:
 def flatten(
     tree: object, is_leaf: Callable[[Any], bool] | None = None
 ) -> tuple[list[Any], Callable[[Any], Any]]:
-    """The leaves of nested containers, and a function that puts new ones in their places."""
+    """Return the leaves of nested containers, and a function that puts new ones in their places.
+
+    Torch has no public pytree that knows the classes registered with it.
+    """
     leaves, spec = pytree.tree_flatten(tree, is_leaf)
     return leaves, functools.partial(pytree.tree_unflatten, treespec=spec)

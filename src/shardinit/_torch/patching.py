@@ -142,7 +142,8 @@ def _switch_for(
     is_module = isinstance(owner, ModuleType)
     package = (owner.__name__ if is_module else owner.__module__).partition(".")[0]
     qualname = name if is_module else f"{owner.__qualname__}.{name}"
-    if (function := _function_behind(value, package, qualname)) is None:  # such as a mock
+    find = _cached_function_behind if isinstance(value, Hashable) else _function_behind
+    if (function := find(value, package, qualname)) is None:  # such as a mock
         return (id(owner), name), lambda: _attribute_switch(owner, name)
     return function, lambda: _code_switch(function)
 
@@ -160,6 +161,9 @@ def _function_behind(value: object, package: str, qualname: str) -> FunctionType
             if not any(inner is each for each in layers):
                 layers.append(inner)
     return own or next((each for each in layers if isinstance(each, FunctionType)), None)
+
+
+_cached_function_behind = functools.lru_cache(256)(_function_behind)  # every recording asks
 
 
 def _inside(layer: Any, qualname: str, *, is_foreign: bool) -> list[object]:

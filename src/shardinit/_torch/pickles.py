@@ -35,7 +35,7 @@ def unpickle_weights_only(
     unpickler.persistent_load = persistent_load
     try:
         return unpickler.load()
-    finally:  # or the next `torch.load` would try to check our sparse tensors' indices
+    finally:  # keep the next `torch.load` from checking the indices of our sparse tensors
         getter = internals.GET_SPARSE_TO_CHECK
         pending = getter.get()() if getter.is_present() else internals.SPARSE_TO_CHECK.get()
         pending[:] = [tensor for tensor in pending if not tensor.is_meta]

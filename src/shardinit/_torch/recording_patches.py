@@ -86,8 +86,8 @@ def replacing_trunc_normal(
 
 
 def ignoring_loads_in_fsdp() -> AbstractContextManager[object]:
-    """After `load_state_dict`, FSDP2 takes whatever is in a parameter's slot for its new shard.
+    """Keep FSDP2 from taking a recording's placeholder for a parameter's new shard.
 
-    During a recording that is a placeholder.
+    After `load_state_dict`, it takes whatever is in the parameter's slot.
     """
     return patched(*internals.RESET_SHARD.place(), lambda self: None)

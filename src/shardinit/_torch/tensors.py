@@ -94,7 +94,7 @@ def swap_contents_(tensor: Tensor, other: Tensor) -> None:
 
 
 def can_swap(tensor: Tensor) -> bool:
-    """False while a profiler that has seen `tensor` is alive. Only a swap itself can tell."""
+    """Whether `tensor` can take other contents: not while a profiler that saw it is alive."""
     try:
         torch._C._swap_tensor_impl(tensor, tensor)
     except RuntimeError:

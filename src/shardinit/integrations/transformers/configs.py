@@ -36,18 +36,14 @@ def builder_from_config(source: str, dtype: torch.dtype | None) -> Callable[[], 
 
     name = config.architectures[0]
     model_class = getattr(transformers, name, None)
-    if not isinstance(model_class, type) or not issubclass(
-        model_class, transformers.PreTrainedModel
-    ):
+    base = transformers.PreTrainedModel
+    if not (isinstance(model_class, type) and issubclass(model_class, base)):
         raise ConfigError(
             f"{source}: transformers {transformers.__version__} has no model class {name!r}."
             f"{did_you_mean(name, dir(transformers))} For your own code, pass module:function."
         )
-    return partial(
-        internals.FROM_CONFIG.read(model_class),
-        config,
-        dtype=dtype or config.dtype or torch.float32,
-    )
+    build = internals.FROM_CONFIG.read(model_class)
+    return partial(build, config, dtype=dtype or config.dtype or torch.float32)
 
 
 def _load(source: str) -> Any:
