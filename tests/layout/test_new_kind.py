@@ -21,7 +21,7 @@ class Columns(torch.Tensor):
     """Each of two ranks holds three of the six columns."""
 
     def __new__(cls, mine):
-        tensor = torch.Tensor._make_wrapper_subclass(cls, SHAPE)
+        tensor = torch.Tensor._make_wrapper_subclass(cls, SHAPE, device=mine.device)
         tensor.mine = mine
         return tensor
 
@@ -49,6 +49,7 @@ class ColumnsKind(ShardedKind):
         return Columns(memory_for(tensor.mine))
 
     def install_(self, tensor, values):
+        torch._C._swap_tensor_impl(tensor, values.requires_grad_(tensor.requires_grad))
         tensor.mine, values.mine = values.mine, tensor.mine
         return values
 
@@ -102,6 +103,13 @@ def _check_every_job(make, folder, saved):
         shardinit.load(model, saved)
         shardinit.materialize(model)
         _assert_holds(model.weight, load_file(saved)["weight"])
+
+    replaced = shardinit.defer(nn.Linear, 6, 8)
+    replaced.weight = nn.Parameter(make())
+    with pytest.raises(shardinit.RecordingError, match="rules="):
+        shardinit.materialize(replaced, seed=0)
+    shardinit.materialize(replaced, seed=0, rules={"weight": "ones_"})
+    _assert_holds(replaced.weight, torch.ones(SHAPE))
 
     layer.spare = make()
     with pytest.raises(shardinit.RecordingError, match="Register it as a parameter or a buffer"):

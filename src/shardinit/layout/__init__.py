@@ -16,6 +16,7 @@ from shardinit.layout.pieces import (
     Layout,
     Piece,
     ShardedKind,
+    can_be_deferred,
     has_no_values,
     is_distributed,
     kind_of,

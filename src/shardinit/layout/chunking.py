@@ -19,7 +19,7 @@ class Chunk(NamedTuple):
         )
 
     def start(self, strides: Sequence[int]) -> int:
-        """How far its first element lies from the tensor's."""
+        """Return the storage offset of the chunk's first element, from the tensor's."""
         return sum(map(operator.mul, self.offsets, strides))
 
     def shifted(self, offsets: Sequence[int]) -> "Chunk":
@@ -31,7 +31,7 @@ class Chunk(NamedTuple):
         return Chunk(starts, tuple(map(operator.sub, stops, starts)))
 
     def within(self, outer: "Chunk") -> "Chunk":
-        """This chunk, counted from the first element of `outer`."""
+        """Return this chunk, counted from the first element of `outer`."""
         return Chunk(tuple(map(operator.sub, self.offsets, outer.offsets)), self.shape)
 
 

@@ -137,6 +137,12 @@ def is_distributed(tensor: Tensor) -> bool:
     return kind_of(tensor) is not None
 
 
+def can_be_deferred(tensor: Tensor) -> bool:
+    """Return False for a sharded tensor whose kind cannot carry a recipe."""
+    kind = kind_of(tensor)
+    return kind is None or kind.is_followed_by_defer
+
+
 def local_tensors(tensor: Tensor) -> Sequence[Tensor]:
     """Return the tensors that hold this rank's data. Unlike `layout_of`, it takes any placement."""
     return kind.local_tensors(tensor) if (kind := kind_of(tensor)) else [tensor]

@@ -23,7 +23,7 @@ class Split:
 
 
 def splits_by_dim(tensor: DTensor, coordinate: Sequence[int]) -> dict[int, list[Split]]:
-    """The splits of each sharded dim, in the order in which they apply."""
+    """Return the splits of each sharded dim, in the order in which they apply."""
     by_dim: dict[int, dict[int, Split]] = {}
     for axis, placement in enumerate(tensor.placements):
         if (cut := dim_and_stripes(placement)) is not None:
@@ -42,7 +42,7 @@ def splits_by_dim(tensor: DTensor, coordinate: Sequence[int]) -> dict[int, list[
 
 
 def _check_stripes_counted(splits: Sequence[Split], counted: int) -> None:
-    """Torch 2.11 does not count strided shards, so `fully_shard` mislabels a cut of one."""
+    """Raise where `fully_shard` has mislabelled a cut of a strided shard, as on torch 2.11."""
     cuts = [split for split in splits if split.parts > 1]
     if any(cut.stripes > 1 for cut in cuts[1:]) and counted < math.prod(c.parts for c in cuts):
         raise ValueError(
@@ -72,7 +72,7 @@ def in_order_applied(splits: Sequence[Split]) -> list[Split]:
 
 
 def runs_held(size: int, splits: Iterable[Split]) -> list[range]:
-    """The global indices that the splits leave on this rank, in local order. No run is empty."""
+    """Return this rank's global indices in local order, as runs that are not empty."""
     runs = [range(size)] if size else []
     for split in splits:
         local = range(sum(map(len, runs)))
@@ -88,7 +88,7 @@ def _chunk(indices: range, parts: int, index: int) -> range:
 
 
 def _select(runs: Sequence[range], wanted: Iterable[range]) -> list[range]:
-    """The runs at ascending ranges of local positions, with neighbours joined."""
+    """Return the runs at ascending ranges of local positions, with neighbours joined."""
     selected: list[range] = []
     current, passed = 0, 0
     for positions in wanted:

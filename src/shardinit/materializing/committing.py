@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from shardinit._torch import can_swap, install_, uninterrupted, unprofiled
 from shardinit.deferred import Attributes, forget
 from shardinit.errors import RecordingError, UninitializedError
-from shardinit.layout import has_no_values, kind_of
+from shardinit.layout import can_be_deferred, has_no_values, kind_of
 from shardinit.materializing.allocation import Allocation
 from shardinit.messages import listed
 from shardinit.model import ModelTensor
@@ -25,8 +25,7 @@ def unswappable(allocations: Collection[Allocation]) -> set[Allocation]:
     found = {
         allocation
         for allocation in allocations
-        if not can_swap(tensor := allocation.target.tensor)
-        and ((kind := kind_of(tensor)) is None or kind.is_followed_by_defer)
+        if not can_swap(allocation.target.tensor) and can_be_deferred(allocation.target.tensor)
     }
     targets = (allocation.target for allocation in found)
     if held := [t.name for t in targets if any("." in slot.path for slot in t.slots)]:

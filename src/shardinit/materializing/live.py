@@ -11,7 +11,14 @@ from torch.nn.parameter import is_lazy
 
 from shardinit._torch import has_own_data, is_meta, is_strided, is_wrapper
 from shardinit.errors import RecordingError
-from shardinit.layout import StridedRegion, chunks, has_no_values, layout_of, local_tensors
+from shardinit.layout import (
+    StridedRegion,
+    can_be_deferred,
+    chunks,
+    has_no_values,
+    layout_of,
+    local_tensors,
+)
 from shardinit.messages import listed
 from shardinit.model import ModelTensor, registered_slots, ties
 from shardinit.recipe import Recipe, View, lazy_replay
@@ -26,9 +33,14 @@ def reshard(model: nn.Module) -> None:
             module.reshard()
 
 
+def takes_a_recipe(tensor: Tensor) -> bool:
+    """Return whether a load can wait for `materialize`. Any other tensor is written at once."""
+    return is_meta(tensor) and can_be_deferred(tensor)
+
+
 def live_tensors(model: nn.Module) -> list[ModelTensor]:
-    """Return every parameter and buffer of `model` that has values."""
-    found = (slot for slot in registered_slots(model) if not is_meta(slot.tensor))
+    """Return every parameter and buffer of `model` that has values, or cannot take a recipe."""
+    found = (slot for slot in registered_slots(model) if not takes_a_recipe(slot.tensor))
     return [ModelTensor(tied) for tied in ties(found)]
 
 

@@ -98,7 +98,7 @@ class RankSeeds:
 def from_first_ranks(
     tensors: Mapping[str, tuple[Recipe, Spread]], everyone: Collection[RankSeeds]
 ) -> dict[str, Recipe]:
-    """A new recipe for each of `tensors` that takes another rank's seed. No collectives.
+    """Return a new recipe for each of `tensors` that takes another rank's seed. No collectives.
 
     The ranks have agreed on their digests. All find the same fault, if there is one.
     """
@@ -124,7 +124,10 @@ def from_first_ranks(
 
 
 def _source(name: str, entry: _Entry, by_rank: Mapping[int, Mapping[str, _Entry]]) -> _Entry:
-    """The first rank decides for all shards. Seeds may coincide on one rank, so two must concur."""
+    """Return the entry whose seeds the tensor takes: its first rank's, or a wider mesh's.
+
+    Two seeds may be equal on one rank by chance, so both first ranks must name the wider mesh.
+    """
     first = by_rank[entry.first_rank].get(name, entry)
     if first.wider_first_rank is None:
         return first

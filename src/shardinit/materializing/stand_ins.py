@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from shardinit._torch import undoing
-from shardinit.layout import kind_of, layout_of
+from shardinit.layout import can_be_deferred, has_no_values, layout_of
 from shardinit.materializing.plan import Plan
 from shardinit.model import ModelTensor, registered_slots, ties
 
@@ -45,8 +45,7 @@ def plan_with_stand_ins(
 
 
 def _needs_stand_in(tensor: Tensor) -> bool:
-    kind = kind_of(tensor)
-    return kind is not None and not kind.is_followed_by_defer and kind.is_meta(tensor)
+    return not can_be_deferred(tensor) and has_no_values(tensor)
 
 
 def _stand_in(tensor: Tensor) -> Tensor:

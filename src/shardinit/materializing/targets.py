@@ -8,7 +8,7 @@ from torch.nn.parameter import is_lazy
 from shardinit._torch import is_meta, is_wrapper, own_class
 from shardinit.deferred import check_all_reachable, recipes_on, was_emptied
 from shardinit.errors import RecordingError, UninitializedError
-from shardinit.layout import kind_of
+from shardinit.layout import can_be_deferred, has_no_values
 from shardinit.model import ModelTensor, Slot, slots, ties
 from shardinit.recipe import Recipe
 
@@ -61,8 +61,7 @@ def _needs_values(slot: Slot) -> bool:
     if slot.is_second_reference:
         # It counts only if defer found it nowhere else, as in a module that is kept in a list.
         return slot.tensor.is_meta and slot.path in recipes_on(slot.module)
-    kind = kind_of(slot.tensor) if slot.kind == "attribute" else None
-    if kind and not kind.is_followed_by_defer and kind.is_meta(slot.tensor):
+    if slot.kind == "attribute" and not can_be_deferred(slot.tensor) and has_no_values(slot.tensor):
         raise RecordingError(
             f"{slot.name} is a sharded meta tensor in a plain attribute, which cannot be filled. "
             "Register it as a parameter or a buffer."

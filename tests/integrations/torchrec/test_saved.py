@@ -1,5 +1,6 @@
 """Tables from saved vectors, tables that have grown, and tables that share a name."""
 
+import logging
 from pathlib import Path
 
 import pytest
@@ -282,3 +283,22 @@ def test_a_rank_needs_only_its_shard_of_a_saved_table(on_ranks, saved):
     rows = 2**17  # 128 MiB
     table = torch.arange(rows - 1000.0)[:, None].expand(-1, COLUMNS).contiguous()
     on_ranks(_memory, saved({"embedding_bags.a.weight": table}), rows)
+
+
+def _opened_once(path):
+    records, logger = [], logging.getLogger("shardinit")
+    handler = logging.Handler()
+    handler.emit = records.append
+    logging.disable(logging.NOTSET)
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    model = distribute(Recommender(bags("a"), META), seed=SEED, checkpoint=path)
+    logger.removeHandler(handler)
+    logging.disable(logging.ERROR)
+    assert sum(record.getMessage().startswith("Opened") for record in records) == 1
+    assert torch.equal(look_up(model.module.sparse, "a")["a"], vectors())
+    assert torch.equal(model.module.head.weight, head()["head.weight"])
+
+
+def test_tables_and_dense_parts_share_one_opening_of_the_checkpoint(on_ranks, saved):
+    on_ranks(_opened_once, saved({TABLE: vectors(), **head()}))

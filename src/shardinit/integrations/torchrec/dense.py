@@ -15,8 +15,10 @@ from shardinit.integrations.torchrec.tables import COLLECTIONS, Table
 _SPARSE = (*COLLECTIONS, ManagedCollisionCollection)
 
 
-class _Absent(nn.Module):
-    """Takes a sparse module's place."""
+class _Absent(nn.Identity):
+    """Takes a sparse module's place. A load accepts the keys under an `Identity` as cut."""
+
+    forward = nn.Module.forward  # which raises
 
     def reset_parameters(self) -> None:
         """Parents pass the call on, and TorchRec's collections ignore it on meta too."""
@@ -30,7 +32,7 @@ class _Absent(nn.Module):
 
 @contextmanager
 def dense_part(module: nn.Module, tables: list[Table]) -> Iterator[nn.Module]:
-    """`module`, with an empty module in the place of each sparse one until the block ends."""
+    """Yield `module`, with an empty module in the place of each sparse one."""
     with ExitStack() as undo:
         for parent in list(module.modules()):
             for name, child in list(child_dict(parent).items()):

@@ -35,7 +35,7 @@ def id_map_slots(model: nn.Module) -> list[Slot]:
 
 @contextmanager
 def loadable(slots: Sequence[Slot]) -> Iterator[None]:
-    """Inside, the id maps are on meta, and loading does not sort them.
+    """Put the id maps on meta for the block, and keep a load from sorting them.
 
     Sharding builds them anew, so values that they have count for nothing. And each shard must be
     sorted apart: a sort of the whole would move ids to ranks that never see them.
@@ -66,7 +66,7 @@ def saved_id_maps(slots: Sequence[Slot], recipes: dict[str, Recipe]) -> list[Sav
 
 
 def check_boundaries(plan: Any, id_maps: Sequence[SavedIdMap]) -> None:
-    """An id is looked up only on the rank that it hashes to. Shards may merge, but not split."""
+    """Raise if `plan` splits a saved shard, since an id is looked up on one rank only."""
     for saved in id_maps:
         name = saved.path.rpartition(".")[2]
         sharding = planned_sharding(plan, saved.path)

@@ -192,7 +192,7 @@ def _check_arguments(module: nn.Module, dmp_arguments: dict[str, Any]) -> torch.
 
 
 def _check_paths(plan: Any, module: nn.Module) -> None:
-    """TorchRec ignores a wrong path, and every rank would then hold the whole tables."""
+    """Raise for a wrong path. TorchRec would ignore it, and keep whole tables on every rank."""
     if not isinstance(plan, ShardingPlan):
         raise TypeError(
             f"plan must be a ShardingPlan({{path: module's plan}}), not {type(plan).__name__}."
@@ -225,7 +225,7 @@ def _check_plan(plan: Any, tables: list[Table]) -> None:
 def _pieces_of(
     tables: list[Table], sharded_module: nn.Module, device: torch.device
 ) -> Iterator[tuple[Table, tuple[Piece, ...]]]:
-    """Each table with this rank's pieces. One that the plan left unsharded is allocated whole."""
+    """Yield each table with this rank's pieces. An unsharded table is allocated whole."""
     present = {module for _, module in all_modules(sharded_module)}
     by_name: dict[str, list[ShardedTable]] = {}
     for sharded in sharded_tables(sharded_module):
@@ -262,7 +262,7 @@ def _check_nothing_left(sharded_module: nn.Module) -> None:
 
 
 def _guard_bare_shards(sharded_module: nn.Module) -> None:
-    """The parameters of a split table have no offsets, and would be taken for whole tables."""
+    """Refuse row writes to the parameter of a split table, which has no offsets."""
     for table in sharded_tables(sharded_module):
         if table.parameter is not None and table.parameter.shape != table.weight.shape:
             before_row_writes(table.parameter, functools.partial(_refuse_bare_shard, table.name))

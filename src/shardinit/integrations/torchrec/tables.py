@@ -40,7 +40,7 @@ class Table:
 
 
 def record_tables(model: nn.Module, max_scratch_bytes: int) -> list[Table]:
-    """Every table of `model`, with the recipe that its `init_fn` gives the global shape."""
+    """Return every table of `model`, with the recipe that its `init_fn` gives the global shape."""
     paths: dict[nn.Module, list[str]] = {}
     for path, module in named_modules(model):
         if isinstance(module, COLLECTIONS):
@@ -58,7 +58,7 @@ def record_tables(model: nn.Module, max_scratch_bytes: int) -> list[Table]:
 
 
 def planned_sharding(plan: Any, path: str) -> Any:
-    """How `plan` shards the table whose name ends the dotted `path`, or None if it does not."""
+    """Return how `plan` shards the table whose name ends `path`, or None if it does not."""
     shardings: Any = next((plan.plan[p] for p in parents(path) if p in plan.plan), {})
     return shardings.get(path.rpartition(".")[2])
 
@@ -99,7 +99,7 @@ def _record(config: Any, draw_name: str, weight: Tensor, max_scratch_bytes: int)
 
 
 def _default(config: Any) -> Any:
-    """TorchRec sets this in the config's constructor; it is missing only if cleared later."""
+    """Return TorchRec's own `init_fn`, for a config whose `init_fn` was cleared."""
     return lambda weight: weight.uniform_(
         config.get_weight_init_min(), config.get_weight_init_max()
     )

@@ -58,7 +58,7 @@ def sharded_tables(module: nn.Module) -> Iterator[ShardedTable]:
 
 
 def sharded_collections(module: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
-    """Each with its path, and the prefix of its tables in its state dict."""
+    """Yield each sharded collection with its path and the prefix of its tables' keys."""
     for path, child in all_modules(module):
         for kind, prefix in _STATE_PREFIXES.items():
             if isinstance(child, kind):
@@ -74,13 +74,13 @@ def all_modules(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Mod
 
 
 def lookups_of(collection: Any) -> Iterator[Any]:
-    """The modules that hold a sharded collection's kernels. Each has `flush` and `purge`."""
+    """Yield the modules that hold a sharded collection's kernels. Each has `flush` and `purge`."""
     for lookup in internals.LOOKUPS.read(collection):
         yield lookup.module if isinstance(lookup, DistributedDataParallel) else lookup
 
 
 def has_ids(id_map: nn.Module) -> bool:
-    """Whether a ZCH module with values has given any row to an id."""
+    """Return whether a ZCH module with values has given any row to an id."""
     for target, free in _FREE_ROWS.items():
         if isinstance(id_map, target.owner() or ()) and not (ids := target.read(id_map)).is_meta:
             return bool((ids != free).any())

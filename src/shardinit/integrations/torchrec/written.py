@@ -54,7 +54,7 @@ class WrittenTables(Renamer):
                     self._by_write.setdefault(write, table)
 
     def recipe(self, table: Table) -> Recipe:
-        """What `table` holds now. A write that no recording followed leaves it without values."""
+        """Return what `table` holds now. After a write that was not recorded, it is lost."""
         if (recorded := self._recorded[table]) is None:
             if _was_written_on_meta(table):
                 return Recipe.lost(table.holder.weight, "written to on meta, outside defer")
@@ -104,7 +104,7 @@ class WrittenTables(Renamer):
         return draw_name
 
     def _init_fn_for(self, write: Write) -> Recipe | None:
-        """None unless `write` is a table's fill whose recorded values can be replaced."""
+        """Return the `init_fn` recipe that replaces `write`, or None if it stays as recorded."""
         if not isinstance(fill := write.step, FirstFill):
             return None
         table = self._by_write.get(write) or self._by_id.get(fill.fill_id)
@@ -159,7 +159,7 @@ def _reads_bits(call: Call) -> bool:
 
 
 def _gives_bits(write: Write) -> bool:
-    """Whether its values exist only as float16 bits, and so have to be cast."""
+    """Return whether the write's values exist only as float16 bits, and have to be cast."""
     step = write.step
     return isinstance(step, Load | Literal) or (
         isinstance(step, FullTensorOp) and _reads_bits(step.call)
@@ -172,7 +172,7 @@ def _first_fills(recipe: Recipe | None) -> dict[Write, FirstFill]:
 
 
 def _only_fill(view: View) -> Write | None:
-    """The `FirstFill` that `view` is, or that it is a copy or a cast of as a whole."""
+    """Return the `FirstFill` that `view` is, or that it is a copy or a cast of as a whole."""
     while len(view.live) == 1 and (write := view.live[0]).region == view.region:
         if isinstance(write.step, FirstFill):
             return write
@@ -183,7 +183,7 @@ def _only_fill(view: View) -> Write | None:
 
 
 def _under_seed(recipe: Recipe, first: Any) -> Recipe:
-    """`recipe`, with its unseeded draws named after the seeded draw `first` of set-up code."""
+    """Return `recipe`, with its unseeded draws named after the seeded draw `first`."""
     names: dict[Any, Any] = {
         draw: DrawName(f"{first.text}+{first.start}#{number}", origin=first.origin)
         for number, draw in enumerate(recipe.draws())
@@ -193,7 +193,7 @@ def _under_seed(recipe: Recipe, first: Any) -> Recipe:
 
 
 def _on_top_of(below: Recipe, view: View) -> View:
-    """The writes to `view`, made to a tensor that holds `below`."""
+    """Return the writes to `view`, made to a tensor that holds `below`."""
     writes, state = [], view.state
     while state.previous is not None:
         writes.append(state)
@@ -205,7 +205,7 @@ def _on_top_of(below: Recipe, view: View) -> View:
 
 
 def _was_written_on_meta(table: Table) -> bool:
-    """Whether its version counts more writes than TorchRec's constructor makes on meta."""
+    """Return whether the weight has had more writes than TorchRec's constructor makes."""
     writes = version(table.holder.weight) - 1  # torch's own `reset_parameters`
     if not isinstance(table.holder, nn.Embedding):
         return isinstance(table.holder, nn.EmbeddingBag) and writes > 0

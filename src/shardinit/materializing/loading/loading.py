@@ -13,8 +13,8 @@ from shardinit.collector import paused_collector
 from shardinit.deferred import defer
 from shardinit.errors import CheckpointError
 from shardinit.formats import CheckpointLike
-from shardinit.layout import kind_of, ranks_of
-from shardinit.materializing.live import check_writable, live_tensors, reshard
+from shardinit.layout import is_distributed, ranks_of
+from shardinit.materializing.live import check_writable, live_tensors, reshard, takes_a_recipe
 from shardinit.materializing.loading.keys import KeyMap
 from shardinit.materializing.loading.planning import Loading, plan_loading
 from shardinit.materializing.materializing import fill_model
@@ -77,7 +77,7 @@ def load(
     with no_modes():
         reshard(model)
         found = slots(model)
-        deferred = [ModelTensor(tied) for tied in ties(found) if tied[0].tensor.is_meta]
+        deferred = [ModelTensor(tied) for tied in ties(found) if takes_a_recipe(tied[0].tensor)]
         live = live_tensors(model)
         # Inside `defer`, other ranks may be running other code.
         ranks = Ranks() if in_defer else ranks_of((t.tensor for t in live), [process_group])
@@ -107,12 +107,7 @@ def _check_takes_a_recipe(target: ModelTensor, in_defer: bool) -> None:
     """Raise now for a deferred tensor that `_assign_recipes` could not write to."""
     tensor = target.tensor
     check_writable(target)
-    if kind := kind_of(tensor):
-        if not kind.is_followed_by_defer:
-            raise CheckpointError(
-                f"{target.name} is a sharded meta tensor that cannot keep a recipe. Pass "
-                "checkpoint= to shardinit.materialize instead."
-            )
+    if is_distributed(tensor):
         if in_defer:  # `defer` has put placeholders only into the modules that it was given
             raise CheckpointError(
                 f"{target.name} is sharded. Pass the model to defer, as in defer(edit, model)."
