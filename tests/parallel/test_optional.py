@@ -1,13 +1,19 @@
 """The default units are stacks of blocks, and nothing that ranks may call differently."""
 
+import ast
+import warnings
+
 import pytest
 import torch
 import transformers
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 
+import shardinit
 from shardinit import ShardConfig
 from shardinit.parallel import select
 from tests.parallel.models import Block
+from tests.support.ranks import fake_rank
 
 
 def two():
@@ -103,3 +109,19 @@ def test_a_vision_tower_is_sharded_by_block_only_where_every_batch_calls_it():
         llava = transformers.LlavaForConditionalGeneration(config)
     assert default_units(clip) == ["text_model.encoder.layers.0", "vision_model.encoder.layers.0"]
     assert default_units(llava) == ["model.language_model.layers.0"]
+
+
+def test_a_large_tower_in_the_root_warns_and_the_advice_shards_it():
+    def build(width):
+        wide = nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, width))
+        return Branching(image_tower=wide, text_tower=tower())
+
+    with fake_rank(0, 2), warnings.catch_warnings(action="error", category=UserWarning):
+        shardinit.shard(shardinit.defer(build, 8))
+        with pytest.warns(UserWarning, match="536,903,680 parameters at once") as caught:
+            shardinit.shard(shardinit.defer(build, 2**14))
+        assert caught[0].filename == __file__
+        advice = ast.literal_eval(str(caught[0].message).partition("sub_modules_to_wrap: ")[2][:-1])
+        model = shardinit.shard(shardinit.defer(build, 2**14), {"sub_modules_to_wrap": advice})
+    units = [name for name, module in model.named_modules() if isinstance(module, FSDPModule)]
+    assert units == ["", "image_tower.0", "image_tower.2", "text_tower.0", "text_tower.1"]

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed import tensor as dtensor
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 
@@ -46,8 +47,14 @@ class FsdpGroup:
 
     @property
     def parameters(self) -> list[Tensor]:
-        """The sharded ones, which the optimiser steps."""
+        """The sharded parameters, which the optimiser steps."""
         return [record.sharded_param for record in self._group.fsdp_params]
+
+    @property
+    def mesh(self) -> DeviceMesh:
+        """The data-parallel ranks: one axis, or two for HSDP."""
+        mesh: DeviceMesh = self._group.mesh_info.mesh
+        return mesh
 
     @property
     def is_gathered(self) -> bool:
@@ -68,12 +75,12 @@ class FsdpGroup:
         return self.reduces and bool(self._group.all_reduce_grads)
 
     def under_same_root(self) -> Iterator["FsdpGroup"]:
-        """All the groups that finish a backward together, the last to do so first."""
+        """Yield the groups that finish a backward together, the last to do so first."""
         for state in reversed(self._state._state_ctx.all_states):
             yield from (FsdpGroup(state, group) for group in reversed(param_groups(state)))
 
     def with_gradients(self) -> set[int]:
-        """The indices of the parameters for which this rank has a gradient to reduce."""
+        """Return the indices of the parameters for which this rank has a gradient to reduce."""
         return {i for i, record in self._gathered() if _has_gradient(record)}
 
     def add_zero_gradients(self) -> set[int]:
@@ -111,9 +118,10 @@ class FsdpGroup:
         self._group.finalize_backward = uncompiled(finalize_backward)
 
     def _reduce_inner_units(self) -> None:
-        """FSDP2 reduces a unit after the root if its inputs need no gradient, and else before.
+        """Reduce the units that still wait, so that all ranks reduce them before the root.
 
-        That differs between ranks if only some call a trainable tower beside frozen embeddings.
+        FSDP2 reduces a unit after the root if its inputs need no gradient. That differs between
+        ranks if only some call a trainable tower beside frozen embeddings.
         """
         for other in self.under_same_root():
             is_waiting = other._group._training_state is TrainingState.PRE_BACKWARD
@@ -152,7 +160,7 @@ def _is_accumulated(record: Any) -> bool:
 
 
 def _zero_gradient(parameter: Any) -> Tensor:
-    """`zeros_like` would give a quantised parameter's own class."""
+    """Return zeros of a plain class. `zeros_like` would give a quantised parameter's own."""
     dtype = parameter.grad_dtype or parameter.dtype
     if isinstance(parameter, dtensor.DTensor):
         mesh, placements = parameter.device_mesh, parameter.placements

@@ -34,7 +34,7 @@ ADAPTER_FINDERS: list[AdapterFinder] = []  # one for each library of adapters
 
 
 def adapters_of(module: nn.Module, ranks: int) -> tuple[nn.Module, dict[nn.Module, AdaptedExperts]]:
-    """The experts that `module` is or adapts, and the adapters around them, outermost first."""
+    """Return the experts that `module` is or adapts, and their adapters, outermost first."""
     adapters = {}
     while found := _adapted(module, ranks):
         adapters[module], module = found, found.inner
@@ -42,7 +42,7 @@ def adapters_of(module: nn.Module, ranks: int) -> tuple[nn.Module, dict[nn.Modul
 
 
 def with_adapters(model: nn.Module, experts: Modules, config: ShardConfig) -> Modules:
-    """`experts`, each replaced by the outermost adapter around it."""
+    """Return `experts`, each replaced by the outermost adapter around it."""
     wanted, inside = set(experts.values()), set[nn.Module]()
     around = {path for name in experts for path in (name, *parents(name))}
     result: Modules = {}

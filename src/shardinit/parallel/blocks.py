@@ -17,12 +17,12 @@ _LISTED_EXPERT = re.compile(r"(^|[._])experts\.(\w*_)?[0-9]+(\.|$)", re.IGNORECA
 
 
 def is_norm(module: nn.Module) -> bool:
-    """Every model family has norm classes of its own, so only the name tells."""
+    """Tell a norm by its class's name, since every model family has norm classes of its own."""
     return any(_NORM.search(cls.__name__) for cls in type(module).__mro__)
 
 
 def is_listed_expert(name: str) -> bool:
-    """Whether the module is one of a list of experts, or in one. Not every rank calls it."""
+    """Return whether the module is an entry of a list of experts, or lies in one."""
     return _LISTED_EXPERT.search(name) is not None
 
 
@@ -35,7 +35,7 @@ def is_norm_or_router(name: str, module: nn.Module) -> bool:
 
 
 def repeated_blocks(model: nn.Module, optional: Container[str]) -> list[str]:
-    """The names of the outermost repeated blocks, but for those that are or lie in `optional`."""
+    """Return the names of the outermost repeated blocks that neither are nor lie in `optional`."""
     modules = dict(named_modules(model))
     children: dict[str, list[str]] = {name: [] for name in modules}
     for name in filter(None, modules):
@@ -71,7 +71,7 @@ def _can_be_block(module: nn.Module) -> bool:
 
 
 def is_read_without_call(module: nn.Module) -> bool:
-    """Whether this is an embedding or a norm, whose weights a model often reads itself."""
+    """Return whether this is an embedding or a norm, whose weights a model often reads itself."""
     return isinstance(module, nn.Embedding) or (is_norm(module) and not child_dict(module))
 
 

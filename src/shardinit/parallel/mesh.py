@@ -26,7 +26,7 @@ class DataRanks:
 
     @classmethod
     def of(cls, model: nn.Module, group: dist.ProcessGroup | None, mesh: DeviceMesh | None) -> Self:
-        """Takes arguments that `calling_ranks` has checked."""
+        """Return the ranks of a group or a mesh that `calling_ranks` has checked."""
         if not dist.is_initialized():
             raise RuntimeError(
                 "shard needs a process group. Start the script with torchrun, and call "
@@ -66,7 +66,7 @@ class DataRanks:
         return self._mesh({"replicate": len(self.ranks) // shards, "shard": shards})
 
     def expert_meshes(self, config: ShardConfig) -> tuple[DeviceMesh, DeviceMesh]:
-        """The axis that splits the experts, and the other axes, which FSDP2 takes."""
+        """Return the axis that splits the experts, and the other axes, which FSDP2 takes."""
         ep = config.expert_parallel_size
         rest = len(self.ranks) // ep
         if config.reshard_local_experts or rest == 1:
@@ -103,7 +103,7 @@ class DataRanks:
         return DeviceMesh.from_group(groups, self.device_type, grid, mesh_dim_names=tuple(axes))
 
     def _fresh_serial(self) -> int:
-        """The same number on all these ranks, which none of them has used."""
+        """Agree on a number that none of these ranks has used."""
         ranks = calling_ranks(self.group if self.user_mesh is None else None, self.user_mesh)
         highest = ranks.max(torch.tensor([_SERIALS[-1]], device="cpu"))
         _SERIALS.append(int(highest) + 1)
@@ -125,7 +125,7 @@ class DataRanks:
 
 
 def calling_ranks(group: dist.ProcessGroup | None, mesh: DeviceMesh | None) -> Ranks:
-    """The ranks that make a call with these arguments. With no process group, this one alone."""
+    """Return the ranks that make this call. With no process group, that is this rank alone."""
     if group is not None and mesh is not None:
         raise ValueError("Pass process_group or mesh, not both.")
     if not dist.is_initialized():
@@ -155,7 +155,7 @@ def _check_user_mesh(mesh: DeviceMesh) -> None:
 
 
 def _device_type(model: nn.Module, group: dist.ProcessGroup) -> str:
-    """The accelerator, if the model is on it or the group has a backend made for it."""
+    """Return the accelerator if the model is on it or the group serves it, and else "cpu"."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if accelerator is None:
         return "cpu"

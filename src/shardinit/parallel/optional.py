@@ -2,7 +2,7 @@
 
 These must not become units by default. Structure alone cannot tell a list of heads from a stack of
 layers, so names and the source of the parent's `forward` decide. A module that is wrongly taken for
-optional only stays in the unit around it.
+optional stays in the unit around it, which costs only memory: `shard` warns if that is much.
 """
 
 import ast
@@ -40,7 +40,7 @@ class _Use:
 
 
 def optional_modules(model: nn.Module) -> set[str]:
-    """The names of the modules that some batches may not call. So may all below them."""
+    """Return the names of the modules that some batches may skip, with all that is in them."""
     modules = dict(named_modules(model))
     children: dict[str, dict[str, nn.Module]] = defaultdict(dict)
     for name, module in modules.items():
@@ -77,14 +77,14 @@ def _holds_alternatives(
 
 
 def _is_branch(owner: type, attribute: str) -> bool:
-    """Whether this is a tower or a head that `forward` reaches only under a condition."""
+    """Return whether this is a tower or a head that `forward` reaches only under a condition."""
     uses = _uses(owner).get(attribute) if _BRANCH.search(attribute) else None
     return bool(uses and all(use.is_conditional for use in uses))
 
 
 @functools.lru_cache(maxsize=256)
 def _uses(owner: type) -> dict[str, list[_Use]]:
-    """By attribute, its mentions in `forward` and in the methods that `forward` calls."""
+    """Return each attribute's mentions in `forward` and in the methods that `forward` calls."""
     uses: dict[str, list[_Use]] = defaultdict(list)
     waiting, seen = [("forward", _Use())], set()
     while waiting:

@@ -1,4 +1,4 @@
-"""Which unit must own each parameter. A unit is a module that `fully_shard` is applied to."""
+"""Find the FSDP2 unit that must own each parameter."""
 
 from collections.abc import Collection, Iterable
 
@@ -17,7 +17,7 @@ def set_parameter(slots: Iterable[Slot], parameter: Tensor) -> None:
 def units_above(
     model: nn.Module, slots: Slots, units: Collection[nn.Module]
 ) -> dict[Tensor, list[list[nn.Module]]]:
-    """For each slot of each parameter, the units around it: nearest first, `model` last."""
+    """Return the units around each slot of each parameter: nearest first, `model` last."""
     inner = set(units) - {model}
     at = {name: module for name, module in named_modules(model) if module in inner}
 
@@ -30,5 +30,5 @@ def units_above(
 
 
 def owner(chains: list[list[nn.Module]]) -> nn.Module:
-    """The nearest unit that is around every slot, and so is gathered whenever one is read."""
+    """Return the nearest unit around every slot, which is gathered whenever one is read."""
     return next(unit for unit in chains[0] if all(unit in chain for chain in chains))

@@ -29,7 +29,7 @@ def float32_names(model: nn.Module, dtype: torch.dtype) -> set[str]:
 
 
 def kept_in_float32(model: nn.Module, slots: Slots, dtype: torch.dtype | None) -> set[Tensor]:
-    """The float32 parameters that must not be cast to `dtype`."""
+    """Return the float32 parameters that must not be cast to `dtype`."""
     if dtype is None or dtype.itemsize >= torch.float32.itemsize:
         return set()
     names = float32_names(model, dtype)
@@ -43,7 +43,7 @@ def kept_in_float32(model: nn.Module, slots: Slots, dtype: torch.dtype | None) -
 def float32_units(
     model: nn.Module, kept: Slots, selection: Selection, closed: Collection[str]
 ) -> Modules:
-    """The units and the large layers whose parameters are all kept, and are theirs alone."""
+    """Return the units and large layers whose parameters are all kept, and tied to no other."""
     if not kept:
         return {}
     chosen = {*selection.blocks.values(), *selection.aligned.values()}
@@ -58,7 +58,7 @@ def float32_units(
 
 
 def uncast(options: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The options of `fully_shard`, without the cast."""
+    """Return the options of `fully_shard`, without the cast."""
     return {**options, "mp_policy": dataclasses.replace(options["mp_policy"], param_dtype=None)}
 
 

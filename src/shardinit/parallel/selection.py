@@ -1,7 +1,8 @@
 """Turn a config's patterns into modules, and refuse what cannot work. Changes nothing."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from torch import nn
@@ -20,6 +21,9 @@ from shardinit.parallel.config import (
 )
 from shardinit.parallel.optional import optional_modules
 from shardinit.parallel.runtime import has_forward
+
+# Gathering fewer parameters than this, with their gradients, takes at most 2 GiB in float32.
+LARGE_NUMEL = 2**28
 
 
 @dataclass(frozen=True)
@@ -71,6 +75,42 @@ def select(
                 aligned[name] = outermost[name]
                 closed.add(name)
     return Selection(blocks, aligned, experts, ignored, recomputed)
+
+
+def warn_of_large_root(model: nn.Module, selection: Selection, config: ShardConfig) -> None:
+    """Warn if the default units leave large towers to the root, and say how to shard those."""
+    if config.sub_modules_to_wrap is not None:
+        return
+    modules = dict(named_modules(model))
+    sharded = {name for name, module in modules.items() if isinstance(module, FSDPModule)}
+    closed = {*selection.blocks, *selection.ignored, *selection.experts, *sharded}
+    left = [name for name in repeated_blocks(model, ()) if not is_under(name, closed)]
+    numel = sum(p.numel() for p in {p for name in left for p in modules[name].parameters()})
+    if numel >= LARGE_NUMEL:
+        every = _as_patterns([*left, *selection.blocks])
+        warnings.warn(
+            f"Ranks may skip {_as_patterns(left)}, so these are no FSDP2 units, and each rank "
+            f"gathers their {numel:,} parameters at once. If every rank calls them in every step, "
+            f"save that memory with sub_modules_to_wrap: {every}.",
+            stacklevel=5,
+        )
+
+
+def _as_patterns(names: Iterable[str]) -> list[str]:
+    """Return patterns for exactly these modules, with one for each run of indices."""
+    patterns: list[str] = []
+    indices: dict[str, list[int]] = defaultdict(list)
+    for name in names:
+        parent, _, part = name.rpartition(".")
+        if part.isdecimal():
+            indices[parent].append(int(part))
+        else:
+            patterns.append(name)
+    for parent, found in indices.items():
+        is_run = len(found) > 1 and found == list(range(found[0], found[-1] + 1))
+        text = f"{found[0]}-{found[-1]}" if is_run else ",".join(map(str, found))
+        patterns.append(join(parent, f"{{{text}}}"))
+    return patterns
 
 
 def _check_matches(

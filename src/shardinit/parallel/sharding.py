@@ -39,13 +39,14 @@ from shardinit.parallel.precision import float32_units, kept_in_float32, uncast
 from shardinit.parallel.runtime import (
     allow_unused_parameters,
     check_torch,
-    check_units,
-    guard,
+    guard_added_parameters,
+    refuse_added_parameters,
     replicate,
     unmanaged_slots,
     unshardable,
+    watch_foreign_units,
 )
-from shardinit.parallel.selection import Selection, select
+from shardinit.parallel.selection import Selection, select, warn_of_large_root
 from shardinit.parallel.units import inner_options, wrap_units
 from shardinit.ranks import Ranks
 
@@ -141,7 +142,7 @@ def prepare(
     *,
     strict: bool,
 ) -> tuple[Selection, dict[str, Any]]:
-    """All that comes before the units are wrapped: checks, meshes, replicas and experts.
+    """Do all that comes before the units are wrapped: checks, meshes, replicas and experts.
 
     Returns the selected modules, and the keyword arguments of `fully_shard` for the units.
     """
@@ -150,7 +151,7 @@ def prepare(
         _check_model(model)
         has_live.is_set = bool(live := unsharded_replicas(model, everyone))
         selection = select(model, config, None if strict else warnings.warn)
-        check_units(model, selection.ignored)
+        refuse_added_parameters(model, selection.ignored)
         ranks = DataRanks.of(model, process_group, mesh)
         ranks.check(config)
         check_torch()
@@ -164,8 +165,11 @@ def prepare(
         take_first_replica_(live, everyone)
 
     options = _options(config, ranks.dense_mesh(config))
+    if options["mesh"].shape[-1] > 1:
+        warn_of_large_root(model, selection, config)
     expert_meshes = ranks.expert_meshes(config) if parts.experts else None
     with everyone.fail_together(), wrapping_quickly():
+        watch_foreign_units(model, ranks.ranks)
         for parameter, (slot, *_) in parts.slots.items():
             if not parameter.is_contiguous():  # FSDP2 refuses those
                 make_contiguous(slot.module, parameter)
@@ -185,12 +189,13 @@ def prepare(
 
 
 def _shard_by_library(model: nn.Module, config: object, everyone: Ranks) -> None:
-    """Offer the config to each adapter. A library makes its own meshes, from all ranks."""
+    """Offer the config to each library. A library makes its own meshes, from all ranks."""
     kind = type(config).__name__
     with everyone.fail_together() as has_live:
         _check_model(model)
         has_live.is_set = bool(live := unsharded_replicas(model, everyone))
-        check_units(model)
+        refuse_added_parameters(model)
+        check_torch()
     fields = vars(config) if dataclasses.is_dataclass(config) else {}
     plain = {k: v for k, v in fields.items() if isinstance(v, int | str | dict | list | None)}
     require_same_sharding({"kind": kind, **plain}, parameter_slots(model), everyone)
@@ -200,7 +205,9 @@ def _shard_by_library(model: nn.Module, config: object, everyone: Ranks) -> None
         for group in everyone.groups:
             patches.enter_context(inheriting_timeout(group))
         if any(sharder(model, config) for sharder in SHARDERS):
-            return guard(model)
+            guard_added_parameters(model)
+            watch_foreign_units(model, range(dist.get_world_size() if dist.is_initialized() else 1))
+            return
     raise TypeError(
         "config is a path, a mapping, a ShardConfig or transformers' DistributedConfig, "
         f"not {kind}."
@@ -221,7 +228,10 @@ def _check_model(model: nn.Module) -> None:
 
 
 def _divide(model: nn.Module, selection: Selection, config: ShardConfig) -> _Parts:
-    """Raises `ConfigError` for experts that cannot be split. Changes nothing."""
+    """Sort the parameters into whole, split and float32 ones, without changing the model.
+
+    Raises `ConfigError` for experts that cannot be split.
+    """
     slots = parameter_slots(model)
     experts: Modules = {}
     if config.expert_parallel_size > 1:

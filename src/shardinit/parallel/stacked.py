@@ -16,7 +16,7 @@ _CONVOLUTIONS = (
 
 
 def even_placement(parameter: Tensor, ranks: int) -> Shard:
-    """The first dim that `ranks` divides. On dim 0, a few experts would all go to a few ranks."""
+    """Choose the first dim that `ranks` divides, so that a few experts spread over all ranks."""
     shape = _local(parameter).shape
     return Shard(next((dim for dim, size in enumerate(shape) if size % ranks == 0), 0))
 
@@ -24,7 +24,7 @@ def even_placement(parameter: Tensor, ranks: int) -> Shard:
 def placement_of_stacks(
     model: nn.Module, named: Iterable[Tensor], ranks: int
 ) -> Callable[[nn.Parameter], Shard | None] | None:
-    """FSDP2's `shard_placement_fn` for `named`, and for large stacks with too few rows."""
+    """Return FSDP2's `shard_placement_fn` for `named`, and for large stacks with too few rows."""
     found = (
         parameter
         for module in model.modules()

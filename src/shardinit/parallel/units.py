@@ -17,7 +17,7 @@ from shardinit.parallel.experts import expert_slots
 from shardinit.parallel.owners import owner, units_above
 from shardinit.parallel.runtime import (
     allow_unused_parameters,
-    guard,
+    guard_added_parameters,
     is_watched,
     recompute_,
     refuse_different_units,
@@ -57,11 +57,11 @@ def watch_units(model: nn.Module, units: Collection[nn.Module], mesh: DeviceMesh
     if mesh.size() > 1:
         allow_unused_parameters(model, units, mesh)
         refuse_different_units(model, units, mesh)
-        guard(model)
+        guard_added_parameters(model)
 
 
 def inner_options(options: Options) -> Options:
-    """For norms, routers and experts: being a unit must not change the dtypes inside a block."""
+    """Return the options for norms, routers and experts, which must not cast inside a block."""
     policy = options.get("mp_policy", MixedPrecisionPolicy())
     return {
         **options,
@@ -73,7 +73,7 @@ def inner_options(options: Options) -> Options:
 def _stacked_placement(
     model: nn.Module, selection: Selection, config: ShardConfig, options: Options
 ) -> Options:
-    """Without expert parallelism, there may be far more ranks than rows of stacked experts."""
+    """Return the option that splits stacked experts on another dim, where dim 0 is too short."""
     if not isinstance(options.get("reshard_after_forward", True), bool):  # a number needs dim 0
         return {}
     experts = selection.experts.values() if config.expert_parallel_size == 1 else ()
@@ -84,7 +84,7 @@ def _stacked_placement(
 def _tied_across_units(
     model: nn.Module, units: list[nn.Module], whole: set[Tensor]
 ) -> dict[nn.Module, list[Tensor]]:
-    """The parameters that several units hold, by the unit around those, which takes them."""
+    """Return the parameters that several units hold, by the outer unit that must own them."""
     tied = {
         p: held for p, held in parameter_slots(model).items() if len(held) > 1 and p not in whole
     }
@@ -113,7 +113,7 @@ def _holding(unit: nn.Module, parameters: Sequence[Tensor]) -> Iterator[None]:
 
 
 def _children_first(model: nn.Module, units: Mapping[nn.Module, object]) -> list[nn.Module]:
-    """A shared module goes by its deepest path."""
+    """Order the units from the deepest up. A shared module counts at its deepest path."""
     depths: dict[nn.Module, int] = {}
     for name, module in named_modules(model):
         if module in units:
@@ -122,7 +122,7 @@ def _children_first(model: nn.Module, units: Mapping[nn.Module, object]) -> list
 
 
 def _cast_between_units(model: nn.Module, blocks: Modules, policy: MixedPrecisionPolicy) -> None:
-    """A block's output is in `output_dtype`, which the layers after it could not multiply."""
+    """Cast the inputs of layers between blocks, which would get them in `output_dtype`."""
     if policy.param_dtype is None or policy.output_dtype in (None, policy.param_dtype):
         return
     around = {parent for name in blocks for parent in parents(name)}
@@ -143,7 +143,7 @@ def _is_float(value: object) -> bool:
 
 
 def _set_prefetch(model: nn.Module, blocks: Modules, config: ShardConfig) -> None:
-    """Each block fetches its neighbours, together with their norms, routers and experts."""
+    """Make each block prefetch its neighbours, with their norms, routers and experts."""
     families: dict[str, list[Any]] = {name: [] for name in blocks}
     for name, module in named_modules(model):
         if isinstance(module, FSDPModule):

@@ -56,3 +56,20 @@ def test_a_cache_that_is_overwritten_is_refused():
     with pytest.raises(ValueError, match="overwrites tensors of its cache"):
         model(batch(1), past_key_values=cache)
     model(batch(1), labels=batch(1), use_cache=False).loss.backward()
+
+
+def test_state_that_a_layer_keeps_in_attributes_is_put_back_for_the_second_run():
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "lru_width": 8}
+    config = transformers.RecurrentGemmaConfig(
+        vocab_size=models.VOCAB, num_hidden_layers=3, **sizes
+    )
+    seen = []
+    for is_recomputed in (False, True):
+        torch.manual_seed(0)
+        model = transformers.RecurrentGemmaForCausalLM(config)
+        for layer in model.model.layers if is_recomputed else ():
+            recompute_(layer, use_reentrant=False)
+        model(batch(0), labels=batch(0)).loss.backward()
+        state = model.model.layers[0].temporal_block.rg_lru.recurrent_states
+        seen.append([state, *(parameter.grad for parameter in model.parameters())])
+    torch.testing.assert_close(*seen)

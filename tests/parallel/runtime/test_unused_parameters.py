@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
+import transformers.distributed
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
@@ -70,6 +71,10 @@ class Overriding(Tasks, shardinit.FSDP2Mixin):
             fully_shard(module, **fsdp2_kwargs)
 
 
+class OwnUnits(Tasks):
+    """The user shards its layers, and `shard` the rest."""
+
+
 EXPERTS = {"moe_modules": "Stacked", "expert_parallel_size": 2}
 NO_SYNC = FSDPModule.set_requires_gradient_sync
 CASES = {
@@ -81,6 +86,7 @@ CASES = {
     "ignored": (Tasks, {"ignored_modules": ["heads", "layers.0.d"]}, NO_SYNC),
     "offloaded": (Tasks, {"offload_to_cpu": True}, None),
     "experts": (partial(Tasks, experts=True), EXPERTS, None),
+    "own units": (OwnUnits, {}, NO_SYNC),
     "mixin": (Overriding, {}, None),
 }
 STEPS = [["ab", "bb"], ["cc", "ca"], ["bb"]]  # for each microbatch, the task of each rank
@@ -96,6 +102,9 @@ def built(build, config):
     if dist.is_initialized() and isinstance(model, shardinit.FSDP2Mixin):
         model.fully_shard(seed=0)
         return model
+    if dist.is_initialized() and isinstance(model, OwnUnits):
+        for layer in model.layers:
+            fully_shard(layer)
     shardinit.materialize(
         shardinit.shard(model, config) if dist.is_initialized() else model, seed=0
     )
@@ -138,9 +147,32 @@ def _errors_for_units_that_differ():
     return errors
 
 
+def library_gradients(ranks):
+    """Under transformers' own FSDP plan, each rank takes another branch of every layer."""
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=8, num_hidden_layers=2, **sizes)
+
+    def build():
+        model = transformers.LlamaForCausalLM(config)
+        for layer in model.model.layers:
+            layer.mlp.down_proj = Layer()
+            layer.mlp.down_proj.register_forward_pre_hook(lambda _, args: (*args, task))
+        return model
+
+    model = shardinit.defer(build)
+    if dist.is_initialized():
+        shardinit.shard(model, transformers.distributed.DistributedConfig(fsdp_size=2))
+    shardinit.materialize(model, seed=0)
+    for rank in ranks:
+        task, tokens = "ab"[rank], torch.arange(4).add(rank).view(1, 4)
+        (model(tokens, labels=tokens).loss / len(ranks)).backward()
+    return {n: whole(p.grad) for n, p in model.named_parameters() if p.grad is not None}
+
+
 def _on_two_ranks():
     ranks = [dist.get_rank()]
     results = {name: gradients(name, ranks) for name in CASES}
+    results["library"] = library_gradients(ranks)
     return results | {"hooks": hooked_gradients(ranks), "errors": _errors_for_units_that_differ()}
 
 
@@ -158,6 +190,12 @@ def test_gradients_are_those_of_one_process_and_none_where_no_rank_had_one(by_ra
     close = {"atol": 0.01, "rtol": 0.05} if "bf16" in name else {}
     for results in by_rank:
         torch.testing.assert_close(results[name], expected, **close)
+
+
+def test_the_units_of_a_library_get_those_gradients_too(by_rank):
+    expected = library_gradients([0, 1])
+    for results in by_rank:
+        torch.testing.assert_close(results["library"], expected, rtol=1e-4, atol=1e-9)
 
 
 def test_gradient_hooks_run_once_and_only_for_what_some_rank_used(by_rank):

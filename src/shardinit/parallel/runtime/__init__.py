@@ -11,7 +11,11 @@
 The training loop calls `clip_grad_norm_` itself.
 """
 
-from shardinit.parallel.runtime.added_parameters import check_units, guard, unmanaged_slots
+from shardinit.parallel.runtime.added_parameters import (
+    guard_added_parameters,
+    refuse_added_parameters,
+    unmanaged_slots,
+)
 from shardinit.parallel.runtime.clip import clip_grad_norm_
 from shardinit.parallel.runtime.dispatch import can_dispatch
 from shardinit.parallel.runtime.experts import COUNT_NAMES, LocalExperts, wrap_experts
@@ -23,4 +27,5 @@ from shardinit.parallel.runtime.unused_parameters import (
     check_torch,
     is_watched,
     refuse_different_units,
+    watch_foreign_units,
 )

@@ -24,7 +24,7 @@ _ADVICE = (
 )
 
 
-def guard(model: nn.Module) -> None:
+def guard_added_parameters(model: nn.Module) -> None:
     """Make each unit look for new parameters in every forward that has gradients."""
     fresh = [m for m in model.modules() if isinstance(m, FSDPModule) and m not in _KNOWN]
     for module in model.modules():
@@ -33,7 +33,7 @@ def guard(model: nn.Module) -> None:
         unit.register_forward_pre_hook(functools.partial(_check_unit, model), prepend=True)
 
 
-def check_units(model: nn.Module, ignored: Collection[str] = ()) -> None:
+def refuse_added_parameters(model: nn.Module, ignored: Collection[str] = ()) -> None:
     """Raise if a unit has trainable parameters whose gradients nothing would average."""
     units = {name: m for name, m in named_modules(model) if isinstance(m, FSDPModule)}
     if not units or dist.get_world_size() == 1:
@@ -55,7 +55,7 @@ def check_units(model: nn.Module, ignored: Collection[str] = ()) -> None:
 
 
 def unmanaged_slots(model: nn.Module) -> list[Slot]:
-    """Plain trainable parameters that are new to us, and that neither FSDP2 nor DDP manages."""
+    """Return the plain trainable parameters that we, FSDP2 and DDP all do not know."""
     managed = fsdp_shards(model)
     in_ddp = {
         name
@@ -80,12 +80,12 @@ def _is_new(module: nn.Module, path: str, tensor: torch.Tensor | None) -> bool:
 @uncompiled
 def _check_unit(model: nn.Module, unit: nn.Module, args: object) -> None:
     if torch.is_grad_enabled() and _has_new(unit):
-        check_units(model)
+        refuse_added_parameters(model)
         _remember_trained(model)
 
 
 def _has_new(unit: nn.Module) -> bool:
-    """Runs in every step, so it is quick, and leaves the units inside to their own hooks."""
+    """Search `unit` for a new trainable parameter. The units inside it have their own hooks."""
     waiting, seen = [unit], {id(unit)}
     while waiting:
         module = waiting.pop()
@@ -100,7 +100,7 @@ def _has_new(unit: nn.Module) -> bool:
 
 
 def _remember_trained(model: nn.Module) -> None:
-    """They passed the check. Frozen ones stay new, since they may be unfrozen."""
+    """Accept the trainable parameters that passed the check. Frozen ones may yet be unfrozen."""
     for slot in registered_slots(model):
         if _is_new(slot.module, slot.path, slot.tensor):
             _KNOWN[slot.module] = {*_KNOWN.get(slot.module, ()), slot.path}

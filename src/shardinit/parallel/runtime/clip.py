@@ -25,6 +25,7 @@ def clip_grad_norm_(
     foreach: bool | None = None,
     *,
     pipeline_group: dist.ProcessGroup | None = None,
+    copies: Tensor | Iterable[Tensor] = (),
 ) -> Tensor:
     """Clip as `torch.nn.utils.clip_grad_norm_` does, for gradients on any mix of meshes or none.
 
@@ -38,7 +39,9 @@ def clip_grad_norm_(
         error_if_nonfinite: Whether to raise if the total norm is NaN or infinite.
         foreach: Whether to use torch's foreach ops. By default, where they are supported.
         pipeline_group: Ranks that hold different parameters of one model. Their norms are
-            combined, so a weight that two stages hold counts twice.
+            combined.
+        copies: Those of `parameters` that another stage counts, such as a tied embedding whose
+            gradient you have summed over two stages. They are scaled, and add nothing to the norm.
 
     Returns:
         The total norm before clipping: a plain tensor, equal on every rank.
@@ -58,13 +61,15 @@ def clip_grad_norm_(
     parameters = parameters if isinstance(parameters, Tensor) else list(parameters)
     tensors = [parameters] if isinstance(parameters, Tensor) else parameters
     grads = [tensor.grad for tensor in tensors if tensor.grad is not None]
-    if pipeline_group is None and not any(isinstance(grad, DTensor) for grad in grads):
+    uncounted = {id(t.grad) for t in ([copies] if isinstance(copies, Tensor) else copies)}
+    is_plain = not any(isinstance(grad, DTensor) for grad in grads)
+    if is_plain and pipeline_group is None and not uncounted:
         return torch.nn.utils.clip_grad_norm_(
             (tensor for tensor in tensors), max_norm, norm_type, error_if_nonfinite, foreach
         )
     if not (norm_type := float(norm_type)) > 0:
         raise ValueError(f"norm_type must be positive or inf for sharded gradients: {norm_type}.")
-    total = _total_norm(grads, norm_type, foreach)
+    total = _total_norm([grad for grad in grads if id(grad) not in uncounted], norm_type, foreach)
     if pipeline_group is not None:
         total = total.to(_device_type(tensors), torch.float64)  # stages may differ in dtype
         total = _over_ranks(total, pipeline_group, norm_type).float()
@@ -108,7 +113,7 @@ def _spread(grad: Tensor) -> tuple[_Spread, Tensor]:
 
 
 def _over_ranks(norm: Tensor, group: dist.ProcessGroup, norm_type: float) -> Tensor:
-    """Gathers by a sum, since a maximum over ranks may lose a NaN."""
+    """Return the norm of the ranks' norms. It gathers by a sum, since a maximum may lose a NaN."""
     norms = norm.new_zeros(group.size())
     norms[group.rank()] = norm
     dist.all_reduce(norms, group=group)

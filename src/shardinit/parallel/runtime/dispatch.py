@@ -14,7 +14,7 @@ _INDEX_NAME = re.compile("ind|idx|ids|experts")
 
 
 def can_dispatch(forward: Forward) -> bool:
-    """Whether `forward` takes hidden states, expert indices and their weights, in that order."""
+    """Return whether `forward` takes hidden states, expert indices and weights, in that order."""
     names = list(inspect.signature(forward).parameters)
     return len(names) == 3 and _INDEX_NAME.search(names[1]) is not None
 
@@ -27,9 +27,9 @@ def dispatch(
     top_k_index: Tensor,
     top_k_weights: Tensor,
 ) -> Tensor:
-    """What `forward` would give with all the experts, where it sees only the local ones.
+    """Return what `forward` would give with all the experts, though it sees only the local ones.
 
-    Three all-to-alls, and the host waits for the token counts.
+    It makes three all-to-alls, and the host waits for the token counts.
     """
     tokens = hidden_states.reshape(-1, hidden_states.shape[-1])
     top_k = top_k_index.shape[-1]
@@ -54,7 +54,7 @@ def dispatch(
 
 
 def local_columns(rows: Tensor, num_experts: int, group: dist.ProcessGroup) -> Tensor:
-    """From this rank's rows of a matrix, all rows of its experts' columns. One all-to-all.
+    """Trade this rank's rows of a matrix for its experts' whole columns, in one all-to-all.
 
     Column `j` of the matrix belongs to expert `j % num_experts`.
     """

@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,7 @@ from shardinit.parallel.runtime.forwards import (
     Location,
     depending_on,
     reading,
+    with_attributes,
     wrap_forward,
 )
 
@@ -57,7 +58,7 @@ def _with_local_weights(
     weights |= {location: weights[location].to(dtype) for location, dtype in experts.casts.items()}
     with reading(weights), contextlib.ExitStack() as stack:
         for adapter, values in experts.adapters:
-            stack.enter_context(_attributes(adapter, values))
+            stack.enter_context(with_attributes(adapter, values))
         output = forward(*args, **kwargs)
     return depending_on(link, output)
 
@@ -67,7 +68,9 @@ def _with_tokens_exchanged(
 ) -> Any:
     if not callable(ep_forward := getattr(experts.module, "ep_forward", None)):
         return _call_dispatcher(forward, experts, args, kwargs)
-    with _attributes(experts.module, {"forward": forward}):  # so that it may call `self.forward`
+    with with_attributes(
+        experts.module, {"forward": forward}
+    ):  # so that it may call `self.forward`
         return _call_own(ep_forward, experts, args, kwargs)
 
 
@@ -88,18 +91,8 @@ def _call_dispatcher(forward: Forward, experts: LocalExperts, args: Any, kwargs:
     assert count is not None
     given = inspect.signature(forward).bind(*args, **kwargs).arguments.values()
     names = [name for name in COUNT_NAMES if vars(module).get(name) == count]
-    with _attributes(module, dict.fromkeys(names, count // group.size())):
+    with with_attributes(module, dict.fromkeys(names, count // group.size())):
         return dispatch(forward, group, count, *given)
-
-
-@contextlib.contextmanager
-def _attributes(module: nn.Module, values: Mapping[str, object]) -> Iterator[None]:
-    before = {name: vars(module)[name] for name in values}
-    vars(module).update(values)
-    try:
-        yield
-    finally:
-        vars(module).update(before)
 
 
 class _Scale(torch.autograd.Function):

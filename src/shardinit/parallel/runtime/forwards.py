@@ -41,7 +41,7 @@ class Location(NamedTuple):
 
 @contextlib.contextmanager
 def reading(views: Mapping[Location, Tensor]) -> Iterator[None]:
-    """Inside, each location holds its view in place of its parameter."""
+    """Put each view in the place of its parameter, for the length of the block."""
     held = {location: location.get() for location in views}
     try:
         for location, view in views.items():
@@ -54,6 +54,17 @@ def reading(views: Mapping[Location, Tensor]) -> Iterator[None]:
             buffer_dict(location.module).pop(location.path, None)
 
 
+@contextlib.contextmanager
+def with_attributes(module: nn.Module, values: Mapping[str, object]) -> Iterator[None]:
+    """Set plain attributes of `module` for the length of the block."""
+    before = {name: vars(module)[name] for name in values}
+    vars(module).update(values)
+    try:
+        yield
+    finally:
+        vars(module).update(before)
+
+
 def to_local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
@@ -63,7 +74,7 @@ def needs_grad(value: object) -> bool:
 
 
 def depending_on(link: Tensor, output: Any) -> Any:
-    """`output`, whose backward reaches the node that made `link` even if nothing used it.
+    """Return `output`, whose backward reaches the node that made `link` even if nothing used it.
 
     That node starts a collective, which a rank must join also when it has no gradient to add.
     """

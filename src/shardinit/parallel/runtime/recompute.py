@@ -1,5 +1,6 @@
 """Activation checkpointing in place, so that parameter names and module classes stay."""
 
+import contextlib
 import copy
 import dataclasses
 from collections.abc import Callable
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from shardinit._torch import flatten, uncompiled, version
-from shardinit.parallel.runtime.forwards import Forward, needs_grad, wrap_forward
+from shardinit.parallel.runtime.forwards import Forward, needs_grad, with_attributes, wrap_forward
 
 # For each model library: whether `forward` adds to this argument, as it does to a key-value cache.
 IS_CACHE: list[Callable[[object], bool]] = []
@@ -46,18 +47,25 @@ def _is_cache(value: object) -> bool:
 
 @uncompiled
 def _with_caches(module: nn.Module, run: Forward, values: list[Any]) -> Any:
-    """The first run adds to the key-value caches. Later ones get copies of them as they were.
+    """Let the first run add to the key-value caches, and give later runs copies as they were.
 
-    Never reentrant, since that form would not follow gradients into a cache, or out of it.
+    A recurrent layer may keep its part of the cache in attributes, so those are put back too.
+    This is never reentrant, since that form would not follow gradients into or out of a cache.
     """
     shared: list[Tensor] = []
     before = {i: _snapshot(value, shared) for i, value in enumerate(values) if _is_cache(value)}
     versions, unused = list(map(version, shared)), {i: values[i] for i in before}
 
+    states = {inner: _tensor_attributes(inner) for inner in module.modules()}
+
     def run_with_caches(*inputs: Any) -> Any:
+        is_first = bool(unused)
         caches = dict(unused) or {i: _snapshot(cache, []) for i, cache in before.items()}
         unused.clear()
-        return run(*(caches.get(i, value) for i, value in enumerate(inputs)))
+        with contextlib.ExitStack() as stack:
+            for inner, state in () if is_first else states.items():
+                stack.enter_context(with_attributes(inner, state))
+            return run(*(caches.get(i, value) for i, value in enumerate(inputs)))
 
     inputs = (None if i in before else value for i, value in enumerate(values))
     output = checkpoint(run_with_caches, *inputs, use_reentrant=False)
@@ -69,8 +77,12 @@ def _with_caches(module: nn.Module, run: Forward, values: list[Any]) -> Any:
     return output
 
 
+def _tensor_attributes(module: nn.Module) -> dict[str, Tensor | None]:
+    return {name: value for name, value in vars(module).items() if isinstance(value, Tensor | None)}
+
+
 def _snapshot(value: Any, shared: list[Tensor]) -> Any:
-    """A copy of a cache's objects and counters. Its other tensors stay, and go into `shared`."""
+    """Copy a cache's objects and counters. Keep its other tensors, and list them in `shared`."""
     if isinstance(value, Tensor):
         if value.numel() == 1:
             return value.clone()
@@ -87,7 +99,7 @@ def _snapshot(value: Any, shared: list[Tensor]) -> Any:
 
 
 def _reentrant(module: nn.Module, run: Forward, values: list[Any]) -> Any:
-    """Torch's reentrant form, which follows only tensors that are passed and returned bare."""
+    """Use torch's reentrant form, which follows only tensors that are passed and returned bare."""
     inputs, rebuild_inputs = flatten(values, lambda tree: not _holds_grad(tree))
     if not any(map(needs_grad, (*inputs, *module.parameters()))):
         return run(*values)

@@ -49,7 +49,7 @@ class _Scope:
 
 
 def unshardable(owners: Mapping[Tensor, nn.Module]) -> set[Tensor]:
-    """Scalars, and trainable parameters whose dtype is not the main one of their unit."""
+    """Return scalars, and trainable parameters whose dtype is not the main one of their unit."""
     sizes: dict[nn.Module, Counter[torch.dtype]] = defaultdict(Counter)
     for parameter, unit in owners.items():
         if parameter.requires_grad:
@@ -122,7 +122,7 @@ def _forward(scope: _Scope, forward: Forward, /, *args: Any, **kwargs: Any) -> A
 
 
 def _keeps_its_dtype(dtype: torch.dtype, is_outermost: bool, inputs: object) -> bool:
-    """An ignored module follows its inputs: a model may call its autoencoder with `x.float()`."""
+    """Return whether an ignored module stays uncast, as for `self.autoencoder(x.float())`."""
     tensors = (leaf for leaf in flatten(inputs)[0] if isinstance(leaf, Tensor))
     if given := {tensor.dtype for tensor in tensors if tensor.is_floating_point()}:
         return dtype not in given
@@ -143,7 +143,7 @@ def _view(parameter: Tensor, mesh: DeviceMesh) -> Tensor:
 
 
 class _Read(torch.autograd.Function):
-    """A link and the parameters' views. Backward makes one all-reduce for each mesh axis."""
+    """Return a link for `depending_on`, and plain views. Backward all-reduces on each axis."""
 
     @staticmethod
     def forward(ctx: Any, scope: _Scope, *parameters: Tensor) -> tuple[Tensor, ...]:
@@ -167,7 +167,7 @@ def _read(scope: _Scope, *parameters: Tensor) -> Any:
 def _average(
     parameters: Sequence[Tensor], grads: Sequence[Tensor | None], scope: _Scope
 ) -> list[Tensor | None]:
-    """The mean of the ranks' gradients, or None for a parameter that no rank used."""
+    """Return the mean of the ranks' gradients, or None for a parameter that no rank used."""
     shards = [to_local(parameter) for parameter in parameters]
     dtypes = [s.dtype if s.is_complex() else scope.policy.reduce_dtype or s.dtype for s in shards]
     sizes = [*(shard.numel() for shard in shards), len(shards)]

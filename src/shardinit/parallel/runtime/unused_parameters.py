@@ -1,4 +1,4 @@
-"""Ranks that use different parts of a model in one step, such as task heads or experts.
+"""Keep gradients right when ranks use different parts of a model, such as task heads or experts.
 
 Inside a unit that is allowed. FSDP2 reduces only the gradients that a rank has, so it would add one
 rank's gradient of one head to another rank's of another. So each rank sends zeros for what it did
@@ -19,6 +19,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule
 
 from shardinit._torch import (
     FsdpGroup,
@@ -32,8 +33,8 @@ from shardinit.model import named_modules
 
 _DIFFERENT_UNITS = (  # CUDA prints at most 255 characters
     "The ranks called different FSDP2 units, or in another order, so their weights or gradients "
-    "were mixed up. In sub_modules_to_wrap, list only modules that every rank calls, or put the "
-    "others in ignored_modules."
+    "were mixed up. In sub_modules_to_wrap, an FSDP plan or fully_shard, make units only of "
+    "modules that every rank calls."
 )
 
 
@@ -76,8 +77,10 @@ class _Usage:
     is_pending: bool = False  # some rank may hold gradients that are not fully reduced
 
 
-# By model, whose experts are sharded before its other units.
-_REDUCTIONS: weakref.WeakKeyDictionary[nn.Module, _Calls] = weakref.WeakKeyDictionary()
+# By model and set of ranks, so that experts and the other units share one all-reduce.
+_REDUCTIONS: weakref.WeakKeyDictionary[nn.Module, dict[frozenset[int], _Calls]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 def check_torch() -> None:
@@ -92,15 +95,34 @@ def is_watched(unit: nn.Module) -> bool:
     return any(group.note is not None for group in FsdpGroup.of(unit))
 
 
+def watch_foreign_units(model: nn.Module, callers: Collection[int]) -> None:
+    """Watch the units that the user or a library sharded, each on its own mesh.
+
+    A unit whose ranks are not all among `callers` is left alone: the others would not answer.
+    """
+    by_mesh: dict[DeviceMesh, list[nn.Module]] = defaultdict(list)
+    for unit in model.modules():
+        if isinstance(unit, FSDPModule) and not is_watched(unit):
+            meshes = [group.mesh for group in FsdpGroup.of(unit)]
+            if meshes:  # torch 2.13 can put some parameters, such as experts, on a part of the mesh
+                by_mesh[max(meshes, key=DeviceMesh.size)].append(unit)
+    for mesh, units in by_mesh.items():
+        if _ranks_of(mesh).issubset(callers):
+            allow_unused_parameters(model, units, mesh)
+            refuse_different_units(model, units, mesh)
+
+
 def allow_unused_parameters(
     model: nn.Module, units: Collection[nn.Module], mesh: DeviceMesh
 ) -> None:
     """Give `units` the gradients of one process, whichever of their parameters each rank uses."""
     if mesh.size() == 1 or not units:
         return
-    calls = _REDUCTIONS.setdefault(model, _Calls(mesh))
+    calls = _REDUCTIONS.setdefault(model, {}).setdefault(_ranks_of(mesh), _Calls(mesh))
     for unit, name in _names(model, units).items():
         for group in FsdpGroup.of(unit):
+            if group.note is not None:  # `fully_shard([a, b])` gives two modules one group
+                continue
             group.note = usage = _Usage(name, calls)
             group.around_reduction(functools.partial(_reduce, group, usage))
             group.after_backward(functools.partial(_finish, group, usage))
@@ -121,6 +143,10 @@ def refuse_different_units(
     model.register_forward_hook(functools.partial(_compare_gathers, calls))
 
 
+def _ranks_of(mesh: DeviceMesh) -> frozenset[int]:
+    return frozenset(mesh.mesh.flatten().tolist())
+
+
 def _names(model: nn.Module, units: Collection[nn.Module]) -> dict[nn.Module, str]:
     wanted = set(units)
     return {module: name for name, module in named_modules(model) if module in wanted}
@@ -139,6 +165,7 @@ def _compare_gathers(calls: _Calls, *_: object) -> None:
 
 
 def _reduce(group: FsdpGroup, usage: _Usage, reduce: Callable[[], None]) -> None:
+    """Run FSDP2's `reduce`, with zeros for the gradients that this rank lacks."""
     present = group.with_gradients()
     usage.used |= present
     usage.is_pending |= bool(present) or group.is_in_backward
@@ -155,7 +182,7 @@ def _reduce(group: FsdpGroup, usage: _Usage, reduce: Callable[[], None]) -> None
 
 
 def _finish(group: FsdpGroup, usage: _Usage) -> None:
-    """The last group to finish acts for all, so that a backward ends with one all-reduce."""
+    """End a backward. The last group to finish acts for all, so there is one all-reduce."""
     watched = (other for other in group.under_same_root() if other.note is not None)
     if next(watched, group).note is not usage:
         return
@@ -168,6 +195,7 @@ def _finish(group: FsdpGroup, usage: _Usage) -> None:
 
 
 def _drop_unused(calls: _Calls, groups: list[FsdpGroup]) -> None:
+    """Take back the zeros that every rank sent, and run the held-back hooks for the others."""
     entries = [(g.note, i, p) for g in groups for i, p in enumerate(g.parameters)]
     flags = [index in usage.used or not p.requires_grad for usage, index, p in entries]
     anywhere = calls.compare(calls.mesh.get_all_groups(), flags)
