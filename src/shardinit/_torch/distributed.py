@@ -36,7 +36,7 @@ def with_local_shards(
     devices = {tuple(shard.metadata.shard_offsets): str(new.device) for shard, new in pairs}
     metadata = copy.deepcopy(tensor.metadata())
     by_offsets = {tuple(each.shard_offsets): each for each in metadata.shards_metadata}
-    spec = tensor.sharding_spec()
+    spec: Any = tensor.sharding_spec()
     for offsets, each in by_offsets.items():
         if each.placement is not None and each.placement.device().type == "meta":
             device = devices.get(offsets, device_type)

@@ -210,7 +210,8 @@ def _portable(error: BaseException) -> BaseException:
     """Return a copy of `error` that pickles, with the nearest type that can carry its message."""
     message = str(error)
     kinds = (kind for kind in type(error).__mro__ if issubclass(kind, BaseException))
-    for make in (lambda: error, *(functools.partial(kind, message) for kind in kinds)):
+    makers: list[Callable[[], BaseException]] = [functools.partial(k, message) for k in kinds]
+    for make in [lambda: error, *makers]:
         try:
             copy: BaseException = pickle.loads(pickle.dumps(make()))
         except _DOES_NOT_PICKLE:

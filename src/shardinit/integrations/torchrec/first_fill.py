@@ -45,7 +45,7 @@ def _mark(holder: Any) -> None:
     with no_modes():
         if holder.weight.is_meta:
             fill_id = vars(holder)[_FILL_ID] = uuid.uuid4().hex
-            recording.assign(holder.weight, FirstFill(recording.view(holder.weight), True, fill_id))
+            recording.assign(holder.weight, FirstFill(recording.view(holder.weight), fill_id))
 
 
 GATES = Gates(dict.fromkeys(FIRST_FILLS, _marking_after))
