@@ -4,7 +4,9 @@ from importlib import resources
 
 import shardinit
 
-ON_DEMAND = "click fbgemm_gpu huggingface_hub rich torchrec tqdm transformers triton typer"
+ON_DEMAND = (
+    "click fbgemm_gpu huggingface_hub rich safetensors torchrec tqdm transformers triton typer"
+)
 
 
 def test_importing_loads_no_optional_or_command_line_library():

@@ -13,22 +13,22 @@ _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: tor
 
 
 def dtype_name(dtype: torch.dtype) -> str:
-    """Torch's name without its prefix. Fingerprints are made of it."""
+    """Return torch's name for `dtype` without its prefix. Fingerprints are made of it."""
     return str(dtype).removeprefix("torch.")
 
 
 def parse_float_dtype(text: str) -> torch.dtype | None:
-    """The dtype that a person means by `bf16`, `Float16` or `torch.float`."""
+    """Return the dtype that a person means by `bf16`, `Float16` or `torch.float`."""
     return FLOATS_BY_NAME.get(text.lower().removeprefix("torch."))
 
 
 def as_bits(tensor: Tensor) -> Tensor:
-    """A view in a dtype of the same size that every op supports, as packed dtypes do not."""
+    """Return a view in a dtype of the same size that every op supports, as packed dtypes do not."""
     return tensor.view(_BITS[tensor.dtype.itemsize])
 
 
 def copy_(out: Tensor, values: Tensor) -> None:
-    """`out.copy_(values)`, also for packed dtypes, which torch cannot copy through strides."""
+    """Do `out.copy_(values)`, also for packed dtypes, which torch cannot copy through strides."""
     if out.dtype == values.dtype and not (values.is_conj() or values.is_neg()):
         out, values = as_bits(out), as_bits(values)
     out.copy_(to_device(values, out.device))
@@ -44,6 +44,6 @@ def to_device(values: Tensor, device: torch.device) -> Tensor:
 
 
 def raw_bytes(tensor: Tensor) -> memoryview:
-    """The bytes of a tensor in row-major order. Copies unless it is contiguous and on the CPU."""
+    """Return a tensor's bytes in row-major order. Only a contiguous CPU tensor is not copied."""
     flat = as_bits(tensor).contiguous().cpu().as_strided((tensor.numel(),), (1,))
     return flat.view(torch.uint8).numpy().data

@@ -51,12 +51,12 @@ def reading(text: str) -> Iterator[None]:
 
 
 def parse(text: str) -> ast.expr:
-    """The syntax tree of one expression."""
+    """Return the syntax tree of one expression."""
     return ast.parse(text.strip(), mode="eval").body
 
 
 def name_in_init(node: ast.expr) -> str:
-    """The text of `node`, without `nn.init.` or another spelling of it in front."""
+    """Return the text of `node`, without `nn.init.` or another spelling of it in front."""
     text = ast.unparse(node)
     return next((text[len(start) :] for start in _INIT_PREFIXES if text.startswith(start)), text)
 
@@ -64,7 +64,7 @@ def name_in_init(node: ast.expr) -> str:
 def arguments(
     positional: Sequence[ast.expr], keywords: Sequence[ast.keyword]
 ) -> tuple[list[Constant], dict[str, Constant]]:
-    """The values of a call's arguments."""
+    """Return the values of a call's arguments."""
     named: dict[str, Constant] = {}
     for keyword in keywords:
         if keyword.arg is None:
@@ -76,7 +76,7 @@ def arguments(
 
 
 def constant(node: ast.expr) -> Constant:
-    """The value of a literal, of arithmetic on numbers, or of a call of `calculate_gain`."""
+    """Return the value of a literal, of arithmetic on numbers, or of a call of `calculate_gain`."""
     match node:
         case ast.Constant(value=bool() | int() | float() | str() | None as value):
             return value
@@ -95,7 +95,7 @@ def constant(node: ast.expr) -> Constant:
 
 
 def number(node: ast.expr) -> int | float:
-    """The value of a constant that must be a number."""
+    """Return the value of a constant that must be a number."""
     value = constant(node)
     if isinstance(value, bool) or not isinstance(value, int | float):
         raise ValueError(f"{ast.unparse(node)} is not a number")

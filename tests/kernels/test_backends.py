@@ -12,10 +12,9 @@ from hypothesis import strategies as st
 
 import shardinit
 from shardinit import ConfigError, Key, init, kernels
-from shardinit.kernels import native, reference, staging
-from shardinit.kernels.backends import checked_or, kernel_for
+from shardinit.kernels import backends, native, reference
+from shardinit.kernels.backends import checked_or, fill_staged_, kernel_for
 from shardinit.kernels.library import supported_paths
-from shardinit.kernels.staging import fill_staged_
 from shardinit.stream.forms import Tail
 from tests.kernels.cases import Case, cases, first_difference
 from tests.support.memory import MiB, peak_growth
@@ -56,10 +55,10 @@ def test_a_device_with_no_kernel_is_staged_from_the_native_one(name):
     assert (kernel.func, kernel.args) == (fill_staged_, (native.fill_,))
 
 
-@given(cases(most_elements=1500), st.sampled_from([64, 1000, staging.STAGING_BYTES]))
+@given(cases(most_elements=1500), st.sampled_from([64, 1000, backends.STAGING_BYTES]))
 def test_staging_gives_the_definitions_bits(case, size):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(staging, "STAGING_BYTES", size)
+        patch.setattr(backends, "STAGING_BYTES", size)
         assert first_difference(case.filled(STAGED), case.expected()) is None
 
 

@@ -92,7 +92,7 @@ def audit(model: nn.Module, *, process_group: ProcessGroup | None = None) -> lis
 
 
 def _records(tensors: Mapping[str, Tensor], everyone: Ranks) -> Records:
-    """A record of each of this rank's pieces that has values."""
+    """Return a record of each of this rank's pieces that has values."""
     with everyone.fail_together():
         # Meta tensors stay in: ranks may differ in that, and must make the same collectives.
         layouts = {
@@ -119,7 +119,7 @@ def _records(tensors: Mapping[str, Tensor], everyone: Ranks) -> Records:
 
 
 def _order_mismatches(model: nn.Module, everyone: Ranks) -> Iterator[Finding]:
-    """FSDP2 and DDP match tensors between ranks by their order, and never by their names."""
+    """Find tensors that ranks registered in different orders. FSDP2 and DDP match by order."""
     by_kind = sorted(registered_slots(model), key=lambda slot: slot.kind != "parameter")
     mine = tuple(dict.fromkeys(slot.name for slot in by_kind))
     if everyone.all_equal(mine):

@@ -10,10 +10,10 @@ from torch.distributed import ProcessGroup
 
 from shardinit.checks.hashing import MODULUS, signed, window_sum
 from shardinit.checks.meshes import sum_over_meshes
-from shardinit.checks.state import first_names, has_no_values, is_readable
+from shardinit.checks.state import first_names, is_readable
 from shardinit.dtypes import dtype_name
 from shardinit.errors import UninitializedError
-from shardinit.layout import Layout, layout_of, ranks_of
+from shardinit.layout import Layout, has_no_values, layout_of, ranks_of
 from shardinit.messages import listed
 from shardinit.model import state_dict_tensors
 from shardinit.ranks import Ranks
@@ -114,7 +114,7 @@ def _summary(tensor: Tensor, layout: Layout, total: int) -> _Summary:
 
 
 def _merge(everyone: Ranks, summaries: dict[str, _Summary]) -> dict[str, _Summary]:
-    """Every rank's names, each with the entry of the lowest rank that knows its values."""
+    """Return every rank's names, each with the entry of the lowest rank that knows its values."""
     merged: dict[str, _Summary] = {}
     for rank, theirs in everyone.gather(summaries):
         for name, summary in theirs.items():

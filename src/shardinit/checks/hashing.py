@@ -21,12 +21,12 @@ _LAST_SHIFT = 31
 
 
 def chunk_numel(tensor: Tensor) -> int:
-    """Elements to work on at once: what fits a CPU's cache, or outlasts a launch on a device."""
+    """Return how many elements fit a CPU's cache, or take longer than a launch on a device."""
     return 2**17 if tensor.is_cpu else 2**22
 
 
 def window_sum(tensor: Tensor, window: Window | None = None) -> int:
-    """The sum of the hashes of a plain tensor's elements, as an int64. Needs bounded scratch."""
+    """Return the sum of the hashes of a plain tensor's elements. Scratch is bounded."""
     if not tensor.numel():
         return 0
     window = window or Window(tensor.shape, (0,) * tensor.dim())
@@ -44,7 +44,7 @@ def window_sum(tensor: Tensor, window: Window | None = None) -> int:
 
 
 def signed(value: int) -> int:
-    """The int64 that equals `value` modulo 2**64."""
+    """Return the int64 that equals `value` modulo 2**64."""
     return (value + MODULUS // 2) % MODULUS - MODULUS // 2
 
 
@@ -57,7 +57,7 @@ def _sum(tensor: Tensor, start: int, steps: Sequence[int]) -> int:
 
 
 def native_sum(words: Tensor, start: int, steps: Sequence[int], path: str | None = None) -> int:
-    """The sum in C++, on torch's number of threads. `path` is by default the fastest supported."""
+    """Compute the sum in C++. `path` is an instruction set, by default the fastest supported."""
     call = struct.pack(  # `HashCall` in native/hash.cpp
         f"{6 + 3 * words.dim()}Q",
         words.data_ptr(),
@@ -87,7 +87,7 @@ def _entry_point() -> Callable[[bytes], int] | None:
 
 
 def torch_sum(words: Tensor, start: int, steps: Sequence[int]) -> int:
-    """The sum in torch ops, for any device. They wrap around, as the definition does."""
+    """Compute the sum in torch ops, on any device. They wrap around, as the definition does."""
     total = torch.zeros((), dtype=torch.int64, device=words.device)
     for chunk in chunks(words.shape, chunk_numel(words)):
         state = words[chunk.slices].to(torch.int64, copy=True)

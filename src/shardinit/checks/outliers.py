@@ -46,7 +46,7 @@ def is_sampled(tensor: Tensor, layout: Layout) -> bool:
 
 
 def local_sample(layout: Layout) -> Numbers:
-    """The bits of the sampled elements that this rank holds, and zeros: ranks add theirs up."""
+    """Return the sample's bits, with zeros for other ranks' elements, so ranks can add them."""
     sample = np.zeros(_SAMPLE, np.float32)
     indices = (_FRACTIONS * math.prod(layout.global_shape)).astype(np.int64)
     positions = np.stack(np.unravel_index(indices, layout.global_shape), axis=1)
@@ -60,7 +60,7 @@ def local_sample(layout: Layout) -> Numbers:
 
 
 def bulk_of(sample: Numbers) -> Bulk | None:
-    """None unless the sample looks like a draw with light tails."""
+    """Return the bulk of the sample, or None if it does not look like a draw with light tails."""
     values = np.sort(sample.view(np.float32))[_TRIM:-_TRIM].astype(np.float64)
     if not np.isfinite(values).all() or len(np.unique(values)) < _MIN_DISTINCT:
         return None
@@ -98,7 +98,7 @@ def count(tensor: Tensor, bulk: Bulk | None) -> Counts:
 
 
 def _odd_chunks(tensor: Tensor, dtype: torch.dtype, bulk: Bulk | None) -> NDArray[np.bool_]:
-    """For each chunk, whether it holds a NaN or a value past the bulk's tails."""
+    """Return whether each chunk holds a NaN or a value past the bulk's tails."""
     parts = functools.partial(chunks, tensor.shape, chunk_numel(tensor))
     ends = torch.zeros(sum(1 for _ in parts()), 2, dtype=dtype, device=tensor.device)
     for number, chunk in enumerate(parts()):
@@ -110,7 +110,7 @@ def _odd_chunks(tensor: Tensor, dtype: torch.dtype, bulk: Bulk | None) -> NDArra
 
 
 def stand_apart(near: int, far: int) -> bool:
-    """Whether the far values lie beyond a gap. A heavy tail thins out, so it has more near ones."""
+    """Return whether a gap sets the far values apart. A heavy tail has more near ones than far."""
     return far > 4 * near
 
 

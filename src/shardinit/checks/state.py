@@ -10,7 +10,7 @@ from shardinit.model import Slot, slots
 
 
 def current_slots(model: nn.Module, saved: Iterable[Tensor]) -> list[Slot]:
-    """The model's slots, without the references that sharding may have outdated.
+    """Return the model's slots, without the references that sharding may have outdated.
 
     Sharding replaces each parameter, and a list such as an RNN's goes on holding the old one.
     So do TorchRec's records of a sharding, whose tables are among the `saved` tensors.
@@ -28,7 +28,7 @@ def current_slots(model: nn.Module, saved: Iterable[Tensor]) -> list[Slot]:
 
 
 def _in_module(slot: Slot) -> bool:
-    """Whether it belongs to a module that is kept in a list or dict, and so is never sharded."""
+    """Return whether `slot` is in a module that a plain list or dict hides from sharding."""
     value: object = vars(slot.module)
     for part in slot.path.split("."):
         if isinstance(value, nn.Module):
@@ -42,7 +42,7 @@ def _in_module(slot: Slot) -> bool:
 
 
 def first_names(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
-    """Each tied tensor once, under the first of its names."""
+    """Return each tied tensor once, under the first of its names."""
     first: dict[int, tuple[str, Tensor]] = {}
     for name, tensor in tensors:
         first.setdefault(id(tensor), (name, tensor))
@@ -50,5 +50,5 @@ def first_names(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
 
 
 def is_readable(tensor: Tensor) -> bool:
-    """False for sparse and quantised tensors, and for subclasses that keep their data elsewhere."""
+    """Return False for sparse and quantised tensors, and subclasses whose data is elsewhere."""
     return all(map(has_own_data, local_tensors(tensor)))

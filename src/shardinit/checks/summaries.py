@@ -23,7 +23,7 @@ _ENOUGH_ELEMENTS = 64
 
 
 def record(name: str, rank: int, piece: Piece, bulk: outliers.Bulk | None) -> tuple[object, ...]:
-    """One row of `RECORD`."""
+    """Return one row of `RECORD`."""
     tensor, window = piece.tensor, piece.window
     counts = outliers.count(tensor, bulk)
     shape = identify(window.global_shape, tuple(tensor.shape), tensor.dtype)
@@ -43,7 +43,7 @@ def record(name: str, rank: int, piece: Piece, bulk: outliers.Bulk | None) -> tu
 
 
 def _repeats(piece: Piece) -> bool:
-    """Whether a piece is constant, or is tiled along a sharded dim: then copies are no surprise."""
+    """Return whether a piece is constant or tiled along a sharded dim, so equal shards are fine."""
     shape, global_shape = piece.tensor.shape, piece.window.global_shape
     if shape == global_shape:
         return False
@@ -52,7 +52,7 @@ def _repeats(piece: Piece) -> bool:
 
 
 def _is_flat(tensor: Tensor, dim: int) -> bool:
-    """Whether all slices along `dim` hold the same bytes. The first two usually settle it."""
+    """Return whether all slices along `dim` are equal. The first two usually settle it."""
     return all(
         window_sum(tensor.narrow(dim, 0, length)) == window_sum(tensor.narrow(dim, 1, length))
         for length in (1, tensor.shape[dim] - 1)
@@ -112,13 +112,13 @@ JUDGES: Mapping[str, Callable[[Records], str | None]] = {
 
 
 def _once_each(records: Records) -> Records:
-    """Without the replicas that agree with an earlier one."""
+    """Return `records` without the replicas that agree with an earlier one."""
     _, first = np.unique(records["place"] ^ records["content"], return_index=True)
     return records[np.sort(first)]
 
 
 def _total(records: Records, field: str) -> int:
-    """The sum over windows, each taken from its worst replica."""
+    """Return the sum over windows, each taken from its worst replica."""
     places, place = np.unique(records["place"], return_inverse=True)
     worst = np.zeros(len(places), np.int64)
     np.maximum.at(worst, place, records[field])

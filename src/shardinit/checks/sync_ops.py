@@ -27,7 +27,7 @@ _Rule = Callable[[Mapping[str, Any], str], bool]  # arguments by name, and the w
 def host_read_name(
     function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any], device_type: str
 ) -> str | None:
-    """The name to report if this call waits in a way that only a function mode sees."""
+    """Return the name to report if this call waits in a way that only a function mode sees."""
     if function in _HOST_READS:
         return _HOST_READS[function] if _is_on(args[0], device_type) else None
     if function in _FROM_LISTS:
@@ -39,7 +39,7 @@ def host_read_name(
 def sync_name(
     op: Operator, args: tuple[Any, ...], kwargs: Mapping[str, Any], device_type: str
 ) -> str | None:
-    """The name to report if this call waits for a device of `device_type`."""
+    """Return the name to report if this call waits for a device of `device_type`."""
     rule = _rule_for(op)
     return op.public_name if rule and rule(op.bind(args, kwargs), device_type) else None
 

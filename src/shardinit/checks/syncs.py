@@ -23,7 +23,6 @@ from shardinit._torch import (
 )
 from shardinit.checks.sync_ops import host_read_name, sync_name
 from shardinit.errors import SyncError
-from shardinit.init import read_generator
 from shardinit.user_frame import frames_outwards, is_user_frame
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -161,11 +160,11 @@ def _watching(on_sync: Callable[[Sync], None], device: _Device) -> Iterator[None
         yield
 
 
-class _Call(threading.local):
-    """The call in progress. Backward runs on a thread for each device."""
+class _CurrentOp(threading.local):
+    """The op that this thread is in. Backward runs on a thread for each device."""
 
-    judged = False
-    op = "cuda"
+    is_judged = False  # so syncs inside it are not reported again
+    name = "cuda"
 
 
 class _Watch:
@@ -173,27 +172,25 @@ class _Watch:
 
     def __init__(self, on_sync: Callable[[Sync], None], device_type: str) -> None:
         self.device_type = device_type
-        self.call = _Call()
+        self.current = _CurrentOp()
         self._on_sync = on_sync
         self._thread = threading.get_ident()
 
     def report(self, op: str) -> None:
-        if self.call.judged:
+        if self.current.is_judged:
             return
         frames = list(frames_outwards(inspect.currentframe()))
-        if self.device_type == "cpu" and any(f.f_code is read_generator.__code__ for f in frames):
-            return  # That number is on the host with a GPU too, so it stands for no device tensor.
         if threading.get_ident() != self._thread:
             frames += frames_outwards(sys._current_frames().get(self._thread))  # noqa: SLF001
         frame = next(filter(is_user_frame, frames), frames[-1])
         self._on_sync(Sync(op, frame.f_code.co_filename, frame.f_lineno))
 
     def run_judged(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        before, self.call.judged = self.call.judged, True
+        before, self.current.is_judged = self.current.is_judged, True
         try:
             return function(*args, **kwargs)
         finally:
-            self.call.judged = before
+            self.current.is_judged = before
 
 
 class _FunctionMode(TorchFunctionMode):
@@ -215,7 +212,7 @@ class _FunctionMode(TorchFunctionMode):
 
 
 def _checks_on_cpu_alone(func: Any, args: Any, kwargs: Any) -> bool:
-    """Whether a call reads values only for a range check that devices leave to their kernel."""
+    """Return whether a call reads values only for a check that a device does in its kernel."""
     if func is not torch.nn.functional.one_hot:
         return False
     return bool((args[1] if len(args) > 1 else kwargs.get("num_classes", -1)) != -1)
@@ -238,11 +235,11 @@ class _DispatchMode(TorchDispatchMode):
         if name := sync_name(op, args, kwargs, watch.device_type):
             watch.report(name)
             return watch.run_judged(func, args, kwargs)
-        before, watch.call.op = watch.call.op, str(op)
+        before, watch.current.name = watch.current.name, str(op)
         try:
             return func(*args, **kwargs)
         finally:
-            watch.call.op = before
+            watch.current.name = before
 
 
 @contextlib.contextmanager
@@ -253,7 +250,7 @@ def _cuda_syncs(watch: _Watch) -> Iterator[None]:
     def intercept(message: Warning | str, *details: Any, **more: Any) -> None:
         is_sync = _CUDA_WARNING in str(message)
         if is_sync:
-            watch.report(watch.call.op)
+            watch.report(watch.current.name)
         if level or not is_sync:  # An enclosing block may be listening too.
             show(message, *details, **more)
 

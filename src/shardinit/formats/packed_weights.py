@@ -1,6 +1,7 @@
 """Decode float8 and FP4 weights that have a scale for each block, each row or the whole tensor.
 
 The ops are elementwise ops and views, so when they are recorded a rank reads only its own window.
+Only codes saved as `float4_e2m1fn_x2` are read whole, since they must be viewed as another dtype.
 """
 
 import re

@@ -1,4 +1,11 @@
-"""The initialisers of `torch.nn.init`, with values that do not depend on the layout."""
+"""The initialisers of `torch.nn.init`, with values that do not depend on the layout.
+
+    shardinit.init.normal_(weight, std=0.02, key=shardinit.Key(0, "weight"))
+
+`weight` may be a plain tensor, a `DTensor` or a `ShardedTensor`, and only this rank's part is
+written. With `key=` there is no collective. Without it, the seed comes from torch's generator on
+the first rank. For a plain tensor that is a part of a larger one, pass `window=`.
+"""
 
 from torch.nn.init import calculate_gain
 
@@ -13,7 +20,7 @@ from shardinit.init.draws import (
     xavier_normal_,
     xavier_uniform_,
 )
-from shardinit.init.keys import deferred_keys, read_generator
+from shardinit.init.keys import deferred_keys
 from shardinit.init.legacy import LAYOUT_DEPENDENT, USE_TRUNC_NORMAL, legacy_trunc_normal_
 from shardinit.init.orthogonal import orthogonal_
 from shardinit.init.redirect import patched_init

@@ -25,14 +25,14 @@ def overwriting(tensor: Tensor, key: Key | None, window: Window | None) -> Itera
 
 
 def number(name: str, value: object) -> float:
-    """An argument as a float. Like torch, this takes NumPy scalars and tensors of one element."""
+    """Return an argument as a float. Like torch, take NumPy scalars and one-element tensors."""
     if isinstance(value, Real) or (isinstance(value, Tensor) and value.numel() == 1):
         return float(value)
     raise TypeError(f"{name} must be a real number, not {value!r}.")
 
 
 def scale(name: str, value: object) -> float:
-    """An argument that must be finite and not negative, as a float."""
+    """Return an argument that must be finite and not negative, as a float."""
     result = number(name, value)
     if not 0 <= result < math.inf:
         raise ValueError(f"{name} must be finite and not negative, but is {result}.")

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch
 from torch import Generator, Tensor
 
-from shardinit._torch import undoing
+from shardinit._torch import no_modes, undoing
 from shardinit.errors import RecordingError
 from shardinit.layout import Layout
 from shardinit.stream import Key
@@ -33,17 +33,17 @@ def deferred_keys(listener: Listener = lambda generator, tensors: None) -> Itera
 
 
 def keys_are_deferred() -> bool:
-    """Whether this thread is inside `deferred_keys`."""
+    """Return whether this thread is inside `deferred_keys`."""
     return _STATE.listener is not None
 
 
 def has_no_data(tensor: Tensor) -> bool:
-    """Whether a plain tensor is on the meta device, which `.is_meta` hides while recording."""
+    """Return whether a plain tensor is on meta, which `.is_meta` hides while recording."""
     return tensor.untyped_storage().device.type == "meta"
 
 
 def choose_key(key: Key | None, generator: Generator | None, layout: Layout) -> Key | None:
-    """The key of one call's draw, or None if the recorder will name it.
+    """Return the key of one call's draw, or None if the recorder will name it.
 
     Only a keyless call on a distributed tensor communicates: it takes the first rank's key.
     """
@@ -54,7 +54,7 @@ def choose_key(key: Key | None, generator: Generator | None, layout: Layout) -> 
             raise ValueError("key and generator both decide the values. Pass only one of them.")
         return key
     if (listener := _STATE.listener) is None:
-        return Key(read_generator(generator, layout), "")
+        return Key(_read_generator(generator, layout), "")
     if not all(has_no_data(piece.tensor) for piece in layout.pieces):
         raise RecordingError(
             "A tensor that already has values cannot be drawn while recording, as the seed is "
@@ -64,8 +64,10 @@ def choose_key(key: Key | None, generator: Generator | None, layout: Layout) -> 
     return None
 
 
-def read_generator(generator: Generator | None, layout: Layout) -> int:
+def _read_generator(generator: Generator | None, layout: Layout) -> int:
     """Advance the generator by one number, and return that of the layout's first rank."""
     device = torch.device("cpu") if generator is None else generator.device
     seed = torch.empty(1, dtype=torch.int64, device=device).random_(generator=generator)
-    return int(layout.ranks.first(seed).item())
+    seed = layout.ranks.first(seed)
+    with no_modes():  # it is on the host by now, so `detect_syncs` must not count this read
+        return int(seed.item())

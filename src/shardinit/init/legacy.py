@@ -84,7 +84,7 @@ def legacy_trunc_normal_(
 
 
 def _old_uniform_(tensor: Tensor, low: float, high: float, generator: Generator | None) -> Tensor:
-    """Torch 2.11's `uniform_`, which later versions have changed on the CPU.
+    """Fill `tensor` as torch 2.11's `uniform_` did. Later versions have changed it on the CPU.
 
     It took only as many random bits as the dtype has digits, rounded the bounds and the width to
     the dtype, and could round up to `high`.

@@ -82,7 +82,7 @@ def _check_scratch(rows: int, columns: int, dtype: torch.dtype, limit: int) -> N
 
 
 def _orthogonal_matrix(rows: int, columns: int, dtype: torch.dtype, key: Key | None) -> Tensor:
-    """A uniformly random matrix whose rows or columns, whichever are fewer, are orthonormal."""
+    """Return a uniformly random matrix with orthonormal rows or columns, whichever are fewer."""
     gaussian = torch.empty(rows, columns, dtype=dtype, device="cpu")
     draw_piece_(Piece(gaussian, Window((rows, columns), (0, 0))), Normal(0.0, 1.0), key)
     wide = rows < columns

@@ -86,7 +86,7 @@ def _in_chunks(piece: Piece) -> Iterator[Piece]:
 
 
 def _places(part: Piece, key: Key | None) -> Tensor:
-    """For each element, its row's place in its column's permutation of all the rows."""
+    """Return the place of each element's row in its column's permutation of all the rows."""
     (global_rows, global_columns), (top, left) = part.window.global_shape, part.window.offsets
     (rows, columns), device = part.tensor.shape, part.tensor.device
     count = _rounds(global_rows) * _WORDS_PER_ROUND
@@ -100,7 +100,7 @@ def _places(part: Piece, key: Key | None) -> Tensor:
 
 
 def _count(size: int, device: torch.device) -> Tensor:
-    """`arange(size)`, from short ranges: a recording would replay a long one whole."""
+    """Return `arange(size)`, from short ranges: a recording would replay a long one whole."""
     low = torch.arange(min(size, _CHUNK_NUMEL), device=device)
     if size <= _CHUNK_NUMEL:
         return low
@@ -109,7 +109,7 @@ def _count(size: int, device: torch.device) -> Tensor:
 
 
 def _rounds(size: int) -> int:
-    """Short ranges have few bits to scramble, and take more rounds to mix."""
+    """Return how often to shuffle. A short range has few bits, and takes more rounds to mix."""
     return max(3, 64 // max(size.bit_length(), 3))
 
 

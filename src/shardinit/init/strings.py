@@ -72,7 +72,7 @@ def create_init_fn(text: str) -> InitFn:
 
 
 def is_legacy(init_fn: object) -> bool:
-    """Whether `init_fn` is `legacy_trunc_normal_`: itself, from a string or in a `partial`."""
+    """Return whether `init_fn` is `legacy_trunc_normal_`, also from a string or in a `partial`."""
     while isinstance(init_fn, InitFn | functools.partial):
         init_fn = init_fn.func
     return init_fn is legacy_trunc_normal_
@@ -98,7 +98,7 @@ def _look_up(name: str) -> Callable[..., Tensor]:
 def _bind(
     function: Callable[..., Tensor], args: list[Constant], kwargs: dict[str, Constant]
 ) -> dict[str, Constant]:
-    """Every argument by name and in order, defaults included, with one spelling for each number."""
+    """Return every argument by name, in order, with defaults, and numbers in one spelling."""
     parameters = inspect.signature(function).parameters
     allowed = {name: each for name, each in parameters.items() if name not in _NOT_IN_STRINGS}
     try:
@@ -114,7 +114,7 @@ def _bind(
 
 
 def _as_float(value: Constant) -> Constant:
-    """A number as a float, unless that would round it. Adding 0.0 turns -0.0 into 0.0."""
+    """Return a number as a float, unless that would round it. Adding 0.0 turns -0.0 into 0.0."""
     return value + 0.0 if isinstance(value, int | float) and float(value) == value else value
 
 

@@ -1,4 +1,11 @@
-"""Fill one window of a draw."""
+"""Fill one window of a draw with the bits that `stream` defines, on any device.
+
+    draw_(out, Normal(0.0, 0.02), key.value, window.start, window.steps)
+
+`draw_` checks its arguments and runs the kernel for `out.device`: C++ on the CPU (`native.py`),
+Triton on a GPU (`gpu/`), or NumPy (`reference.py`). All give the same bits, which `probing.py`
+checks against pinned vectors. `allocate` gives memory that is about to be overwritten.
+"""
 
 from shardinit.kernels.arguments import check_draw
 from shardinit.kernels.backends import forced_backend, warmup

@@ -33,7 +33,7 @@ def checked_formula(out: Tensor, distribution: Distribution) -> Formula:
 
 
 def check_storage(out: Tensor) -> None:
-    """Kernels write through a raw pointer, and FSDP frees storage under live tensors."""
+    """Raise if the storage is too small, as after FSDP has freed it: kernels write unchecked."""
     if out.is_contiguous():
         needed = int(out.storage_offset()) * out.itemsize + out.nbytes
     else:

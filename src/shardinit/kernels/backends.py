@@ -7,16 +7,18 @@ import warnings
 from collections.abc import Iterator
 
 import torch
+from torch import Tensor
 
 from shardinit.errors import ConfigError, Error
 from shardinit.kernels import gpu, native, reference
-from shardinit.kernels.interface import Kernel
+from shardinit.kernels.interface import Kernel, KernelArgs, in_chunks
 from shardinit.kernels.library import load_library
+from shardinit.kernels.memory import allocate
 from shardinit.kernels.probing import fault_of
-from shardinit.kernels.staging import fill_staged_
 from shardinit.ranks import rank_device
 
 BACKENDS = ("reference", "native", "triton")
+STAGING_BYTES = 4 * 2**20
 
 
 def forced_backend() -> str | None:
@@ -29,7 +31,7 @@ def forced_backend() -> str | None:
 
 
 def kernel_for(device: torch.device) -> Kernel:
-    """The first call for a GPU compiles and checks the kernel, which waits for that GPU."""
+    """Return the kernel for `device`. On a GPU, the first call checks it, which waits."""
     return _choose(forced_backend(), device)
 
 
@@ -80,8 +82,24 @@ def cpu_kernel(forced: str | None) -> Kernel:
     return native.fill_
 
 
+def fill_staged_(cpu_kernel: Kernel, out: Tensor, args: KernelArgs) -> None:
+    """Fill `out` through a buffer on the CPU, on a device that has no kernel of its own.
+
+    Each copy waits for the device, since the next part reuses the buffer.
+    """
+    length = min(out.numel(), STAGING_BYTES // out.element_size())
+    if args.row_starts is not None:  # their copy on the CPU counts as scratch too
+        length = min(length, STAGING_BYTES // 8 * (out.numel() // len(out)))
+    buffer = allocate((length,), out.dtype, "cpu")
+    for part, part_args in in_chunks(out.data, args, length):
+        staged = buffer[: part.numel()].view(part.shape)
+        row_starts = None if part_args.row_starts is None else part_args.row_starts.cpu()
+        cpu_kernel(staged, part_args._replace(row_starts=row_starts))
+        part.copy_(staged)
+
+
 def checked_or(fallback: Kernel, kernel: Kernel, device: torch.device) -> Kernel:
-    """`kernel` if it gives the pinned values on `device`; otherwise warn, and give `fallback`."""
+    """Return `kernel` if it gives the pinned values on `device`. Else warn, and use `fallback`."""
     with _may_wait(device):
         fault = fault_of(kernel, device)
     if fault is None:

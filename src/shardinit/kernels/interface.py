@@ -24,7 +24,7 @@ Kernel = Callable[[Tensor, KernelArgs], None]
 
 
 def in_chunks(out: Tensor, args: KernelArgs, max_numel: int) -> Iterator[tuple[Tensor, KernelArgs]]:
-    """Views of `out` of at most `max_numel` elements, each with the arguments that fill it."""
+    """Yield views of `out` of at most `max_numel` elements, each with the arguments to fill it."""
     for chunk in chunks(out.shape, max_numel):
         row_starts = None if args.row_starts is None else args.row_starts[chunk.slices[0]]
         start = args.start + chunk.start(args.steps)

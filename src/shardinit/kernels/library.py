@@ -11,7 +11,7 @@ PATHS = ("plain", "neon", "avx2", "avx512")
 
 
 def library_file() -> Path:
-    """An editable install keeps it in another folder than the sources."""
+    """Return the library's path. An editable install keeps it apart from the sources."""
     folders = sys.modules["shardinit.kernels"].__path__
     files = [Path(folder, "lib", "libshardinit.so") for folder in folders]
     return next(filter(Path.exists, files), files[0])
@@ -19,7 +19,7 @@ def library_file() -> Path:
 
 @functools.cache
 def load_library() -> ctypes.CDLL:
-    """Raises OSError if the library is missing, or was built from other sources."""
+    """Load the library. Raise OSError if it is missing, or was built from other sources."""
     advice = (
         "Build it by installing shardinit again where there is g++ or clang++, with pip's options "
         "--force-reinstall --no-deps --no-cache-dir."
@@ -37,6 +37,6 @@ def load_library() -> ctypes.CDLL:
 
 @functools.cache
 def supported_paths() -> tuple[str, ...]:
-    """The paths that this processor runs. The last is the fastest."""
+    """Return the instruction sets that this processor runs. The last is the fastest."""
     library = load_library()
     return tuple(path for code, path in enumerate(PATHS) if library.shardinit_supports(code))

@@ -21,7 +21,7 @@ def allocate(
     device: torch.device | str,
     strides: Sequence[int] | None = None,
 ) -> Tensor:
-    """An uninitialised tensor of any dtype, which torch's deterministic mode does not fill."""
+    """Return an uninitialised tensor of any dtype, also in torch's deterministic mode."""
     strides = contiguous_strides(shape) if strides is None else strides
     if torch.are_deterministic_algorithms_enabled():
         tensor = _on_raw_storage(shape, dtype, device, strides)
@@ -64,7 +64,7 @@ def share_huge_pages(tensors: Iterable[Tensor]) -> None:
 
 
 def _advise(start: int, stop: int, advice: int) -> None:
-    """For the huge pages that lie wholly in the range. A refusal only costs time."""
+    """Call `madvise` on the huge pages that lie wholly in the range. A refusal only costs time."""
     first, last = -(-start // _HUGE_PAGE) * _HUGE_PAGE, stop // _HUGE_PAGE * _HUGE_PAGE
     if first < last:
         _libc().madvise(ctypes.c_void_p(first), ctypes.c_size_t(last - first), advice)
@@ -72,7 +72,7 @@ def _advise(start: int, stop: int, advice: int) -> None:
 
 @functools.cache
 def _has_huge_pages() -> bool:
-    """`MADV_COLLAPSE` would overrule an administrator who has turned them off."""
+    """Return whether the system has huge pages on. `MADV_COLLAPSE` would ignore that setting."""
     try:
         return "[never]" not in Path("/sys/kernel/mm/transparent_hugepage/enabled").read_text()
     except OSError:

@@ -23,7 +23,7 @@ def fill_(out: Tensor, args: KernelArgs, path: str | None = None) -> None:
 
 
 def pack_call(out: Tensor, args: KernelArgs, path: str) -> bytes:
-    """`Call` in native/draw.cpp."""
+    """Return the bytes of the struct `Call` in native/draw.cpp."""
     return struct.pack(
         f"{7 + 3 * out.dim()}Q",
         out.data_ptr(),
@@ -41,7 +41,7 @@ def pack_call(out: Tensor, args: KernelArgs, path: str) -> bytes:
 
 @functools.lru_cache(maxsize=4096)
 def pack_formula(formula: Formula) -> bytes:
-    """`Formula` in native/draw.h."""
+    """Return the bytes of the struct `Formula` in native/draw.h."""
     floats = (*LOG, *BODY, *TAIL, TAIL_START, TAIL_SHIFT, *scalars_of(formula.form))
     return struct.pack(f"2d2i{len(floats)}f", formula.low, formula.high, *formula.codes, *floats)
 

@@ -56,7 +56,7 @@ def draw_(
 def decode_draw(
     args: Sequence[Any], kwargs: Mapping[str, Any] | None
 ) -> tuple[Distribution, int | None, int, tuple[int, ...], Tensor | None]:
-    """The arguments of `draw_` after `out`, for a dispatch mode that sees `DRAW_OP`."""
+    """Return the arguments of `draw_` after `out`, for a dispatch mode that sees `DRAW_OP`."""
     given = dict(zip(_ARGUMENTS, args, strict=False)) | dict(kwargs or {})
     key = None if given["key"] is None else given["key"] % 2**64
     distribution = _distribution(given["kind"], *given["parameters"])
@@ -120,7 +120,7 @@ def _hidden_from_dynamo(function: Callable[..., None]) -> Callable[..., None]:
 
 
 def _uncompiled(function: Callable[..., None], *args: Any) -> None:
-    """After a graph break dynamo would trace the kernel, and rewrite the reference's NumPy."""
+    """Call `function` unseen by dynamo, which after a graph break would trace the kernel."""
     (_hidden_from_dynamo(function) if is_compiler_imported() else function)(*args)
 
 

@@ -9,7 +9,7 @@ from shardinit.stream import DIGESTS, KEY, PROBES, Probe, digest, formula_of
 
 
 def differences(kernel: Kernel, device: torch.device) -> list[str]:
-    """The pinned draws that `kernel` gets wrong on `device`. Reads the device once."""
+    """Return the pinned draws that `kernel` gets wrong on `device`. Reads the device once."""
     cases = [
         (distribution, dtype)
         for distribution, digests in DIGESTS.items()
@@ -35,7 +35,7 @@ def differences(kernel: Kernel, device: torch.device) -> list[str]:
 
 
 def fault_of(kernel: Kernel, device: torch.device) -> str | None:
-    """Why `kernel` must not be used on `device`, or None if it gives the pinned values."""
+    """Return why `kernel` must not be used on `device`, or None if it gives the pinned values."""
     try:
         with paused_collector():  # importing Triton would start a full collection
             wrong = differences(kernel, device)

@@ -6,11 +6,10 @@ from collections.abc import Iterator
 import torch
 
 from shardinit.kernels import gpu, native, reference
-from shardinit.kernels.backends import cpu_kernel
+from shardinit.kernels.backends import cpu_kernel, fill_staged_
 from shardinit.kernels.interface import Kernel
 from shardinit.kernels.library import supported_paths
 from shardinit.kernels.probing import fault_of
-from shardinit.kernels.staging import fill_staged_
 
 Verdict = tuple[str, bool, str]
 """The backend's name, whether it gives the pinned values, and what it ran on or what is wrong."""

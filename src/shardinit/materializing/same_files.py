@@ -88,7 +88,7 @@ def _blocks(tensors: Mapping[_Name, LazyTensor]) -> Iterator[tuple[_Name, LazyTe
 
 
 def _checksums(blocks: Iterator[tuple[_Name, LazyTensor, Chunk]]) -> Counter[_Name]:
-    """Sums over blocks, so that it does not matter how the ranks divide them."""
+    """Return each tensor's sum over its blocks' checksums, which ranks can divide in any way."""
     sums: Counter[_Name] = Counter()
     memory = torch.empty(_BATCH, _BLOCK_BYTES, dtype=torch.uint8, device="cpu")
     with Reader() as reader:

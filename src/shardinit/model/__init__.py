@@ -1,5 +1,9 @@
 """What a model holds: names that wrappers do not change, patterns that select them, and tensors.
 
+    for slot in slots(model):  # every parameter, buffer and tensor attribute
+        print(slot.name, slot.kind)
+    layers = match_modules("layers.{*}", model)
+
 - A *canonical name* is the dotted name that a module or tensor would have with no wrapper around.
 - A *slot* is one place where a module keeps a tensor. A tied tensor is in several.
 """

@@ -73,7 +73,7 @@ class Slot(NamedTuple):
         return False
 
     def get(self) -> Tensor:
-        """The parameter or buffer that is here now. For an attribute, `tensor`."""
+        """Return the parameter or buffer that is here now. For an attribute, `tensor`."""
         return self.tensor if self.kind == "attribute" else self._holder()[self.path]
 
     def put(self, tensor: Tensor) -> None:
@@ -106,7 +106,7 @@ class ModelTensor:
 
 
 def slots(model: nn.Module) -> list[Slot]:
-    """Parameters, then buffers, each in torch's order, then attributes. Ties appear each time.
+    """Return parameters, then buffers, each in torch's order, then attributes. Ties are repeated.
 
     Draws are named in this order, so it must never change.
     """
@@ -122,7 +122,7 @@ def slots(model: nn.Module) -> list[Slot]:
 
 
 def own_slots(module: nn.Module, name: str = "") -> Iterator[Slot]:
-    """The parameters and buffers of `module` itself."""
+    """Yield the parameters and buffers of `module` itself."""
     for path, parameter in parameter_dict(module).items():
         if parameter is not None:
             yield Slot(name, module, path, "parameter", parameter)
@@ -132,7 +132,7 @@ def own_slots(module: nn.Module, name: str = "") -> Iterator[Slot]:
 
 
 def registered_slots(model: nn.Module) -> list[Slot]:
-    """The parameters and buffers, module by module as in a state dict."""
+    """Return the parameters and buffers, module by module as in a state dict."""
     return [slot for name, module in named_modules(model) for slot in own_slots(module, name)]
 
 
@@ -142,7 +142,7 @@ def parameter_slots(model: nn.Module) -> dict[Tensor, list[Slot]]:
 
 
 def persistent_tensors(model: nn.Module) -> dict[str, Tensor]:
-    """The tensors of the model's state dict by canonical name, without running its hooks."""
+    """Return the tensors of the model's state dict by canonical name, without running its hooks."""
     return {slot.name: slot.tensor for slot in registered_slots(model) if slot.is_persistent}
 
 
@@ -181,7 +181,7 @@ def canonical_state_dict(model: nn.Module) -> dict[str, object]:
 
 
 def has_only_scalars(module: nn.Module) -> bool:
-    """Whether the attributes beyond torch's and ours are numbers or strings, as in most layers."""
+    """Return whether the attributes that the user set on `module` are all numbers or strings."""
     attributes = vars(module)
     return _SCALARS.issuperset(map(type, map(attributes.get, attributes.keys() - _NOT_ATTRIBUTES)))
 
@@ -196,7 +196,10 @@ def _attribute_slots(module: nn.Module, name: str, skipped: set[int]) -> Iterato
 def _tensors_in(
     value: object, path: str, skipped: set[int], depth: int
 ) -> list[tuple[str, Tensor]]:
-    """`skipped` holds the ids of what is a registered module, or is known to hold no tensor."""
+    """Return the tensors that can be reached from `value` in `depth` steps, with their paths.
+
+    `skipped` holds the ids of registered modules, and of objects known to hold no tensor.
+    """
     if isinstance(value, Tensor):
         return [(path, value)]
     if type(value) in _SCALARS or id(value) in skipped or depth == 0:
@@ -228,7 +231,7 @@ def _items(value: object) -> Iterator[tuple[object, object]]:
 
 
 def ties(found: Iterable[Slot]) -> list[list[Slot]]:
-    """The slots of each tensor, in the order of its first."""
+    """Return the slots of each tensor, in the order of its first."""
     groups: dict[int, list[Slot]] = {}
     for slot in found:
         groups.setdefault(id(slot.tensor), []).append(slot)

@@ -18,7 +18,7 @@ def match_modules(
     *,
     on_miss: Callable[[str], None] | None = None,
 ) -> dict[str, nn.Module]:
-    """The modules that any pattern matches, by canonical name, in the model's order.
+    """Return the modules that any pattern matches, by canonical name, in the model's order.
 
     A module matched twice counts once, and a wrapped one is given without its wrappers.
     A pattern that matches nothing, or lists an index that does not exist, raises `ConfigError`,
@@ -44,7 +44,7 @@ def match_modules(
 def match_tensors(
     pattern: str, model: nn.Module, names: Collection[str], *, strict: bool = True
 ) -> set[str]:
-    """Those of the canonical `names` that the pattern names, or that lie under a module it matches.
+    """Return the canonical `names` that the pattern matches, or that are in a module it matches.
 
     Bad syntax raises `ConfigError`. If `strict`, so do a missing listed index and an empty result.
     """

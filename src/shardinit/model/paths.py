@@ -12,22 +12,22 @@ _INDEX = re.compile(r"(?<![^.])[0-9]+(?![^.])")
 
 
 def canonical(name: str) -> str:
-    """`name` without the parts that wrappers add. DDP's `module` is a common name, so it stays."""
+    """Return `name` without the parts that wrappers add, except DDP's `module`, a common name."""
     return ".".join(part for part in name.split(".") if part not in WRAPPER_ATTRIBUTES)
 
 
 def join(prefix: str, name: str) -> str:
-    """The dotted name of `name` under `prefix`. The root's name is empty."""
+    """Return the dotted name of `name` under `prefix`. The root's name is empty."""
     return f"{prefix}.{name}" if prefix and name else prefix or name
 
 
 def without_indices(name: str) -> str:
-    """`name` with `{*}` for each index, so that it is the same for repeated layers."""
+    """Return `name` with `{*}` for each index, so that it is the same for repeated layers."""
     return _INDEX.sub("{*}", name)
 
 
 def parents(name: str) -> Iterator[str]:
-    """The names of the modules above `name`, nearest first, ending with the root's."""
+    """Yield the names of the modules above `name`, nearest first, ending with the root's."""
     while name:
         name = name.rpartition(".")[0]
         yield name
@@ -39,7 +39,7 @@ def is_under(name: str, names: Container[str]) -> bool:
 
 
 def named_modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
-    """Every module with its canonical name, in torch's order, once for each path to it.
+    """Return every module with its canonical name, in torch's order, once for each path to it.
 
     A wrapper comes just before the module that it wraps, under the same name.
     """

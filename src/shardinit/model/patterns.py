@@ -63,7 +63,7 @@ class Pattern:
         return self._indices_in(name) is not None
 
     def matches_class(self, cls: type) -> bool:
-        """Whether the pattern names `cls` or a base class. Nothing is imported to find out.
+        """Return whether the pattern names `cls` or a base class. Nothing is imported to find out.
 
         Parts of the class's module may be left out, as in `torch.nn.Linear` and `nn.Linear`.
         """
@@ -74,13 +74,13 @@ class Pattern:
         )
 
     def missing(self, names: Iterable[str]) -> Iterator[str]:
-        """The pattern spelt out for each choice of listed indices that none of `names` has."""
+        """Yield the pattern spelt out for each choice of listed indices that `names` lack."""
         if self._listed:
             found = {self._indices_in(name) for name in names}
             yield from (self._spell(c) for c in _choices(self._listed) if c not in found)
 
     def suggestion(self, names: Iterable[str], classes: Collection[type]) -> str:
-        """A sentence that gives the nearest pattern that would match, or nothing."""
+        """Return a sentence that gives the nearest pattern that would match, or nothing."""
         template = _VARIABLE.sub("{*}", self.text)
         templates = dict.fromkeys(_VARIABLE.sub("{*}", name) for name in names if name)
         longer = [other for other in templates if other.endswith(f".{template}")]
@@ -164,7 +164,7 @@ def _parse_range(item: str, text: str) -> range:
 
 
 def _choices(listed: tuple[_Indices, ...]) -> Iterator[tuple[int, ...]]:
-    """As `itertools.product`, which would first expand every range."""
+    """Yield what `itertools.product` would, without first expanding every range."""
     if not listed:
         yield ()
         return

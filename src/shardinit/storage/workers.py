@@ -29,6 +29,7 @@ class Workers(ThreadPoolExecutor):
         Workers and the caller pull items from the shared queue, because a future for each item
         costs more than a read from the page cache. Only `threads` of them work until a call waits.
         """
+        threads = min(threads, self.streams)
         helpers: list[Future[None]] = []
 
         def work_on_next() -> None:
@@ -47,9 +48,10 @@ class Workers(ThreadPoolExecutor):
 
         try:
             while queue:
-                wanted = self.streams if self._has_waited else min(self.streams, threads)
-                for _ in range(min(wanted - len(helpers), len(queue)) - 1):  # the caller works too
-                    helpers.append(self.submit(work_on_all))
+                wanted = self.streams if self._has_waited else threads
+                if missing := wanted - 1 - len(helpers):  # the caller works too
+                    for _ in range(min(missing, len(queue) - 1)):
+                        helpers.append(self.submit(work_on_all))
                 start, busy = time.perf_counter(), time.thread_time()
                 work_on_next()
                 passed, busy = time.perf_counter() - start, time.thread_time() - busy

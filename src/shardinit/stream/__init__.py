@@ -1,4 +1,12 @@
-"""The definition of every random value, without torch."""
+"""The definition of every random value, without torch. docs/stream.md specifies it.
+
+An element's value depends only on a key, its global index and a distribution:
+
+    words = words_at(Key(0, "weight").value, global_indices)
+    values = elements(formula_of(Normal(0.0, 1.0), "float32"), words)
+
+Every kernel must give these bits, and no release may change them.
+"""
 
 from shardinit.stream import coefficients, forms, philox
 from shardinit.stream.coefficients import BODY, LOG, TAIL, TAIL_SHIFT, TAIL_START

@@ -23,7 +23,7 @@ Loader = Callable[..., Any]
 
 
 def deferred_contents(path: str | os.PathLike[str]) -> Any:
-    """What a safetensors or pickled file holds, with recorded tensors. No values are read."""
+    """Return what a safetensors or pickled file holds, as recorded tensors. It reads no values."""
     path = Path(path)
     if path.suffix == ".safetensors":
         return _safetensors(path)
@@ -38,7 +38,7 @@ def _safetensors(path: Path) -> dict[str, Tensor]:
 
 
 def _as_pickled(saved: LazyTensor, like: Tensor) -> Tensor:
-    """A recorded tensor with the type and the strides that it was saved with."""
+    """Return a recorded tensor with the type and the strides that it was saved with."""
     tensor = tensor_of(saved)
     if not like.is_contiguous():
         values, tensor = view_of(tensor), torch.empty_like(like, requires_grad=False)
@@ -53,7 +53,7 @@ def _load_file(original: Loader, /, filename: Any, device: Any = "cpu", **option
 
 
 def _storage_address(original: Loader, /, tensor: Tensor) -> int:
-    """`load_model` finds ties by this address, which is 0 for every meta storage."""
+    """Return a recorded tensor's address, by which `load_model` finds ties. On meta it is 0."""
     return tensor.data_ptr() - int(tensor.storage_offset()) * tensor.itemsize
 
 

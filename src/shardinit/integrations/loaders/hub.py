@@ -1,4 +1,4 @@
-"""Libraries take a file that the hub failed to give for absent, and go on to other weights."""
+"""Keep libraries from taking a file that the hub failed to give for absent."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +9,7 @@ from shardinit.storage import hub_failure
 
 
 def download(original: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
-    """The gate of `hf_hub_download`. It refuses a failure that is not a real "not found"."""
+    """Call `hf_hub_download`, and refuse a failure that is not a real "not found"."""
     from huggingface_hub.errors import LocalEntryNotFoundError
 
     try:
@@ -23,7 +23,7 @@ def download(original: Callable[..., Any], /, *args: Any, **options: Any) -> Any
 
 
 def _is_known_as_absent(asked: dict[str, Any]) -> bool:
-    """The cache also remembers the files that the hub has said it does not have."""
+    """Return whether the cache remembers the hub's answer that it does not have the file."""
     from huggingface_hub import try_to_load_from_cache
 
     name = "/".join(filter(None, [asked.get("subfolder"), asked["filename"]]))

@@ -17,7 +17,7 @@ from shardinit.recording import view_of
 
 
 def may_be_quantised(saved: Mapping[str, Any]) -> bool:
-    """Whether any tensor has a dtype that codes are kept in."""
+    """Return whether any tensor has a dtype that codes are kept in."""
     tensors = (each for each in saved.values() if isinstance(each, Tensor))
     return any(each.itemsize == 1 and each.dtype != torch.bool for each in tensors)
 
@@ -26,7 +26,10 @@ def may_be_quantised(saved: Mapping[str, Any]) -> bool:
 def decoding(
     model: nn.Module, saved: Mapping[str, Tensor], config: Mapping[str, Any] | None = None
 ) -> Iterator[dict[str, Tensor]]:
-    """Yield the state dict to load into `model`. Afterwards, refuse the casts that `load` does."""
+    """Yield `saved`, decoded, for a loader to put into `model`.
+
+    Afterwards, raise if the loader has cast codes as if they were values, as `load` would.
+    """
     if config is None and not may_be_quantised(saved):
         yield dict(saved)
         return

@@ -56,7 +56,11 @@ def geometry_of(
     starts_aligned: bool,
     lanes: int,
 ) -> Geometry:
-    """With `gathers`, dim 0 is the row. `starts_aligned` holds for both address and index."""
+    """Return the cheapest way to lay a tensor out over programs.
+
+    With `gathers`, each index of dim 0 has a start of its own, so dim 0 is the row.
+    `starts_aligned` says that the first address and the first index are both on a block of four.
+    """
     given = list(map(Dim, shape, strides, steps))
     dims = _merge(given[1:] if gathers else given)
     column = _take(dims, [dim for dim in dims if dim.step == 1])
@@ -93,12 +97,12 @@ def geometry_of(
 
 
 def _cost(geometry: Geometry) -> int:
-    """In turns. Starting a program takes about as many instructions as one turn."""
+    """Return the cost in turns. Starting a program takes about as many instructions as one turn."""
     return geometry.programs * (geometry.turns + 1)
 
 
 def _merge(dims: list[Dim]) -> list[Dim]:
-    """The fewest dims that cover the same elements, by rising stride."""
+    """Return the fewest dims that cover the same elements, by rising stride."""
     merged: list[Dim] = []
     for dim in sorted((dim for dim in dims if dim.size > 1), key=lambda dim: dim.stride):
         last = merged[-1] if merged else _UNIT

@@ -25,7 +25,7 @@ _launched_on: set[torch.device] = set()
 
 
 def fill_(out: Tensor, args: KernelArgs) -> None:
-    """One launch, unless `out` has over five dims that do not merge, or over 2**30 elements."""
+    """Fill `out` in one launch, or in several past five unmergeable dims or 2**30 elements."""
     geometry = geometry_for(out, args)
     is_long = max(geometry.column.size, geometry.row.size) > LONGEST_DIM
     if is_long or len(geometry.outer) > OUTER_DIMS or geometry.programs > _MOST_PROGRAMS:
@@ -51,7 +51,7 @@ def compiling_quickly() -> Iterator[None]:
 
 
 def _halves(out: Tensor, args: KernelArgs) -> Iterator[tuple[Tensor, KernelArgs]]:
-    """Cut across the largest stride, so that neighbours in memory stay together."""
+    """Yield the halves of `out`, cut across its largest stride so that neighbours stay together."""
     dim = max(range(out.dim()), key=lambda dim: (out.shape[dim] > 1, out.stride(dim)))
     half = out.shape[dim] // 2
     for first, size in ((0, half), (half, out.shape[dim] - half)):
@@ -92,7 +92,7 @@ def arguments_for(out: Tensor, args: KernelArgs, geometry: Geometry) -> tuple[An
 
 @functools.lru_cache(maxsize=4096)
 def _numbers(formula: Formula) -> tuple[int, int, tuple[float, ...], int, int, int]:
-    """Triton passes a Python float as float32, so the float64 bounds travel as their bits."""
+    """Return the kernel's scalars. Bounds go as bits, since Triton passes a float as float32."""
     low_bits, high_bits = struct.unpack("2q", struct.pack("2d", formula.low, formula.high))
     is_bounded = math.isfinite(formula.low) or math.isfinite(formula.high)
     clamps = is_bounded and formula.dtype != "float64"  # that is clamped once it is widened
