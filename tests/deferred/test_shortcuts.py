@@ -20,6 +20,13 @@ MAKERS = [
     lambda dtype: torch.empty(torch.tensor(2), 3, dtype=dtype).fill_(-0.0),
     lambda dtype: torch.empty(2, 3, dtype=dtype).t().fill_(True),
     lambda dtype: torch.empty(1, 2, 3, 4, dtype=dtype, memory_format=torch.channels_last).normal_(),
+    lambda dtype: nn.init.uniform_(torch.empty(3, 4, dtype=dtype), -1, 0.3),
+    lambda dtype: nn.init.normal_(torch.empty(3, 4, dtype=dtype), std=0.02),
+    lambda dtype: nn.init.kaiming_uniform_(torch.empty(3, 7, 5, dtype=dtype), a=5**0.5),
+    lambda dtype: nn.init.kaiming_uniform_(torch.empty(3, 7, dtype=dtype), nonlinearity="tanh"),
+    lambda dtype: nn.init.kaiming_uniform_(torch.empty(3, 7, dtype=dtype), mode="fan_out"),
+    lambda dtype: nn.init.ones_(torch.empty(3, dtype=dtype)),
+    lambda dtype: nn.init.zeros_(torch.empty(3, 2, dtype=dtype)[1]),
     lambda dtype: torch.ones(5, dtype=dtype),
     lambda dtype: torch.zeros(2, 3, dtype=dtype, device="cpu"),
     lambda dtype: torch.ones(2, dtype=torch.int64),
@@ -44,7 +51,7 @@ def _outcome(dtype):
 def test_recipes_and_values_are_those_of_the_general_path(dtype, monkeypatch):
     quick = _outcome(dtype)
     monkeypatch.setattr(dispatch_mode, "SHORTCUTS", {})
-    monkeypatch.setattr(function_mode, "empty_undispatched", lambda *args: None)
+    monkeypatch.setattr(function_mode, "FUNCTION_SHORTCUTS", {})
     assert _outcome(dtype) == quick
 
 

@@ -1,5 +1,9 @@
 """`defer`, and what a module keeps until `materialize`.
 
+    model = defer(Model, config)  # runs the code in a `Recording`, and keeps each tensor's recipe
+    recipe = recipe_of(tied_slots)  # still right after casts, edits and sharding
+    forget(model.modules())  # once the tensors have values
+
 - A module is *deferred* while its tensors are on the meta device and have recipes.
 - A deferred tensor's values are noted on its meta storage (`values.py`). It is *watched*: until
   `materialize` it has a subclass of its own class, which follows edits (`watching.py`, `edits.py`).

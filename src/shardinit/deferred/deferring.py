@@ -74,7 +74,7 @@ def defer(build: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         )
     if is_recording():  # the outer recording names these draws too
         return build(*args, **kwargs)
-    with paused_collector(), no_subclass_functions():  # `recording` turns those on again
+    with paused_collector(), no_subclass_functions():  # the recording turns those on again
         return _record(
             lambda: build(*args, **kwargs), [args, kwargs, getattr(build, "__self__", None)]
         )
@@ -211,6 +211,7 @@ def _is_recorded(slot: Slot) -> bool:
 
 
 def _keep_recipes(recording: Recording, found: list[Slot], originals: dict[int, Tensor]) -> None:
+    """Leave the recorded values on the model's tensors. `originals` maps placeholders to shards."""
     groups = ties(found)
     tensors = [tied[0].tensor for tied in groups]
     views = recording.name_draws(named_views(groups, recording.final_views(tensors)))
@@ -247,7 +248,7 @@ def _keep_recipes(recording: Recording, found: list[Slot], originals: dict[int, 
 
 
 def _check_still_sharded(sharded: list[Slot], given: list[nn.Module]) -> None:
-    """FSDP2 keeps its own record of each parameter, which an edit cannot change."""
+    """Raise if an edit has replaced a sharded parameter, of which FSDP2 keeps its own record."""
     now = {s.name: s.tensor for module in given for s in slots(module)}
     owners = {owner for module in given for owner in module.modules()}
 

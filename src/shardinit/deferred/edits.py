@@ -50,6 +50,8 @@ _UNRECORDED = {"new_zeros", "new_empty"}
 
 
 class FunctionCall(NamedTuple):
+    """A call as `__torch_function__` gets it."""
+
     function: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -69,7 +71,7 @@ class FunctionCall(NamedTuple):
 
 
 def follow(call: FunctionCall) -> Any:
-    """The result of `call`. Its tensors, and those that it writes to, have their values noted."""
+    """Run `call`, and note the values of the tensors that it makes or writes to."""
     tensors = call.tensors()
     deferred = [tensor for tensor in tensors if contents_of(tensor)]
     if not deferred:
@@ -145,7 +147,7 @@ def _set_data(tensor: Tensor, data: Tensor) -> None:
 
 
 def _is_cast(call: FunctionCall) -> bool:
-    """A forward on meta inputs is left as torch runs it."""
+    """Return whether autocast applies. A forward on meta inputs is left as torch runs it."""
     is_on = torch.is_autocast_enabled("cpu")
     return is_on and is_cast(*call) and _can_record(call) and not in_forward()
 
@@ -186,7 +188,7 @@ def _derive(call: FunctionCall, made: list[Tensor]) -> None:
 
 
 def _can_record(call: FunctionCall) -> bool:
-    """Not while another mode, such as a tracer's, is looking."""
+    """Return whether all operands have known values, and no other dispatch mode is on."""
     known = (has_own_data(t) and (not t.is_meta or contents_of(t)) for t in call.tensors())
     return all(known) and not is_mode_active(TorchDispatchMode)
 

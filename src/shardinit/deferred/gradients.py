@@ -52,7 +52,7 @@ class WeightLinks:
 
 
 def weight_links(model: nn.Module, recipes: Mapping[ModelTensor, Recipe]) -> WeightLinks:
-    """Which tensors autograd ties to weights. Raise if sharding has parted a view from one."""
+    """Find the tensors that autograd ties to weights. Raise if sharding has parted a view."""
     deferred = [target for target in recipes if is_meta(target.tensor)]
     _check_shared_memory(deferred, recipes)
     tracked = [
@@ -102,7 +102,7 @@ class _NoGraph(torch.autograd.Function):
 def _check_shared_memory(
     targets: Sequence[ModelTensor], recipes: Mapping[ModelTensor, Recipe]
 ) -> None:
-    """A shard has memory of its own, so a tensor that shared the weight's would stop following."""
+    """Raise for a tensor that shared a weight's memory before a shard replaced that weight."""
     before = {target: _unsharded(target) for target in targets}
     if all(tensor is target.tensor for target, tensor in before.items()):
         return

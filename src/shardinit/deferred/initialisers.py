@@ -91,11 +91,13 @@ def record_init(
 def named_views(groups: list[list[Slot]], views: list[View]) -> list[NamedView]:
     """Pair the view of each tensor with the first name among its tied slots."""
     return [
-        NamedView(
-            tied[0].name, view, any(s.kind == "parameter" or s.is_second_reference for s in tied)
-        )
+        NamedView(tied[0].name, view, tied[0].kind == "parameter" or _has_parameter(tied))
         for tied, view in zip(groups, views, strict=True)
     ]
+
+
+def _has_parameter(tied: list[Slot]) -> bool:
+    return any(slot.kind == "parameter" or slot.is_second_reference for slot in tied)
 
 
 def _run_init(

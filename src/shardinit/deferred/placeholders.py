@@ -98,7 +98,7 @@ def unwritten_like(recording: Recording, tensor: Tensor) -> Tensor:
 @contextlib.contextmanager
 def restore_module_state(model: nn.Module, changes: Attributes) -> Iterator[None]:
     """Restore every attribute, tensor and child afterwards, and list the attributes set."""
-    saved = [
+    before = [
         (
             module,
             [
@@ -111,7 +111,7 @@ def restore_module_state(model: nn.Module, changes: Attributes) -> Iterator[None
     try:
         yield
     finally:
-        for module, holders in saved:
+        for module, holders in before:
             changes += [(module, name, value) for name, value in _new_items(*holders[0])]
             for holder, contents in holders:
                 if not isinstance(holder, dict):  # a scripted module's, whose keys are fixed

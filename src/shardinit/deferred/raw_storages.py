@@ -19,7 +19,7 @@ from shardinit.recording import is_recording
 
 
 def _write(original: Callable[..., Any], storage: UntypedStorage, /, *args: Any) -> Any:
-    """For `fill_` and `__setitem__`, which mean the same for a tensor of bytes."""
+    """Apply `fill_` or `__setitem__` to a tensor of the storage's bytes."""
     if not _is_followed(storage):
         return original(storage, *args)
     getattr(_bytes_of(storage), original.__name__)(*args)
@@ -38,14 +38,14 @@ def _copy(
 
 
 def _byteswap(original: Callable[..., Any], storage: UntypedStorage, /, dtype: torch.dtype) -> Any:
-    """Torch's would crash the process on a meta storage."""
+    """Refuse a deferred storage, on which torch's `byteswap` would crash the process."""
     if contents_on(storage) is not None:
         raise still_deferred("byteswap()")
     return original(storage, dtype)
 
 
 def _set(original: Callable[..., Any], tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    """`set_` does not call `__torch_function__`."""
+    """Follow `Tensor.set_`, which does not call `__torch_function__`."""
     if not is_meta(tensor) or is_recording() or not has_own_data(tensor):
         return original(tensor, *args, **kwargs)
     with no_function_modes():

@@ -26,7 +26,7 @@ _META = torch.device("meta")
 
 @dataclass(eq=False, slots=True)
 class StorageContents:
-    """Of one meta storage."""
+    """The values that one meta storage stands for."""
 
     states: dict[torch.dtype, Write]  # equal bytes, for each dtype in which they are held
     on_cpu: bool = False  # the code asked for the CPU
@@ -45,13 +45,13 @@ class StorageContents:
 
 
 def plain(tensor: Tensor) -> Tensor:
-    """The twin of a deferred DTensor. Any other tensor stands for itself."""
+    """Return the twin of a deferred DTensor or wrapper, and any other tensor as it is."""
     twin: Tensor = vars(tensor).get(TWIN_ATTRIBUTE, tensor)
     return twin
 
 
 def contents_of(tensor: Tensor) -> StorageContents | None:
-    """None unless `tensor` is deferred."""
+    """Return the contents of the tensor's storage, or None unless it is deferred."""
     tensor = plain(tensor)
     if not is_meta(tensor) or not has_own_data(tensor):
         return None
@@ -63,7 +63,7 @@ def contents_on(storage: UntypedStorage) -> StorageContents | None:
 
 
 def recipe_for(tensor: Tensor) -> Recipe | None:
-    """The values of `tensor` as it is now, or None unless it is deferred."""
+    """Return the values of `tensor` as it is now, or None unless it is deferred."""
     if (contents := contents_of(tensor)) is None:
         return None
     notice_writes(tensor)
@@ -90,6 +90,7 @@ def notice_writes(tensor: Tensor) -> None:
 
 
 def lose(tensor: Tensor, reason: str) -> None:
+    """Mark the values of `tensor` as lost. `materialize` will raise, and give `reason`."""
     set_state(plain(tensor), Write.nothing(tensor.dtype, reason))
 
 

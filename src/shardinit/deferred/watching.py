@@ -123,7 +123,7 @@ class DeferredWrapper(Deferred):
     def __torch_dispatch__(
         cls, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        """Reached with `__torch_function__` off. A wrapper's ops may insist on its own class."""
+        """Give the wrapper its own class, which its ops may insist on, if functions are off."""
         call = FunctionCall(function, args, kwargs or {})
         with unwatched(call.tensors()):
             return call.run()
@@ -142,7 +142,7 @@ class DeferredWrapper(Deferred):
 
 @interrupt_safe
 def followed(call: FunctionCall) -> Any:
-    """The result of a call outside `defer`, with its new tensors watched."""
+    """Run a call outside `defer`, note its effects, and watch its new tensors."""
     with unwatched(_with_shards(call.tensors())):
         result = follow(call)
     with no_subclass_functions():

@@ -50,6 +50,8 @@ _META = torch.device("meta")
 
 
 class Recorder(EagerDispatchMode):
+    """Tries a shortcut, then a special handler, then a decomposition, and else notes the op."""
+
     def __init__(self, histories: StorageHistories) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.histories = histories
@@ -183,7 +185,7 @@ class Recorder(EagerDispatchMode):
         return self.histories.compute(tensor, "item()" if op.public_name == "item" else str(op))
 
     def _without_meta_kernel(self, op: Operator, arguments: Arguments, error: Exception) -> Any:
-        """Torch cannot tell the results' shapes without values, or the arguments are wrong."""
+        """Record an op that failed on meta tensors, or raise `error` if the op was misused."""
         known = not op.is_random and all(map(self.histories.is_known, leaves(arguments, Tensor)))
         if known or op.has_dynamic_shape:
             return self._run_now(op, arguments)
@@ -238,7 +240,7 @@ class Recorder(EagerDispatchMode):
         self.histories.write(out, Draw(distribution, key, stream))
 
     def _lift(self, op: Operator, a: Arguments) -> Tensor:
-        """`torch.tensor` and `torch.from_numpy` pass their results through here."""
+        """Borrow the result of `torch.tensor` or `torch.from_numpy`."""
         literal: Tensor = a["self"]
         return (
             self.histories.borrow(literal)
@@ -247,7 +249,7 @@ class Recorder(EagerDispatchMode):
         )
 
     def _set(self, op: Operator, a: Arguments) -> Tensor:
-        """`torch.load` builds its tensors by pointing an empty one at a real storage."""
+        """Borrow a real storage that a meta tensor is pointed at, as in `torch.load`."""
         source = a.get("source")
         if a["self"].is_meta and source is not None and source.device != _META:
             if isinstance(source, Tensor):
@@ -258,7 +260,7 @@ class Recorder(EagerDispatchMode):
         return op.run(a)[0]  # type: ignore[no-any-return]
 
     def _equal(self, op: Operator, a: Arguments) -> bool:
-        """Loaders compare tied tensors. Do it by chunks, as they may be large."""
+        """Compare in chunks, since loaders compare large tied tensors."""
         first, second = a["self"], a["other"]
         if first.shape != second.shape or not (is_strided(first) and is_strided(second)):
             return first.shape == second.shape and bool(self._run_now(op, a))
@@ -268,7 +270,7 @@ class Recorder(EagerDispatchMode):
         )
 
     def _batch_norm(self, op: Operator, a: Arguments) -> Any:
-        """In eval mode it writes no statistics, and on the CPU it returns none either."""
+        """Record batch norm, which in eval mode on the CPU writes and returns no statistics."""
         tensors = list(leaves(a, Tensor))
         if a["training"] or a["running_mean"] is None:
             return self._record(op, a, tensors)
@@ -281,7 +283,7 @@ class Recorder(EagerDispatchMode):
         return results
 
     def _all_true(self, op: Operator, a: Arguments) -> Any:
-        """Only argument checks use this op, such as those of `torch.distributions`."""
+        """Pass an argument check, as in `torch.distributions`, if it depends on the seed."""
         if self.histories.is_known(a["self"]):
             return self._run_now(op, a)
         return self.histories.borrow(torch.ones((), dtype=torch.bool, device="cpu"))
@@ -300,7 +302,7 @@ _SPECIAL: dict[object, Callable[[Recorder, Operator, Arguments], Any]] = {
 
 
 def _stays_real(op: Operator, arguments: Arguments) -> bool:
-    """A cast of a module that has values leaves it with values."""
+    """Return whether this is a cast of a real tensor, whose result stays real."""
     moves = op.op.overloadpacket is TO_COPY
     return moves and not arguments["self"].is_meta and arguments["device"] != _META
 

@@ -19,22 +19,24 @@ from shardinit._torch import (
     is_only_mode,
     map_leaves,
     no_modes,
+    no_python_dispatch,
 )
 from shardinit.recording.addresses import Address
 from shardinit.recording.autocast import is_cast, record_with_casts
 from shardinit.recording.dispatch_mode import Recorder
 from shardinit.recording.histories import RANDOM_INTO_REAL, StorageHistories
-from shardinit.recording.shortcuts import empty_undispatched
+from shardinit.recording.shortcuts import FUNCTION_SHORTCUTS
 
 Function = Callable[..., Any]
 _CPU = torch.device("cpu")
-_EMPTY = torch.empty
 SHOWN_DEVICE = _CPU  # the very object that a recorded tensor gives as its device
 _MOVES: dict[object, object] = {Tensor.cpu: "cpu", Tensor.cuda: "cuda", Tensor.xpu: "xpu"}
 _FROM_DATA = {torch.tensor: 0, torch.as_tensor: 0, torch.asarray: 0, Tensor.new_tensor: 1}
 
 
 class AppearOnCpu(TorchFunctionMode):
+    """Answers for recorded tensors as CPU tensors would. The tables below hold its handlers."""
+
     def __init__(self, histories: StorageHistories) -> None:
         super().__init__()
         self.histories = histories
@@ -46,6 +48,11 @@ class AppearOnCpu(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
+        if (shortcut := FUNCTION_SHORTCUTS.get(func)) and is_only_mode(Recorder):
+            with no_python_dispatch():
+                result = shortcut(self.histories, *args, **kwargs or {})
+            if result is not None:
+                return result
         seeds = self.histories.seeds
         if func not in _HANDLED and not (kwargs and kwargs.get("device") is not None):
             if is_autocast_on() and is_cast(func, args, kwargs or {}):
@@ -53,10 +60,6 @@ class AppearOnCpu(TorchFunctionMode):
             if seeds.follows_default or (kwargs and kwargs.get("generator") is not None):
                 return seeds.devices.run(None, lambda: func(*args, **kwargs or {}))
             return func(*args, **kwargs) if kwargs else func(*args)
-        if func is _EMPTY and is_only_mode(Recorder):
-            tensor = empty_undispatched(self.histories, args, kwargs or {})
-            if tensor is not None:
-                return tensor
         kwargs = dict(kwargs or {})
         asked = args[1] if func is Tensor.to and len(args) > 1 else kwargs.get("device")
         is_cpu = func is Tensor.cpu or (asked is not None and _names_the_cpu(asked))
@@ -79,7 +82,7 @@ class AppearOnCpu(TorchFunctionMode):
         return _ON_RECORDED.get(func, _plain)(self, func, *args, **kwargs)
 
     def from_data(self, func: Function, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        """On the meta device, torch would drop the data before any mode saw it."""
+        """Make a tensor from Python data on the CPU, since on meta torch would drop the data."""
         position = _FROM_DATA[func]
         data = args[position] if len(args) > position else None
         if isinstance(data, list | tuple):
@@ -91,7 +94,7 @@ class AppearOnCpu(TorchFunctionMode):
 
 
 def _names_the_cpu(device: object) -> bool:
-    """The `.device` of a recorded tensor does not count: that means "wherever the model goes"."""
+    """Return whether `device` is the CPU by name. A recorded tensor's `.device` does not count."""
     is_named = isinstance(device, str | torch.device) and device is not _CPU
     return is_named and str(device).startswith("cpu")
 
@@ -118,7 +121,7 @@ def _on_memory(
 
 
 def _in_python(mode: AppearOnCpu, func: Function, tensor: Tensor, /, *args: Any) -> Tensor:
-    """`apply_` and `map_` loop over the elements, and skip a meta tensor."""
+    """Run `apply_` or `map_` on real values, since they skip a meta tensor."""
     with no_modes():
         purpose = f"{func.__name__}()"
         others = map_leaves(args, Tensor, lambda other: mode.histories.compute(other, purpose))
@@ -140,7 +143,7 @@ def _format(mode: AppearOnCpu, func: Function, tensor: Tensor, spec: str) -> Any
 
 
 def _to(mode: AppearOnCpu, func: Function, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    """A move returns the tensor itself, as one from the CPU to the CPU does."""
+    """Apply only the cast in `to`, as if the tensor were on the wanted device already."""
     if args and isinstance(args[0], Tensor):
         args = (args[0].dtype, *args[1:])
     elif args and isinstance(args[0], str | int | torch.device):
@@ -158,7 +161,7 @@ def _type(mode: AppearOnCpu, func: Function, tensor: Tensor, /, *args: Any, **kw
 
 
 def _index(mode: AppearOnCpu, func: Function, tensor: Tensor, index: Any, /, *values: Any) -> Any:
-    """Torch would put a list of positions on the meta device, without its data."""
+    """Turn lists of positions into tensors, which torch would make on meta without data."""
 
     def as_tensor(item: Any) -> Any:
         if isinstance(item, list | tuple | range) or hasattr(item, "__array_interface__"):
@@ -200,7 +203,7 @@ def _sobol(mode: AppearOnCpu, func: Function, /, *args: Any, **kwargs: Any) -> A
 
 
 def _sparse(mode: AppearOnCpu, func: Function, /, *args: Any, **kwargs: Any) -> Any:
-    """A sparse tensor is never deferred, so its parts are needed now."""
+    """Build a sparse tensor from the real values of its parts. It is never deferred."""
     with no_modes():
         args, kwargs = map_leaves(
             (args, kwargs), Tensor, lambda part: mode.histories.compute(part, "A sparse tensor")
@@ -245,4 +248,4 @@ _ON_ANY: dict[object, Function] = {
     **dict.fromkeys(SOBOL_FUNCTIONS, _sobol),
     **{getattr(torch, f"sparse_{layout}_tensor"): _sparse for layout in _LAYOUTS},
 }
-_HANDLED = {_EMPTY, *_FROM_DATA, *_ON_RECORDED, *_ON_REAL, *_ON_ANY}
+_HANDLED = {*_FROM_DATA, *_ON_RECORDED, *_ON_REAL, *_ON_ANY}

@@ -9,6 +9,7 @@ Most code neither seeds nor saves the default generator, which is then not *foll
 only takes one number from it, so that a state which is put back unseen can be told and refused.
 """
 
+import ctypes
 import itertools
 import threading
 from collections.abc import Callable
@@ -26,6 +27,8 @@ _POSITION = slice(16, 24)
 _NOTHING_DRAWN = bytes(8)
 _FINAL = 2**30  # marks a stamp that outlives its recording
 _STAMPS = itertools.count(1)
+with torch.inference_mode(False):
+    _DROPPED = torch.empty((), dtype=torch.float32, device="cpu")  # takes one number at a time
 
 Run = Callable[[Generator], list[Tensor] | None]
 """Makes a draw with torch, and returns its results. None if it cannot."""
@@ -42,7 +45,7 @@ class Use:
     state_after: Tensor | None = None
 
     def results(self) -> list[Tensor] | None:
-        """Torch's values, or None if this call or an earlier one cannot be made."""
+        """Return torch's values, or None if this call or an earlier one cannot be made."""
         chain = [self]
         while (before := chain[-1].before) is not None and before.state_after is None:
             chain.append(before)
@@ -61,6 +64,8 @@ class Use:
 
 @dataclass(frozen=True, eq=False)
 class Place:
+    """How a generator was seeded, and how far the recorded draws have moved it."""
+
     origin: str | None  # the seed's name. None if the default generator was not seeded here.
     first_state: Tensor
     index: int = 0
@@ -71,7 +76,7 @@ class Place:
         return self.on_meta or Place(self.origin and f"meta.{self.origin}", self.first_state)
 
     def without_uses(self) -> "Place":
-        """The same place, which keeps no recording alive. Torch's values from here are unknown."""
+        """Return a copy that keeps no recording alive, and cannot give torch's values."""
         unknown = self.last_use and Use(None, self.first_state, lambda generator: None, 0)
         return replace(self, last_use=unknown, on_meta=self.on_meta and self.on_meta.without_uses())
 
@@ -125,7 +130,7 @@ class Generators:
         repeats = (head in self._used_heads or head in self._other_heads) and self in _WATCHING
         self._used_heads.add(head)
         self._steps += 1
-        torch.rand((), dtype=torch.float32, device="cpu")
+        _DROPPED.uniform_()
         return repeats
 
     def repeats_unfollowed(self, generator: Generator) -> bool:
@@ -200,7 +205,7 @@ class Generators:
 
 
 def hide_seeding_from_other_threads() -> None:
-    """This thread is about to set the default generator. Other recordings did not ask for that."""
+    """Stop other threads' recordings from taking this thread's next seed for their own."""
     for generators, thread in list(_WATCHING.items()):
         if thread != threading.get_ident():
             _WATCHING.pop(generators, None)
@@ -226,7 +231,7 @@ def _is_just_seeded(generator: Generator) -> bool:
 
 
 def _final_state(place: Place) -> Tensor:
-    """Torch's own state if it is known. Otherwise one that a later recording knows."""
+    """Return torch's own state at `place` if it is known, or else one that stands for it."""
     if place.on_meta is None and place.last_use and place.last_use.state_after is not None:
         return place.last_use.state_after
     number = hash((place.index, place.for_meta().index)) % _FINAL
@@ -242,7 +247,8 @@ def _stamped(state: Tensor, number: int) -> Tensor:
 
 
 def _head(generator: Generator) -> bytes:
-    return generator.get_state().numpy()[:_HEAD_BYTES].tobytes()
+    state = generator.get_state()
+    return ctypes.string_at(state.data_ptr(), _HEAD_BYTES)  # far quicker than through NumPy
 
 
 def _key(state: Tensor) -> int:

@@ -59,6 +59,7 @@ class StorageHistories:
         self.states: WeakKeyDictionary[UntypedStorage, Write] = WeakKeyDictionary()
         # Meta storages that stand for real memory, which NumPy may still write to.
         self.borrowed: WeakKeyDictionary[UntypedStorage, UntypedStorage] = WeakKeyDictionary()
+        self._has_borrowed = False  # quicker to ask than a weak dictionary
         self.adopted: set[UntypedStorage] = set()  # those that are older than this recording
         self.edited: set[UntypedStorage] = set()  # those of them that it wrote to
         self.on_cpu: WeakSet[UntypedStorage] = WeakSet()  # the code asked for the CPU by name
@@ -79,7 +80,7 @@ class StorageHistories:
             self.refuse(UNSEEN_STATE)
 
     def start(self, tensor: Tensor) -> None:
-        """Note that `tensor` has a new storage."""
+        """Note that `tensor` has a new storage, which nothing has written yet."""
         self.states[tensor.untyped_storage()] = _nothing(tensor.dtype)
 
     def start_from(self, tensor: Tensor, view: View) -> None:
@@ -106,7 +107,7 @@ class StorageHistories:
     def borrow(self, real: Tensor) -> Tensor:
         """Return a meta tensor that stands for `real`, and for the rest of its storage."""
         storage = UntypedStorage(real.untyped_storage().nbytes(), device="meta")
-        self.borrowed[storage] = real.untyped_storage()
+        self.borrowed[storage], self._has_borrowed = real.untyped_storage(), True
         return _viewing(real, storage)
 
     @no_modes()
@@ -120,11 +121,12 @@ class StorageHistories:
                 self.compute(tensor, purpose)
                 self.refuse(f"{purpose} shares memory with random values. Clone the tensor first.")
             self.borrowed[storage] = evaluate(everything).untyped_storage()
+            self._has_borrowed = True
         return _viewing(tensor, self.borrowed[storage])
 
     @no_modes()
     def compute(self, tensor: Tensor, purpose: str) -> Tensor:
-        """Compute `tensor` now. `purpose` names the caller in the error, if that cannot be done."""
+        """Return the real values of `tensor`. If that fails, the error names `purpose`."""
         if not tensor.is_meta:
             return tensor
         view = self.seeds.exact(self.read(tensor))
@@ -155,7 +157,7 @@ class StorageHistories:
         return not view.traits.needs_seed and not unwritten_parts(view)
 
     def read(self, tensor: Tensor) -> View:
-        """`tensor` as it is now. Later writes do not change the result."""
+        """Return the values that `tensor` has now. Later writes do not change the result."""
         if (real := self._real(tensor)) is not None:
             snapshot = real.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
             view = View.of(Literal(snapshot), tuple(tensor.shape), tensor.dtype)
@@ -170,6 +172,7 @@ class StorageHistories:
         return view
 
     def write(self, tensor: Tensor, step: Step) -> None:
+        """Note that `step` overwrites `tensor`. Real or borrowed memory is written at once."""
         region = StridedRegion.of(tensor)
         if 0 in region.shape:
             return
@@ -197,17 +200,18 @@ class StorageHistories:
             self.edited.add(storage)
 
     def _is_whole_and_new(self, tensor: Tensor, storage: UntypedStorage) -> bool:
-        """The usual write, which needs none of the checks."""
+        """Return whether a write covers a storage of this recording, and so needs no checks."""
         return (
             tensor.is_contiguous()
             and tensor.nbytes == storage.nbytes()
             and storage in self.states
             and storage not in self.adopted
-            and not (self.borrowed and storage in self.borrowed)
+            and not (self._has_borrowed and storage in self.borrowed)
             and not (tensor.is_conj() or tensor.is_neg())
         )
 
     def _real(self, tensor: Tensor) -> Tensor | None:
+        """Return the real memory that `tensor` has or borrows, if any."""
         if not tensor.is_meta:
             return tensor
         storage = self.borrowed.get(tensor.untyped_storage())
@@ -221,20 +225,19 @@ class StorageHistories:
         self.states[storage] = self.read(flat).state
 
     def final_state(self, tensor: Tensor) -> Write:
-        """`state`, once the code can no longer write to memory that the tensor borrows."""
-        if self.borrowed and tensor.untyped_storage() in self.borrowed:
+        """Return `state`, after taking a last copy of any memory that the tensor borrows."""
+        if self._has_borrowed and tensor.untyped_storage() in self.borrowed:
             self._stop_borrowing(tensor)
         return self.state(tensor)
 
     def state(self, tensor: Tensor) -> Write:
-        """The state of `tensor`'s storage, in `tensor`'s dtype."""
+        """Return the state of `tensor`'s storage, in `tensor`'s dtype."""
         storage = tensor.untyped_storage()
-        if storage not in self.states:
+        if (state := self.states.get(storage)) is None:
             if earlier := _earlier_state(tensor):
                 self.adopted.add(storage)
             reason = "reads a meta tensor that defer did not record"
-            self.states[storage] = earlier or Write.nothing(tensor.dtype, reason)
-        state = self.states[storage]
+            state = self.states[storage] = earlier or Write.nothing(tensor.dtype, reason)
         if state.dtype == tensor.dtype:
             return state
         if state.previous is None:
@@ -266,6 +269,6 @@ def _covers(region: StridedRegion, tensor: Tensor) -> bool:
 
 
 def _viewing(like: Tensor, storage: UntypedStorage) -> Tensor:
-    """The elements of `storage` with the offset, shape, strides and dtype of `like`."""
+    """Return the elements of `storage` with the offset, shape, strides and dtype of `like`."""
     blank = torch.empty(0, dtype=torch.uint8, device=storage.device).view(like.dtype)
     return blank.set_(storage, like.storage_offset(), like.shape, like.stride()).data

@@ -1,4 +1,4 @@
-"""Hear of the seeds that recorded code sets, and of each draw that may come from one."""
+"""Intercept the calls that seed a generator or draw from one, and report them to `OwnSeeds`."""
 
 import contextlib
 import functools
@@ -41,7 +41,7 @@ def seeded_op(
     arguments: Mapping[str, Any],
     record: Callable[[], Any],
 ) -> Any:
-    """`record()`, which records the random `op`, noted as a use of its generator."""
+    """Return `record()`, which records the random `op`, and note the use of its generator."""
     if not _start_call(histories, arguments.get("generator"), leaves(arguments, Tensor)):
         return record()
 
@@ -81,7 +81,7 @@ def seeded_op(
 
 @contextlib.contextmanager
 def following_seeds(histories: StorageHistories) -> Iterator[None]:
-    """On this thread, hear of seeds, of saved and restored states, and of initialisers.
+    """On this thread, intercept seeds, saved and restored states, and our own initialisers.
 
     `trunc_normal_`, whose sampler loops, is recorded as one draw.
     """
@@ -126,7 +126,7 @@ def _start_call(
     *,
     takes_a_key: bool = False,
 ) -> bool:
-    """Say where the next draws come from. False unless they are a new use of a known generator."""
+    """Note where the next draws come from. Return whether they use a followed generator anew."""
     seeds = histories.seeds
     if histories.in_seeded_draw:
         return False

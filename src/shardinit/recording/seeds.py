@@ -40,7 +40,7 @@ class NamedView(NamedTuple):
 
 
 class _Result(NamedTuple):
-    """One of the tensors that a use writes."""
+    """One of the tensors that a random call writes."""
 
     use: Use
     number: int
@@ -59,7 +59,10 @@ class _RandomCall:
 
 
 class OwnSeeds:
-    """The draws from generators that one recording follows. Call it with the modes off."""
+    """Names the seeded draws of one recording, and gives them torch's values where needed.
+
+    Call it with the modes off.
+    """
 
     def __init__(self) -> None:
         self.generators = Generators()
@@ -76,15 +79,15 @@ class OwnSeeds:
         return self.generators.default is not None
 
     def start_call(self, generator: Generator, device_type: str, takes_a_key: bool) -> None:
-        """The draws until the next call come from `generator`."""
+        """Note that the draws from now until the next call come from `generator`."""
         self._call = _RandomCall(generator, device_type, takes_a_key)
 
     def skip_call(self) -> None:
-        """The draws until the next call come from a generator that is not followed."""
+        """Note that the next draws come from the default generator, which is not followed."""
         self._call = None
 
     def draw_name(self, numel: int, kind: Distribution | str) -> DrawName:
-        """The name of the next draw, which is the stream's or else that of the op called `kind`."""
+        """Return the name of the next draw. `kind` is its distribution, or the name of its op."""
         name = DrawName() if self._call is None else self._next_name(self._call, numel, kind)
         if name.origin is not None:
             self._seeded.add(name)
@@ -122,9 +125,9 @@ class OwnSeeds:
             self._results[write] = _Result(use, number, place.origin, (place.origin, *call.draws))
 
     def exact(self, view: View, *, is_read: bool = True) -> View:
-        """`view` with torch's values, if it then needs no seed.
+        """Return `view` with torch's values for its seeded draws, if it then needs no seed.
 
-        If the code reads them, the model gets the same values.
+        With `is_read`, the code sees those values, so the model's tensors must get them too.
         """
         if not view.traits.needs_seed or not (found := self._behind([view])):
             return view
@@ -135,7 +138,7 @@ class OwnSeeds:
         return exact
 
     def with_torchs_values(self, tensors: Sequence[NamedView]) -> list[View]:
-        """The final views, given that their draws have names.
+        """Return the final views of `tensors`, whose draws have their names.
 
         A draw keeps the stream's values if only parameters, and what is made from them, need it.
         Any other that torch cannot make is marked, for `materialize` to refuse if it is needed.
@@ -160,13 +163,14 @@ class OwnSeeds:
         sharing: dict[Write, list[View]] = {}
         for _, view, _ in tensors:
             sharing.setdefault(view.state, []).append(view)
-        states = {state: self._settled(group, literals) for state, group in sharing.items()}
+        states = {state: self._with_literals(group, literals) for state, group in sharing.items()}
         views = [View(states[view.state], view.region) for _, view, _ in tensors]
         for draw in (_draws(views) & self._seeded) - streamed:
             draw.lacks_torchs_values = True
         return views
 
-    def _settled(self, group: list[View], literals: Mapping[Write, Literal]) -> Write:
+    def _with_literals(self, group: list[View], literals: Mapping[Write, Literal]) -> Write:
+        """Return the state that the views in `group` share, with `literals` in place of draws."""
         view = group[0]
         if not (replaced := [write for write in self._behind(group) if write in literals]):
             return view.state
@@ -180,10 +184,12 @@ class OwnSeeds:
         return _copy_of(literal, view.state, Write.nothing(view.dtype))  # drops the operands
 
     def _behind(self, views: Iterable[View]) -> list[Write]:
+        """Return the seeded writes that `views` depend on."""
         writes = (write for view in views for write in reachable(view)) if self._results else ()
         return [write for write in dict.fromkeys(writes) if write in self._results]
 
     def _literals(self, writes: Iterable[Write]) -> dict[Write, Literal]:
+        """Return torch's values for those of `writes` that torch can make."""
         literals = {}
         for write in writes:
             use, number, origin, _ = self._results[write]
@@ -219,7 +225,7 @@ class _Replacer(Renamer):
 
 
 def _on_accelerator(generator: Generator) -> DrawName:
-    """An accelerator's generator has an offset, which moves on without a draw."""
+    """Name a draw after the offset of an accelerator's generator, and move that offset on."""
     origin = f"{generator.device.type}.manual_seed({generator.initial_seed()})"
     offset = generator.get_offset()
     generator.set_offset(offset + 4)  # torch takes only multiples of 4

@@ -1,16 +1,17 @@
-"""The few ops that make up most constructors, noted without a second trip through the dispatcher.
+"""Record the few calls that make up most constructors, with fewer trips through the dispatcher.
 
-Each gives what the general path would, or None to leave an unusual case to it.
+Each shortcut returns what the general path would, or None to leave an unusual case to that path.
+`SHORTCUTS` serve the dispatch mode. `FUNCTION_SHORTCUTS` serve the function mode.
 """
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from shardinit._torch import no_python_dispatch
 from shardinit.kernels import check_draw
 from shardinit.layout import StridedRegion
 from shardinit.recipe import Constant, Draw, DrawName
@@ -21,6 +22,8 @@ from shardinit.stream import Distribution, Normal, Uniform
 aten = torch.ops.aten
 _META = torch.device("meta")
 _USUAL_OPTIONS, _INT = {"dtype", "device"}, {int}
+_PLAIN, _NUMBERS = {Tensor, nn.Parameter}, {int, float}
+_INIT_PARAMETERS: dict[object, tuple[str, str]] = {Uniform: ("a", "b"), Normal: ("mean", "std")}
 _contiguous = functools.lru_cache(maxsize=4096)(StridedRegion.contiguous)
 
 
@@ -39,20 +42,62 @@ def _empty(
     return tensor
 
 
-def empty_undispatched(
-    histories: StorageHistories, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> Tensor | None:
-    """`torch.empty` as layers call it, straight from the function mode."""
+def _torch_empty(histories: StorageHistories, /, *args: Any, **kwargs: Any) -> Tensor | None:
+    """Record `torch.empty` as layers call it."""
     if not args or not kwargs.keys() <= _USUAL_OPTIONS or kwargs.get("device") is not None:
         return None
     sizes = args[0] if len(args) == 1 and isinstance(args[0], (tuple, list)) else args
     dtype = kwargs.get("dtype")
     if not (dtype is None or dtype in DRAWN_DTYPES) or not _INT.issuperset(map(type, sizes)):
         return None
-    with no_python_dispatch():
-        tensor = torch.empty(sizes, dtype=dtype, device=_META)
+    tensor = torch.empty(sizes, dtype=dtype, device=_META)
     histories.start(tensor)
     return tensor
+
+
+def _init_draw(
+    kind: Callable[[float, float], Distribution],
+    histories: StorageHistories,
+    /,
+    tensor: Tensor,
+    generator: torch.Generator | None = None,
+    **parameters: Any,
+) -> Tensor | None:
+    """Record `nn.init.uniform_` or `normal_`, which pass both their numbers by name."""
+    first, second = (parameters.get(name) for name in _INIT_PARAMETERS[kind])
+    if type(tensor) not in _PLAIN or type(first) not in _NUMBERS or type(second) not in _NUMBERS:
+        return None
+    return _draw(kind, histories, tensor, float(first), float(second), generator)  # type: ignore[arg-type]
+
+
+def _kaiming_uniform(
+    histories: StorageHistories,
+    /,
+    tensor: Tensor,
+    a: Any,
+    mode: str,
+    nonlinearity: Any,
+    generator: torch.Generator | None = None,
+) -> Tensor | None:
+    """Record the default of linear layers and convolutions, with torch's own arithmetic."""
+    if (
+        type(tensor) not in _PLAIN
+        or mode != "fan_in"
+        or len(shape := tensor.shape) < 2
+        or 0 in shape
+    ):
+        return None
+    std = nn.init.calculate_gain(nonlinearity, a) / math.sqrt(math.prod(shape[1:]))
+    bound = math.sqrt(3.0) * std
+    return _draw(Uniform, histories, tensor, -bound, bound, generator)
+
+
+def _fill_without_grad(
+    histories: StorageHistories, out: Tensor, /, value: Any = 0
+) -> Tensor | None:
+    """Record `fill_` or `zero_` where autograd has no part in it."""
+    is_plain = type(out) in _PLAIN and not torch.is_grad_enabled()
+    return _fill(histories, out, value) if is_plain else None
 
 
 def _draw(
@@ -110,4 +155,12 @@ SHORTCUTS: dict[object, Callable[..., Tensor | None]] = {
     aten.fill_.Scalar: _fill,
     aten.zeros.default: functools.partial(_full, 0),
     aten.ones.default: functools.partial(_full, 1),
+}
+FUNCTION_SHORTCUTS: dict[object, Callable[..., Tensor | None]] = {
+    torch.empty: _torch_empty,
+    nn.init.uniform_: functools.partial(_init_draw, Uniform),
+    nn.init.kaiming_uniform_: _kaiming_uniform,
+    nn.init.normal_: functools.partial(_init_draw, Normal),
+    Tensor.fill_: _fill_without_grad,
+    Tensor.zero_: _fill_without_grad,
 }

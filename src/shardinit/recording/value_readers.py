@@ -51,7 +51,7 @@ def _save(
 def _is_orthogonal(
     histories: StorageHistories, original: Original, matrix: Tensor, *args: Any, **kwargs: Any
 ) -> Any:
-    """A random matrix is then made orthogonal, which changes one that is so only by rounding."""
+    """Answer False for a random matrix. Making it orthogonal again changes only its rounding."""
     return histories.is_known(matrix) and original(matrix, *args, **kwargs)
 
 

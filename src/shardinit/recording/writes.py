@@ -1,4 +1,4 @@
-"""Which arguments a Python function of torch's writes to. Only its name tells, by convention."""
+"""Tell from torch's naming convention which arguments a function writes to."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,6 +13,7 @@ _KEEP_VALUES = {"requires_grad_", "detach_", "share_memory_", "rename_"}
 
 
 def written_by(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
+    """Return the tensors that the function called `name` changes in place."""
     if kwargs.get("out") is not None:
         return list(leaves(kwargs["out"], Tensor))
     name = name.partition(".")[0]  # an overload of `torch.ops`
