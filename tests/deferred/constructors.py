@@ -65,7 +65,9 @@ _add(
     multinomial=lambda: torch.multinomial(torch.ones(300), 200),
     dropout=lambda: nn.functional.dropout(torch.rand(N), 0.5),
     complex_normal=lambda: torch.randn(N, dtype=torch.complex64),
-    with_generator=lambda: torch.randn(N, generator=torch.Generator().manual_seed(torch.seed())),
+    with_generator=lambda: nn.ParameterList(
+        [torch.randn(N, generator=torch.Generator().manual_seed(torch.initial_seed()))]
+    ),
     uniform_distribution=lambda: dists.Uniform(-2.0, 3.0).sample(N),
     normal_distribution=lambda: dists.Normal(torch.rand(40) / 99, torch.rand(40) / 99 + 1).sample(
         [48]

@@ -121,7 +121,7 @@ def _record(build: Callable[[], T], arguments: object) -> T:
 
 
 def is_deferred(module: nn.Module) -> bool:
-    """Whether any tensor of a module waits for `materialize`.
+    """Return whether any tensor of a module waits for `materialize`.
 
     Args:
         module: A model or a part of one. It may be sharded or wrapped.

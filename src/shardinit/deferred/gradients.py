@@ -131,13 +131,13 @@ def _check_shared_memory(
 
 
 def _has_changed(whole: Tensor, recipe: Recipe) -> bool:
-    """Whether a rule, a checkpoint or an edit gives the shard other values than `whole` had."""
+    """Return whether a rule, checkpoint or edit gives the shard other values than `whole` had."""
     earlier = recipe_for(whole)
     return earlier is None or earlier.cast(recipe.dtype).digest() != recipe.digest()
 
 
 def _overlap(first: Tensor, second: Tensor) -> bool:
-    """Whether two tensors on one storage surely share elements. Slices of a fused weight do not."""
+    """Return whether two tensors on one storage surely share elements."""
     if not first.numel() or not second.numel():
         return False
     one, other = StridedRegion.of(first), StridedRegion.of(second)
@@ -159,7 +159,7 @@ def _is_recomputed(target: ModelTensor) -> bool:
 
 
 def _region_in(weight: Tensor, view: Tensor) -> StridedRegion | None:
-    """Where `view` lies, from the weight's first element, if it still is a plain view of that."""
+    """Return the region of `view` within `weight`, if it still is a plain view of it."""
     if is_wrapper(weight) or weight.untyped_storage() is not view.untyped_storage():
         return None
     is_plain = view.dtype == weight.dtype and not view.is_conj() and not view.is_neg()
@@ -170,7 +170,7 @@ def _region_in(weight: Tensor, view: Tensor) -> StridedRegion | None:
 
 
 def _leaves_behind(tensor: Tensor) -> Iterator[Tensor]:
-    """The tensors that would get a gradient from `tensor`."""
+    """Return the tensors that would get a gradient from `tensor`."""
     base = viewed_tensor(tensor)  # torch refuses to give the `grad_fn` of some views
     if base.is_leaf:
         yield base

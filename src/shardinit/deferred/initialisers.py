@@ -34,7 +34,7 @@ def record_initialiser(
     *,
     is_parameter: bool = True,
 ) -> Recipe:
-    """The recipe of a tensor that `function` fills in place. Its first draw is called `name`."""
+    """Return the recipe of a tensor that `function` fills. Its first draw is called `name`."""
     recording = Recording()
     tensor = recording.empty(shape, dtype)
     try:
@@ -53,7 +53,7 @@ def record_initialiser(
 def record_init(
     model: nn.Module, init: Callable[[nn.Module], object], *, makes_ties: bool = False
 ) -> Recorded:
-    """The recipes that `init(model)` gives, on global shapes. The model is left as it was.
+    """Return the recipes that `init(model)` gives, on global shapes. The model is left as it was.
 
     An `init` that `makes_ties` starts with none, as it does in a constructor. Otherwise a head
     would be drawn over the embedding that it is tied to, and over its padding row.
@@ -107,7 +107,7 @@ def _run_init(
     before: list[Slot],
     untied: list[list[Slot]],
 ) -> tuple[dict[str, Tensor], dict[str, View], Attributes, dict[int, View]]:
-    """What `init` leaves: placeholders and their values by name, attributes, and live writes."""
+    """Run `init`. Return placeholders and views by name, attributes, and live tensors' writes."""
     adopt(recording, before)
     attributes: Attributes = []
     with with_placeholders(recording, before), restore_module_state(model, attributes):

@@ -104,13 +104,13 @@ class KeptTensors(dict[str, Tensor]):
 
 
 def recipes_on(module: nn.Module) -> dict[str, Tensor]:
-    """The module's deferred tensors, by path."""
+    """Return the module's deferred tensors, by path."""
     kept: dict[str, Tensor] = vars(module).get(RECIPES_ATTRIBUTE, {})
     return kept
 
 
 def recipe_of(tied: Iterable[Slot]) -> Recipe | None:
-    """The recipe of the one tensor in these slots, or None if `defer` never saw them."""
+    """Return the recipe of the one tensor in these slots, or None if `defer` never saw them."""
     lost = None
     with no_function_modes():
         for slot in tied:
@@ -124,14 +124,14 @@ def recipe_of(tied: Iterable[Slot]) -> Recipe | None:
 
 
 def tensor_before_sharding(slot: Slot) -> Tensor | None:
-    """The deferred tensor that a shard has replaced in this slot, if any."""
+    """Return the deferred tensor that a shard has replaced in this slot, if any."""
     kept = recipes_on(slot.module)
     whole = kept.wholes.get(slot.path) if isinstance(kept, KeptTensors) else None
     return None if whole is None else whole.tensor
 
 
 def was_emptied(slot: Slot) -> bool:
-    """Whether `to_empty` took the tensor off the meta device, and nothing has written it since."""
+    """Return whether `to_empty` gave the tensor memory that nothing has written since."""
     kept = recipes_on(slot.module)
     return isinstance(kept, KeptTensors) and slot.path in kept.emptied and not version(slot.tensor)
 

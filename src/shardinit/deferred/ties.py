@@ -24,7 +24,7 @@ class Tie:
         return Tie, ()
 
     def rejoined(self, old: Tensor, new: Tensor) -> Tensor:
-        """What to put in the slot of `old` in place of `new`: another slot's shard, if it is alike.
+        """Return another slot's shard if it is like `new`, and otherwise `new`.
 
         Only the step from a whole parameter to its shard counts. Later ones may be meant to untie.
         """

@@ -72,7 +72,7 @@ def check_all_reachable(model: nn.Module, found: Iterable[Slot]) -> None:
 
 
 def _is_bare(module: nn.Module) -> bool:
-    """Whether it has no hooks or children, and no object hangs on it or on its tensors."""
+    """Return whether it has no hooks or children, and no object hangs on it or on its tensors."""
     attributes = vars(module)
     return (
         has_only_scalars(module)

@@ -153,7 +153,7 @@ def set_twin(tensor: DTensor, twin: Tensor) -> None:
 
 
 def is_shard_of(new: DTensor, old: Tensor) -> bool:
-    """Whether `new`, which takes the place of the deferred `old`, has no values of its own."""
+    """Return whether `new`, which replaces the deferred `old`, has no values of its own."""
     source = contents_of(local_tensor(old) if isinstance(old, DTensor) else old)
     local = contents_of(local_tensor(new))
     is_other = source is not None and local is not None and local.origin is not source.origin

@@ -30,7 +30,7 @@ _MAX_RANK = 512
 
 
 def blockwise(call: Call) -> BlockwiseOp | None:
-    """The step for `call`, unless it has to run on full tensors."""
+    """Return the step for `call`, unless it has to run on full tensors."""
     if len(call.results) != 1 or call.operator.written or call.operator.is_random:
         return None
     if str(call.operator) == "mm":
@@ -40,7 +40,7 @@ def blockwise(call: Call) -> BlockwiseOp | None:
 
 
 def block_calls(step: BlockwiseOp, window: Chunk) -> Iterator[tuple[Chunk, Call]]:
-    """Each block that overlaps `window`, with the call that computes it."""
+    """Yield each block that overlaps `window`, with the call that computes it."""
     call, (shape, dtype) = step.call, step.call.results[0]
     cuts = zip(window.slices, step.block, strict=True)
     for offsets in itertools.product(*(range(s.start - s.start % n, s.stop, n) for s, n in cuts)):
@@ -59,7 +59,8 @@ def block_calls(step: BlockwiseOp, window: Chunk) -> Iterator[tuple[Chunk, Call]
 
 
 def _product(call: Call) -> BlockwiseOp | None:
-    """A new adapter's product is all zeros, in whatever order it is summed."""
+    """Return the step for a matrix product, if it can be computed in blocks."""
+    # A new adapter's product is all zeros, in whatever order it is summed.
     has_zeros = any(
         all(isinstance(write.step, Constant) and write.step.is_zero for write in _origins(view))
         for view in call.inputs

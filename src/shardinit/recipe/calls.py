@@ -27,7 +27,7 @@ def key_of(key: DrawName | int, seed: int | None) -> int:
 def run_on_full_tensors(
     call: Call, inputs: Mapping[View, Tensor], seed: int | None
 ) -> list[Tensor]:
-    """The results of `call` on the CPU. It may write to `inputs`."""
+    """Return the results of `call` on the CPU. It may write to `inputs`."""
     arguments = map_leaves(call.arguments, View, inputs.__getitem__)
     arguments = map_leaves(
         arguments, TensorSpec, lambda spec: allocate(spec.shape, spec.dtype, CPU)
@@ -56,7 +56,7 @@ def run_on_full_tensors(
 
 
 def run_elementwise(call: Call, inputs: Mapping[View, Tensor], size: int) -> Tensor:
-    """`call` on flat inputs of `size` elements, which it leaves unchanged.
+    """Run `call` on flat inputs of `size` elements, which it leaves unchanged.
 
     Torch's vector loop and its scalar tail can round differently. The caller pads to a multiple
     of `LANES` and runs on one thread, so that no element meets the tail.
@@ -75,7 +75,7 @@ def run_elementwise(call: Call, inputs: Mapping[View, Tensor], size: int) -> Ten
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:
-    """The dtype that steps after a draw are computed in."""
+    """Return the dtype that steps after a draw are computed in."""
     return torch.float32 if dtype in (torch.bfloat16, torch.float16) else dtype
 
 
@@ -96,7 +96,7 @@ def _as_recorded(call: Call) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
-    """The whole process shares it, so other threads must neither record nor replay meanwhile."""
+    """Set the process-wide default dtype, while no other thread records or replays."""
     with taking_turn():
         if (current := torch.get_default_dtype()) == dtype:
             yield

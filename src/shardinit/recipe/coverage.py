@@ -45,7 +45,7 @@ def unwritten_parts(view: View) -> list[UnwrittenPart]:
 
 
 def _are_overwritten(view: View) -> bool:
-    """Whether writes at scattered indices cover all that looks unwritten.
+    """Return whether writes at scattered indices cover all that looks unwritten.
 
     If the steps only move values, this is exact: replay twice, with 0 and with 1 for the unwritten
     elements, and see whether the result changes.
@@ -69,7 +69,7 @@ def _only_moves(call: Call) -> bool:
 
 
 def _possibly_unwritten(view: View) -> list[UnwrittenPart]:
-    """Exact through copies and elementwise steps. Any other op's result counts as all spoiled."""
+    """Trace unwritten elements through copies and elementwise steps. Other ops spread them."""
     found: list[UnwrittenPart] = []
     # Behind an op on full tensors, the third item is the part of `view` that its result fills.
     work: list[tuple[Write, CopyRequest, StridedRegion | None]] = [

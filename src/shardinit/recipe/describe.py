@@ -70,6 +70,6 @@ def _distribution(distribution: Distribution) -> str:
 
 
 def _input(write: Write, depth: int) -> str:
-    """The input that matters most: the first saved one, or else the first random one."""
+    """Return the input that matters most: the first saved one, or else the first random one."""
     view = max(write.inputs, key=lambda view: (view.traits.is_saved, view.traits.is_random))
     return describe(view, depth // len(view.live) - 1) if depth > 0 and view.live else "..."

@@ -23,7 +23,7 @@ from shardinit.recipe.trampoline import Task, run_task
 
 
 def gather_rows(view: View, rows: Tensor, row: StridedRegion, replay: Replay) -> Tensor:
-    """The elements of `view` at each of `rows`. `row` gives the wanted columns of row 0."""
+    """Return the elements of `view` at each of `rows`. `row` gives the wanted columns of row 0."""
     out = allocate((len(rows), *row.shape), view.dtype, rows.device)
     if out.numel() == 0 or _draw_rows(out, view, rows, row, replay.seed):
         return out
@@ -94,7 +94,7 @@ class _Gather:
         return values
 
     def _whole(self, write: Write, device: torch.device) -> Task[Tensor | None]:
-        """All the values of `write`, flat and on `device`, unless it is computed by elements."""
+        """Return all of `write`, flat and on `device`, unless it is computed by elements."""
         if write not in self.uploaded:
             if isinstance(write.step, Load | BlockwiseOp):  # the host does not know which rows
                 table = evaluate(View(write, write.region), self.replay.seed).contiguous().view(-1)
@@ -119,7 +119,7 @@ class _Gather:
 
 
 def _fetch_rows(write: Write, flat: Tensor, outer: Replay) -> Tensor:
-    """The elements `flat` of saved values, reading only the rows that they lie in."""
+    """Return the elements `flat` of saved values, reading only the rows that they lie in."""
     region = write.region
     width = region.numel // region.shape[0]
     rows, places = (flat // width).unique(return_inverse=True)
@@ -134,7 +134,7 @@ def _flat_index(index: Tensor, region: StridedRegion) -> Tensor:
 
 
 def _readdress(index: Tensor, region: StridedRegion, target: StridedRegion) -> Tensor:
-    """Where `target` keeps the elements at `index` of `region`. Others get some element of it."""
+    """Return where `target` keeps the elements `index` of `region`, or any place for others."""
     rest, total = index - region.offset, torch.full_like(index, target.offset)
     dims = zip(region.strides, region.shape, target.strides, strict=True)
     for stride, size, target_stride in sorted(dims, reverse=True):

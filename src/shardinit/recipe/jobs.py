@@ -73,7 +73,7 @@ def replay_rows(
     seed: int | None,
     max_scratch_bytes: int = MAX_SCRATCH_BYTES,
 ) -> Tensor:
-    """`whole[rows][:, *columns]`, at a cost that follows the number of rows. No host syncs."""
+    """Return `whole[rows][:, *columns]`. The cost follows the number of rows. No host syncs."""
     check_scratch("The table", recipe, max_scratch_bytes)
     region = recipe.view.region
     row = StridedRegion(region.offset, region.shape[1:], region.strides[1:])
@@ -105,7 +105,7 @@ class _Recipes(Source):
 
 
 def _plan(job: ReplayJob) -> ReadPlan | None:
-    """A tensor that is one draw or one constant needs no plan: it is one kernel call."""
+    """Return the job's read plan, or None for one draw or constant, which is one kernel call."""
     view = job.recipe.view
     if view.region == view.state.region and isinstance(view.state.step, (Draw, Constant)):
         return None

@@ -41,7 +41,7 @@ class Recipe:
 
     @staticmethod
     def lost(tensor: Tensor, reason: str) -> "Recipe":
-        """A recipe with no values, for a tensor that was changed where no recording saw it."""
+        """Return a recipe with no values, for a tensor that was changed unrecorded."""
         return Recipe(
             View(Write.nothing(tensor.dtype, reason), StridedRegion.contiguous(tensor.shape))
         )
@@ -82,14 +82,14 @@ class Recipe:
         return [name for write in writes if (name := write.draw_name) is not None]
 
     def seeded(self) -> list[Seeded]:
-        """What follows from the code's own seeds, in one order for all recipes of equal digest."""
+        """Return the seeded draws and literals, in one order for all recipes of equal digest."""
         found = (
             w.step if isinstance(w.step, Literal) else w.draw_name for w in reachable(self.view)
         )
         return [each for each in found if each is not None and each.origin is not None]
 
     def digest(self) -> bytes:
-        """Equal in two processes if the values will be, given the same `seeded()`."""
+        """Return a hash that two processes share if their values will, given equal `seeded()`."""
         writes = reachable(self.view)
         numbers = {write: number for number, write in enumerate(writes)}
 

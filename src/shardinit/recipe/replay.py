@@ -85,7 +85,7 @@ class Replay:
                 del self.results[call]
 
     def table(self, write: Write) -> Task[Tensor | None]:
-        """All the values of `write`, flat and on the CPU, unless it is computed by windows."""
+        """Return all of `write`, flat and on the CPU, unless it is computed by windows."""
         match step := write.step:
             case Literal():
                 return _flat(step.values)
@@ -207,7 +207,7 @@ class Replay:
         at: StridedRegion,
         device: torch.device,
     ) -> Task[Tensor]:
-        """The elements of `view` that meet the elements `at` of `region`: flat, and padded."""
+        """Return the elements of `view` that meet those `at` of `region`, flat and padded."""
         assert self._chunks is not None
         parts = tuple(translate(CopyRequest.of(at), region, view.region.expand(region.shape)))
         key = (view.state, parts, dtype, device)
@@ -232,7 +232,7 @@ class Replay:
 def compute(
     write: Write, numel: int, read: Callable[[View, torch.dtype], Task[Tensor]]
 ) -> Task[Tensor]:
-    """`numel` values of a cast or an elementwise step, from inputs that are flat and `padded`."""
+    """Compute `numel` values of a cast or elementwise step, from flat and `padded` inputs."""
     step = write.step
     if isinstance(step, Copy):
         source: Tensor = yield read(step.source, step.source.dtype)
@@ -254,7 +254,7 @@ def padded(numel: int) -> int:
 
 
 def chunk_numel(write: Write) -> int:
-    """How many elements of `write` can be computed at once within the scratch budget."""
+    """Return how many elements of `write` can be computed at once within the scratch budget."""
     count = write.traits.chunks
     if count > 32:  # it counts a shared input once for each reader, and may be far too high
         count = min(count, sum(len(w.inputs) for w in reachable(View(write, write.region))))
@@ -271,7 +271,7 @@ def fill_plainly_(write: Write, piece: Piece, seed: int | None) -> None:
 
 
 def depends_on_device(view: View) -> bool:
-    """Whether it has steps that run on the tensor's device, and so may round differently there."""
+    """Return whether some steps run on the tensor's device, where they may round differently."""
     return view.traits.chunks > 0 and any(
         isinstance(write.step, Elementwise) and write.region.numel > SMALL
         for write in reachable(view)
@@ -279,7 +279,7 @@ def depends_on_device(view: View) -> bool:
 
 
 def _allocate_like(view: View) -> Tensor:
-    """Strides can change the order of a sum, so keep those of a dense view."""
+    """Allocate with the strides of a dense view, since strides can change the order of a sum."""
     region = view.region
     return allocate(region.shape, view.dtype, CPU, region.strides if region.is_dense else None)
 
@@ -298,7 +298,7 @@ def _flat(values: Tensor) -> Tensor:
 
 
 def evaluate(view: View, seed: int | None = None, unwritten: int = 0) -> Tensor:
-    """All of `view`, on the CPU, with `unwritten` for the elements that nothing wrote."""
+    """Return all of `view`, on the CPU, with `unwritten` for the elements that nothing wrote."""
     out = _allocate_like(view)
     with Reader() as reader:
         Replay(seed, reader, unwritten).fill_(view.state, [(out, view.region)])

@@ -18,7 +18,7 @@ class Stage(NamedTuple):
 
 
 def schedule(writes: Iterable[Write]) -> list[Stage]:
-    """Each write after the calls that it needs. A result lives until its last reader has run."""
+    """Put each write after the calls that it needs. Free a result after its last reader."""
     stages: dict[Call | Write, Stage] = {}
     last_reader: dict[Call, Stage] = {}
 
@@ -38,7 +38,7 @@ def schedule(writes: Iterable[Write]) -> list[Stage]:
 
 
 def scratch_bytes(stages: Iterable[Stage]) -> dict[Call, int]:
-    """What whole tensors take while each call runs."""
+    """Return what whole tensors take while each call runs."""
     held, needs = 0, {}
     for work, frees in stages:
         if isinstance(work, Call):

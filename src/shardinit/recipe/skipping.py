@@ -39,7 +39,7 @@ class Bounds(NamedTuple):
 
 
 def _columns(region: StridedRegion, pitch: int) -> tuple[int, int] | None:
-    """The first and last column, unless the region runs over the end of a row."""
+    """Return the first and last column, unless the region runs over the end of a row."""
     left = region.offset % pitch
     pairs = zip(region.shape, region.strides, strict=True)
     right = left + sum((size - 1) * (stride % pitch) for size, stride in pairs)

@@ -216,7 +216,7 @@ def _run_ending_in(write: Write) -> _Run:
 
 
 def skip_misses(state: Write, wanted: Bounds) -> Write:
-    """An earlier state that differs from `state` only outside `wanted`."""
+    """Return an earlier state that differs from `state` only outside `wanted`."""
     while (run := state.run) is not None:
         if not run.bounds.misses(wanted):
             break
@@ -235,7 +235,7 @@ class View:
 
     @staticmethod
     def of(step: Step, shape: tuple[int, ...], dtype: torch.dtype) -> "View":
-        """A new tensor that holds the values of `step`."""
+        """Return a new tensor that holds the values of `step`."""
         region = StridedRegion.contiguous(shape)
         return View(Write(dtype, region, step, Write.nothing(dtype)), region)
 
@@ -281,7 +281,7 @@ def trace(state: Write, request: CopyRequest) -> Iterator[tuple[Write, list[Copy
 def reachable(
     view: View, writes_of: Callable[[View], Iterable[Write]] = lambda view: view.live
 ) -> list[Write]:
-    """Every write behind `view`, once each, in an order that depends on the graph's shape alone."""
+    """Return each write behind `view` once, in an order that only the graph's shape decides."""
     queue = list(writes_of(view))
     if len(queue) == 1 and not queue[0].inputs:
         return queue
@@ -295,14 +295,14 @@ def reachable(
 
 
 def saved_in(view: View) -> list[LazyTensor]:
-    """The distinct tensors of checkpoints that `view` depends on."""
+    """Return the distinct tensors of checkpoints that `view` depends on."""
     steps = (write.step for write in reachable(view)) if view.traits.is_saved else ()
     loaded = (step.tensor for step in steps if isinstance(step, Load))
     return list(dict.fromkeys(part for saved in loaded for part in saved.made_from or [saved]))
 
 
 def is_computed(view: View) -> bool:
-    """Whether any step behind `view` does more than move or cast values."""
+    """Return whether any step behind `view` does more than move or cast values."""
     return any(isinstance(write.step, OpStep) for write in reachable(view))
 
 

@@ -17,7 +17,7 @@ _RECENT_BYTES = 2 * 2**20
 
 
 def is_table(write: Write) -> bool:
-    """Saved values are not: a rank must read only its own window of them."""
+    """Return whether to compute `write` whole. Of saved values, a rank reads only its window."""
     is_small = isinstance(write.step, Elementwise) and write.region.numel <= SMALL
     return is_small and not write.traits.is_saved
 
@@ -78,7 +78,7 @@ class Tables:
 
 
 def _inputs(write: Write) -> list[Write]:
-    """The tables that `write` reads, directly or through small copies."""
+    """Return the tables that `write` reads, directly or through small copies."""
     found = dict.fromkeys(earlier for view in write.inputs for earlier in view.live)
     queue = list(found)
     for each in queue:

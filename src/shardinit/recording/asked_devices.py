@@ -39,11 +39,11 @@ class AskedDevices:
         return result
 
     def accelerators(self) -> list[str]:
-        """The types of accelerator that the code has asked for so far, or has as its default."""
+        """Return the types of accelerator that the code has asked for, or has as its default."""
         return sorted(set(filter(None, [*self._so_far, _default_type()])) - {"cpu", "meta"})
 
     def type_for(self, tensors: Iterable[Tensor]) -> str:
-        """The type of device on which torch would run an op on `tensors`."""
+        """Return the type of device on which torch would run an op on `tensors`."""
         storages = (t.untyped_storage() for t in tensors if t.is_meta and has_own_data(t))
         asked = self._asked or next(filter(None, map(self._of_storage.get, storages)), None)
         return asked or self._default or _default_type() or self._outer or "cpu"

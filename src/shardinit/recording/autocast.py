@@ -14,7 +14,7 @@ _ADVICE = "Turn autocast off for this line, and cast its operands yourself, as w
 
 
 def is_cast(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-    """Whether autocast could change the result of this call."""
+    """Return whether autocast could change the result of this call."""
     return (
         may_autocast(function)
         and not written_by(getattr(function, "__name__", ""), args, kwargs)
