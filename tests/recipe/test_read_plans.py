@@ -3,8 +3,11 @@
 import pytest
 import torch
 
+import shardinit
 from shardinit import Window
+from shardinit.deferred.values import recipe_for
 from shardinit.layout import Chunk, Piece
+from shardinit.recipe import lazy_replay
 from shardinit.recipe.read_plans import plan_pieces
 from shardinit.recording import converted
 from shardinit.sources import LazyTensor, Read, Reader, Source
@@ -76,3 +79,12 @@ def test_the_direct_reads_of_many_tensors_are_one_call():
         reader.read_many(Read(tensor, row, (0,)) for tensor, row in zip(tensors, out, strict=True))
     assert len(source.calls) == 1
     assert torch.equal(out, VALUES["a"])
+
+
+def test_a_wider_output_gets_the_rounded_values():
+    layer = shardinit.defer(torch.nn.Linear, 8, 8, dtype=torch.bfloat16)
+    weight, out = lazy_replay("weight", recipe_for(layer.weight), seed=0), torch.empty(8, 8)
+    with Reader() as reader:
+        reader.read_many([Read(weight, out, (0, 0))])
+    shardinit.materialize(layer, seed=0)
+    assert torch.equal(out, layer.weight.float())

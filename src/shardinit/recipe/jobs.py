@@ -100,7 +100,8 @@ class _Recipes(Source):
         for tensor, out, offsets in reads:
             name, recipe, _, seed, limit = tensor.location
             piece = Piece(out, Window(tensor.shape, offsets))
-            jobs.append(ReplayJob(name, recipe, [piece], seed, limit))
+            cast = recipe.cast(out.dtype)  # or a wider `out` would skip the recipe's own rounding
+            jobs.append(ReplayJob(name, cast, [piece], seed, limit))
         replay_many_(jobs, reader, progress)
 
 

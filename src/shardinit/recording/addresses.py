@@ -59,7 +59,7 @@ class Address:
     def __reduce__(self) -> tuple[Any, ...]:
         return int, (self._number,)
 
-    __eq__ = _as_int(operator.eq)  # type: ignore[assignment]
+    __eq__ = _as_int(operator.eq)
     __lt__ = _as_int(operator.lt)
     __add__ = __radd__ = _as_int(operator.add)
     __sub__ = _as_int(operator.sub)

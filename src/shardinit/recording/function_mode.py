@@ -192,6 +192,10 @@ def _set_data(mode: AppearOnCpu, func: Function, tensor: Tensor, data: Tensor) -
     return func(tensor, data)
 
 
+def _data_ptr(mode: AppearOnCpu, func: Function, tensor: Tensor) -> Address:
+    return Address(mode.histories, tensor)
+
+
 def _sobol(mode: AppearOnCpu, func: Function, /, *args: Any, **kwargs: Any) -> Any:
     def share(tensor: Tensor) -> Tensor:
         return mode.histories.share(tensor, "SobolEngine") if tensor.is_meta else tensor
@@ -222,7 +226,7 @@ _ON_RECORDED: dict[object, Function] = {
     Tensor.is_meta.__get__: lambda *_: False,  # type: ignore[attr-defined]
     Tensor.is_cpu.__get__: lambda *_: True,  # type: ignore[attr-defined]
     Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
-    Tensor.data_ptr: lambda mode, func, tensor: Address(mode.histories, tensor),
+    Tensor.data_ptr: _data_ptr,
     Tensor.tolist: _on_values,
     Tensor.numpy: _on_memory,
     Tensor.__array__: _on_memory,
