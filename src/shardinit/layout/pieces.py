@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
-from shardinit._torch import is_meta
+from shardinit._torch import is_meta, is_wrapper
 from shardinit.layout.chunking import Chunk
 from shardinit.ranks import Ranks
 from shardinit.stream import Window
@@ -73,8 +73,8 @@ class ShardedKind(abc.ABC, Generic[T]):
     Attributes:
         is_followed_by_defer: Whether `deferred/` passes a recipe on to a tensor of this kind. For
             other kinds, `materialize` plans on a plain meta tensor of the global shape.
-        has_plain_class: Whether a `Tensor` or a `Parameter` itself can be of this kind. Only such
-            kinds are asked about those.
+        has_plain_class: Whether a tensor with no `__torch_dispatch__`, such as a plain `Parameter`,
+            can be of this kind. Only such kinds are asked about those tensors.
     """
 
     is_followed_by_defer: ClassVar[bool] = False
@@ -126,8 +126,8 @@ def register_kind(cls: type[K]) -> type[K]:
 
 def kind_of(tensor: Tensor) -> ShardedKind[Any] | None:
     """Return the kind of a sharded tensor, or None for any other."""
-    is_plain = type(tensor) is Tensor or type(tensor) is nn.Parameter
-    for kind in _KINDS_WITH_PLAIN_CLASS if is_plain else _KINDS:
+    may_wrap = type(tensor) is not Tensor and type(tensor) is not nn.Parameter
+    for kind in _KINDS if may_wrap and is_wrapper(tensor) else _KINDS_WITH_PLAIN_CLASS:
         if kind.matches(tensor):
             return kind
     return None

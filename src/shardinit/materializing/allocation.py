@@ -1,7 +1,7 @@
 """Give each meta tensor's local part its memory, without touching the model yet."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,15 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from shardinit._torch import FsdpShard, fsdp_shards, is_meta
 from shardinit.kernels import allocate, share_huge_pages
-from shardinit.layout import (
-    Piece,
-    ShardedKind,
-    StridedRegion,
-    has_no_values,
-    kind_of,
-    layout_of,
-    local_tensors,
-)
+from shardinit.layout import Piece, ShardedKind, StridedRegion, kind_of, layout_of, local_tensors
 from shardinit.materializing.live import writable_alias
 from shardinit.materializing.targets import ChosenRecipe
 from shardinit.model import ModelTensor
@@ -61,6 +53,7 @@ def check_device(
 
 def allocate_all(
     model: nn.Module,
+    parameters: Iterable[Tensor],
     sources: Sequence[tuple[ModelTensor, ChosenRecipe]],
     device: torch.device | None,
 ) -> dict[ModelTensor, Allocation]:
@@ -68,7 +61,7 @@ def allocate_all(
     shards = fsdp_shards(model)
     if device == _CPU and any(shard.is_offloaded for shard in shards.values()):
         device = None  # only the shards are offloaded: forward needs all else on the mesh's device
-    default = functools.cache(lambda: device or _model_device(model))
+    default = functools.cache(lambda: device or _model_device(parameters))
     allocations = {}
     sharing: dict[object, list[ModelTensor]] = {}
     on_cpu = set()
@@ -119,13 +112,14 @@ def _mesh_device(tensor: Tensor) -> torch.device | None:
     return torch.device(spread.device_type) if isinstance(spread, DeviceMesh) else None
 
 
-def _model_device(model: nn.Module) -> torch.device:
+def _model_device(parameters: Iterable[Tensor]) -> torch.device:
     """Return the mesh's device, else that of the model's values, else torch's default."""
     found = None
-    for parameter in model.parameters():
-        if (device := _mesh_device(parameter)) and device.type != "meta":
+    for parameter in parameters:
+        kind = kind_of(parameter)
+        if kind and (device := _mesh_device(parameter)) and device.type != "meta":
             return device
-        if found is None and not has_no_values(parameter):
+        if found is None and not (kind.is_meta(parameter) if kind else is_meta(parameter)):
             found = next((local.device for local in local_tensors(parameter)), None)
     found = found or torch.get_default_device()
     return _CPU if found.type == "meta" else found

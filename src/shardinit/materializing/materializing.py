@@ -107,7 +107,8 @@ def materialize(
     start = time.perf_counter()
     if checkpoint is not None or rules:
         reshard(model)
-    tensors = [*model.parameters(), *model.buffers()]
+    parameters = list(model.parameters())
+    tensors = [*parameters, *model.buffers()]
     ranks = ranks_of(tensors, [process_group]).on(device)
     with torch.inference_mode(False), torch.no_grad():
         with ranks.fail_together() as has_live:
@@ -132,6 +133,7 @@ def materialize(
             ranks,
             same_tensors=process_group is None,
             device=chosen,
+            parameters=parameters,
             progress=progress,
             ends_deferral=True,
         )
@@ -161,6 +163,7 @@ def fill_model(
     *,
     same_tensors: bool,
     device: torch.device | None = None,
+    parameters: Iterable[torch.Tensor] = (),
     progress: bool | None = False,
     ends_deferral: bool = False,
 ) -> tuple[Plan, dict[ModelTensor, Allocation]]:
@@ -168,6 +171,7 @@ def fill_model(
 
     Live tensors are overwritten in place. Meta tensors get new memory, once all ranks have filled
     theirs. Return the plan with each tensor's first rank's seeds, and the memory that was written.
+    `parameters` are the model's, and spare a walk if the caller has listed them.
     """
     targets = {target.name: target for target, _ in planned.sources}
     recipes = {target.name: chosen.recipe for target, chosen in planned.sources}
@@ -181,7 +185,7 @@ def fill_model(
         reseeded = {name: recipe for name, recipe in agreed.items() if recipe is not recipes[name]}
         planned = planned.with_recipes(reseeded) if reseeded else planned
         plain = planned.plain().sources
-        allocations.update(allocate_all(model, plain, device))
+        allocations.update(allocate_all(model, parameters or model.parameters(), plain, device))
         yield [
             ReplayJob(t.name, c.recipe, allocations[t].pieces(), c.seed, c.max_scratch_bytes)
             for t, c in sorted(plain, key=lambda pair: _ORDER[pair[1].kind])
