@@ -33,6 +33,8 @@ def _under_the_profiler():
         models[1](torch.tensor([1])).sum().backward()
         held = shardinit.defer(Net)
         optimiser = torch.optim.SGD(held.parameters())
+        with _torch.no_subclass_functions():
+            torch.empty_like(held.head.weight)  # the profiler keeps the inputs of an op
         assert not _torch.can_swap(held.head.weight)
         shardinit.materialize(held, seed=0)
     held(torch.tensor([1])).sum().backward()
