@@ -295,7 +295,8 @@ def fail_in_every_way(folder):
     refused(UninitializedError, "no values", shardinit.defer(Net) if rank == 1 else Net())
     refused(CheckpointError, r"weight \(.* on ranks 0 and 1", nn.Linear(2, 2 + rank))
     torch.manual_seed(rank)
-    refused(CheckpointError, r"weight \(other values on ranks 0 and 1", nn.Linear(4, 4))
+    with pytest.raises(CheckpointError, match=r"weight \(other values on ranks 0 and 1"):
+        shardinit.save(nn.Linear(4, 4), folder.parent / "apart")
     alone = [dist.new_group([each]) for each in range(3)][rank]
     refused(ValueError, "outside process_group", process_group=alone)
     shardinit.save(nn.Linear(4, 4), folder.parent / f"own {rank}", process_group=alone)

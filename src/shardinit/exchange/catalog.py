@@ -3,7 +3,8 @@
 import functools
 import io
 import math
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,20 +16,11 @@ from torch.distributed.tensor import DTensor
 
 from shardinit._torch import flatten, has_own_data, inner_tensors
 from shardinit.errors import CheckpointError, UninitializedError
+from shardinit.exchange.replicas import Copy, check_replicas, different_tensors
 from shardinit.layout import Layout, Piece, has_no_values, is_distributed, layout_of
 from shardinit.messages import listed
 from shardinit.model import PICKLED_SUFFIX, canonical_state_dict, is_extra_state
 from shardinit.ranks import Ranks, identify
-
-_SAMPLES = 16
-_MAX_DRIFT = 0.01  # copies that are trained apart, on equal gradients, still differ by rounding
-
-
-class _Sample(NamedTuple):
-    """Some values of a parameter's first piece, by which replicas are compared."""
-
-    local_shape: tuple[int, ...]
-    values: list[float]
 
 
 class Listing(NamedTuple):
@@ -37,7 +29,9 @@ class Listing(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
     first_name: str  # of those that the tensor is tied into
-    sample: _Sample | None
+    is_plain: bool  # and not quantised or sparse
+    is_compared: bool  # Buffers are not: running statistics rightly differ between replicas.
+    ranks_per_copy: int
 
 
 @dataclass(frozen=True)
@@ -46,42 +40,68 @@ class Catalog:
 
     listings: Mapping[str, Listing]  # the same on every rank
     pieces: Mapping[str, tuple[Piece, ...]]
+    replicated: Mapping[str, int]  # the sizes of the parameters that have several copies
+    copies: Sequence[Copy]  # this rank's parts of those copies
+
+    def check_replicas(self, ranks: Ranks) -> None:
+        """Raise on every rank if two copies of a parameter differ. Collective."""
+        check_replicas(self.copies, self.replicated, ranks)
 
 
-def catalog_of(model: nn.Module, ranks: Ranks, members: frozenset[int]) -> Catalog:
-    """Return the union of the ranks' state dicts, as pipeline stages need. Collective.
+_Listings = list[tuple[str, Listing]]  # a name comes once for each stage that has it
 
-    Where several ranks or meshes hold a name, the one with the lowest rank gives it. `members` are
-    the global ranks that take part.
+
+def catalog_of(
+    model: nn.Module | Sequence[nn.Module],
+    ranks: Ranks,
+    members: frozenset[int],
+    *,
+    compare_replicas: bool = True,
+) -> Catalog:
+    """Return the union of the state dicts of all ranks and stages. Collective.
+
+    Where several hold a name, the lowest rank gives it, from its first stage that has it. `members`
+    are the global ranks that take part. To compare replicas, each rank reads its own shards once.
     """
+    mine: _Listings = []
+    given: dict[str, tuple[Layout, frozenset[int]]] = {}
+    copies: list[Copy] = []
     with ranks.fail_together():
-        tensors = _state_as_tensors(model)
-        _check_values(tensors)
-        layouts = {name: layout_of(tensor) for name, tensor in tensors.items()}
         in_mesh = functools.cache(lambda mesh: frozenset(mesh.mesh.flatten().tolist()))
-        holders = {name: _holders(tensors[name], layouts[name], in_mesh) for name in tensors}
-        if outside := [name for name in tensors if not holders[name] <= members]:
+        stages = [model] if isinstance(model, nn.Module) else model
+        tensors = [item for stage in stages for item in _state_as_tensors(stage).items()]
+        first_names: dict[int, str] = {}
+        seen: Counter[str] = Counter()
+        outside = []
+        for name, tensor in tensors:
+            layout = layout_of(tensor)
+            if not (holders := _holders(tensor, layout, in_mesh)) <= members:
+                outside.append(name)
+            if ranks.global_rank() not in holders:
+                continue
+            # Loading ties no extra state, so each name needs its own copy.
+            first_name = name if is_extra_state(name) else first_names.setdefault(id(tensor), name)
+            replica, count = _replica(tensor, layout)
+            mine.append((name, _listing(tensor, layout, first_name, len(holders) // count)))
+            given.setdefault(name, (layout, holders))
+            if mine[-1][1].is_compared:
+                copies.append(Copy(name, (min(holders), replica, seen[name]), layout.pieces))
+            seen[name] += 1
+        if outside:
             raise ValueError(
                 f"Ranks outside process_group hold parts of {listed(outside)}. Pass a group with "
                 "every rank that holds part of the model, or leave process_group out."
             )
-        mine: dict[str, Listing] = {}
-        first_names: dict[int, str] = {}
-        for name, tensor in tensors.items():
-            if ranks.global_rank() in holders[name]:
-                sample = _sample(tensor, layouts[name]) if len(members) > 1 else None
-                # Loading ties no extra state, so each name needs its own copy.
-                first_name = (
-                    name if is_extra_state(name) else first_names.setdefault(id(tensor), name)
-                )
-                mine[name] = Listing(layouts[name].global_shape, tensor.dtype, first_name, sample)
-    listings, first_holders = _merged(_distinct(mine, ranks))
+    listings, first_holders, replicated = _merged(_distinct(mine, ranks))
     pieces = {
-        name: layouts[name].pieces
-        for name in mine
-        if layouts[name].is_first_replica and first_holders[name] in holders[name]
+        name: layout.pieces
+        for name, (layout, holders) in given.items()
+        if layout.is_first_replica and first_holders[name] in holders
     }
-    return Catalog(listings, pieces)
+    catalog = Catalog(listings, pieces, replicated, copies)
+    if compare_replicas:
+        catalog.check_replicas(ranks)
+    return catalog
 
 
 def has_plain_values(tensor: Tensor) -> bool:
@@ -100,6 +120,7 @@ def _state_as_tensors(model: nn.Module) -> dict[str, Tensor]:
             tensors[name] = value
         elif value is not None and is_extra_state(name):
             tensors[name + PICKLED_SUFFIX] = _pickled(value)
+    _check_values(tensors)
     return tensors
 
 
@@ -137,58 +158,63 @@ def _holders(
     return frozenset([Ranks.global_rank(), *shared])
 
 
-def _sample(tensor: Tensor, layout: Layout) -> _Sample | None:
-    """Sample a parameter. Buffers get None: running statistics rightly differ between replicas."""
-    first = next((p.tensor for p in layout.pieces if not any(p.window.offsets)), None)
+def _replica(tensor: Tensor, layout: Layout) -> tuple[tuple[int, ...], int]:
+    """Return which replica within its mesh this rank has a part of, and how many there are."""
+    if not isinstance(tensor, DTensor):
+        return (), 1
+    mesh = tensor.device_mesh
+    axes = [axis for axis, placement in enumerate(tensor.placements) if placement.is_replicate()]
+    place = mesh.get_coordinate() or ()
+    replica = () if layout.is_first_replica else tuple(place[axis] for axis in axes)
+    return replica, math.prod(map(mesh.size, axes))
+
+
+def _listing(tensor: Tensor, layout: Layout, first_name: str, ranks_per_copy: int) -> Listing:
+    is_plain = all(map(has_plain_values, (piece.tensor for piece in layout.pieces)))
     is_weight = isinstance(tensor, nn.Parameter) and tensor.is_floating_point()
-    if first is None or not (is_weight and layout.is_first_replica):
-        return None
-    if not has_own_data(first) or first.itemsize < 2:
-        return None
-    steps = torch.arange(_SAMPLES, device=first.device)
-    diagonal = tuple(steps * size // _SAMPLES for size in first.shape)
-    return _Sample(tuple(first.shape), first[diagonal].reshape(-1).tolist())
+    is_compared = is_weight and is_plain and tensor.dtype.itemsize > 1
+    shape = layout.global_shape
+    return Listing(shape, tensor.dtype, first_name, is_plain, is_compared, ranks_per_copy)
 
 
-def _distinct(mine: dict[str, Listing], ranks: Ranks) -> list[tuple[int, dict[str, Listing]]]:
-    """Gather each distinct list from the first rank that has it. Repeats would take memory."""
-    firsts: dict[int, int] = {}
+def _distinct(mine: _Listings, ranks: Ranks) -> list[tuple[int, int, _Listings]]:
+    """Return each distinct list, after the first rank that has it and the number that do.
+
+    Only those first ranks send theirs, since repeats would take memory.
+    """
+    alike: dict[int, list[int]] = {}
     for rank, digest in ranks.gather(identify(mine)):
-        firsts.setdefault(digest, rank)
-    return ranks.gather(mine if ranks.global_rank() in firsts.values() else {})
+        alike.setdefault(digest, []).append(rank)
+    counts = {group[0]: len(group) for group in alike.values()}
+    lists = ranks.gather(mine if ranks.global_rank() in counts else [])
+    return [(rank, counts[rank], theirs) for rank, theirs in lists if theirs]
 
 
 def _merged(
-    lists: list[tuple[int, dict[str, Listing]]],
-) -> tuple[dict[str, Listing], dict[str, int]]:
-    """Return the union of the lists, and the first rank that holds each name."""
+    lists: list[tuple[int, int, _Listings]],
+) -> tuple[dict[str, Listing], dict[str, int], dict[str, int]]:
+    """Return the lists' union, each name's first rank, and the sizes of replicated parameters."""
     listings: dict[str, Listing] = {}
     first_holders: dict[str, int] = {}
+    holders: Counter[str] = Counter()
     disputed: dict[str, str] = {}
-    for rank, theirs in lists:
-        for name, listing in theirs.items():
+    for rank, count, theirs in lists:
+        for name, listing in theirs:
             first = first_holders.setdefault(name, rank)
             known = listings.setdefault(name, listing)
-            if is_extra_state(name):  # it may differ between replicas, as buffers do
-                continue
-            if difference := _difference(known, listing):
-                disputed.setdefault(name, f"{name} ({difference} on ranks {first} and {rank})")
-            elif known.sample is None:
-                listings[name] = known._replace(sample=listing.sample)
+            holders[name] += count
+            if not listing.is_plain:
+                listings[name] = known._replace(is_plain=False)
+            # Extra state may differ between replicas, as buffers do.
+            if known[:2] != listing[:2] and not is_extra_state(name):
+                kinds = " and ".join(f"{each.shape} {each.dtype}" for each in (known, listing))
+                disputed.setdefault(name, f"{name} ({kinds} on ranks {first} and {rank})")
     if disputed:
-        raise CheckpointError(
-            f"The ranks hold different tensors under one name: {listed(disputed.values())}.\n"
-            "Give each pipeline stage its names from the whole model, and make shards DTensors. "
-            "To save a model of each rank's own, pass a process_group of that rank alone."
-        )
-    return listings, first_holders
-
-
-def _difference(a: Listing, b: Listing) -> str | None:
-    if (a.shape, a.dtype) != (b.shape, b.dtype):
-        return f"{a.shape} {a.dtype} and {b.shape} {b.dtype}"
-    if a.sample and b.sample and a.sample.local_shape == b.sample.local_shape:
-        ours, theirs = a.sample.values, b.sample.values
-        if math.dist(ours, theirs) > _MAX_DRIFT * max(math.hypot(*ours), math.hypot(*theirs)):
-            return "other values"
-    return None
+        raise different_tensors(list(disputed.values()))
+    replicated = {
+        name: math.prod(listing.shape)
+        for name, listing in listings.items()
+        if listing.is_compared and listing.first_name == name
+        if holders[name] > listing.ranks_per_copy
+    }
+    return listings, first_holders, replicated

@@ -46,7 +46,7 @@ class Exchange(Source):
     """The source of a sharded model's tensors. During `run`, any rank can read any window."""
 
     def __init__(self, catalog: Catalog, ranks: Ranks) -> None:
-        self._catalog, self._ranks = catalog, ranks
+        self.catalog, self._ranks = catalog, ranks
         self._all_to_all = AllToAll(ranks)
         self._prefetched: dict[str, dict[Chunk, Tensor]] = {}
         self._state: _State = "between rounds"
@@ -55,7 +55,7 @@ class Exchange(Source):
     def tied_tensors(self) -> list[list[LazyTensor]]:
         """Return a list for each tensor, with a lazy tensor for each name that it is tied to."""
         tied: dict[str, list[LazyTensor]] = {}
-        for name, listing in self._catalog.listings.items():
+        for name, listing in self.catalog.listings.items():
             tensor = LazyTensor(name, listing.shape, listing.dtype, self, name)
             tied.setdefault(listing.first_name, []).append(tensor)
         return list(tied.values())
@@ -165,7 +165,7 @@ class Exchange(Source):
 
     def _held(self, name: str, window: Chunk) -> Iterator[tuple[Chunk, Tensor]]:
         """Yield the parts of `window` that this rank gives, each of at most `SLICE_BYTES`."""
-        for piece in self._catalog.pieces.get(name, ()):
+        for piece in self.catalog.pieces.get(name, ()):
             if not has_plain_values(piece.tensor):
                 raise CheckpointError(
                     f"{name} is quantised or sparse ({type(piece.tensor).__name__}, "

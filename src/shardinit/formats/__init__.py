@@ -12,4 +12,9 @@ from shardinit.formats.checkpoints import Checkpoint, CheckpointLike, ExtraState
 from shardinit.formats.index import weight_map
 from shardinit.formats.locate import is_hub_name, open_checkpoint, open_pickle, open_safetensors
 from shardinit.formats.packed_weights import FLOAT8_METHODS, dequantised
-from shardinit.formats.safetensors_reader import DTYPES, FORMAT_KEY, FORMAT_VERSION
+from shardinit.formats.safetensors_reader import (
+    DTYPES,
+    FORMAT_KEY,
+    FORMAT_VERSION,
+    STATE_DICT_METADATA,
+)

@@ -9,7 +9,12 @@ from typing import TypeVar
 from shardinit.errors import CheckpointError
 from shardinit.formats.checkpoints import Checkpoint
 from shardinit.formats.pickle_reader import is_pickle, read_pickle
-from shardinit.formats.safetensors_reader import joined, part_offsets, read_safetensors
+from shardinit.formats.safetensors_reader import (
+    STATE_DICT_METADATA,
+    joined,
+    part_offsets,
+    read_safetensors,
+)
 from shardinit.messages import listed
 from shardinit.storage import AnyPath, File, open_file, parallel_map, stamp_of
 
@@ -50,7 +55,8 @@ def open_index(index: AnyPath) -> Checkpoint:
             f"{index} lists tensors that their files do not hold: {listed(absent)}. The index "
             "and the files come from different checkpoints: copy or download them all again."
         )
-    return replace(found, is_state_dict=False)
+    is_marked = all(STATE_DICT_METADATA.items() <= each.metadata.items() for each in contents)
+    return replace(found, is_state_dict=is_marked)
 
 
 def weight_map(index: AnyPath) -> dict[str, str]:

@@ -19,6 +19,7 @@ from shardinit.stream import contiguous_strides
 
 INDEX_NAME = "model.safetensors.index.json"
 SINGLE_NAME = "model.safetensors"
+STATE_DICT_METADATA = {"shardinit_layout": "state_dict"}  # the keys and shapes are a model's own
 FORMAT_KEY, FORMAT_VERSION = "shardinit_format", "1"  # of exports; docs/cli.md specifies it
 DTYPES = {
     "F64": torch.float64,
@@ -69,7 +70,8 @@ def read_safetensors(file: File, start: int = 0, head: bytearray | None = None) 
         ) from error
     if end > file.size:
         raise file.truncated(end)
-    return Checkpoint(tensors, is_state_dict=False, metadata=metadata)
+    is_state_dict = STATE_DICT_METADATA.items() <= metadata.items()
+    return Checkpoint(tensors, is_state_dict=is_state_dict, metadata=metadata)
 
 
 def part_offsets(checkpoint: Checkpoint) -> dict[str, Index]:

@@ -17,6 +17,7 @@ from shardinit.integrations import (
     peft,
     torchrec,
     transformers,
+    wrappers,
 )
 from shardinit.integrations.mixins import FSDP2Mixin, WeightInitMixin
 
@@ -42,6 +43,7 @@ materializing.TIES_IN_INIT.append(transformers.ties_in_init)
 materializing.CONVERTERS.extend(
     [transformers.from_saved, diffusers.from_saved, torchrec.refuse_sharded]
 )
+saving.UNWRAPPERS.append(wrappers.wrapped_model)
 saving.FOLDER_MAKERS.extend([transformers.make_folders, diffusers.make_folders, peft.make_folders])
 
 

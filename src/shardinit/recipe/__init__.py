@@ -19,7 +19,14 @@ and `trampoline.py` runs them on a stack of its own.
 from shardinit.recipe.blocks import blockwise
 from shardinit.recipe.calls import run_on_full_tensors
 from shardinit.recipe.coverage import unwritten_parts
-from shardinit.recipe.jobs import ReplayJob, lazy_replay, replay_, replay_many_, replay_rows
+from shardinit.recipe.jobs import (
+    ReplayJob,
+    copied_from,
+    lazy_replay,
+    replay_,
+    replay_many_,
+    replay_rows,
+)
 from shardinit.recipe.naming import Renamer, Reseeder, name_draws
 from shardinit.recipe.read_plans import direct_source
 from shardinit.recipe.recipe import Recipe, check_scratch, check_seeded_buffers, check_written

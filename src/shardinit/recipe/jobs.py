@@ -9,7 +9,7 @@ from torch import Tensor
 
 from shardinit.layout import Piece, StridedRegion
 from shardinit.recipe.gather import gather_rows
-from shardinit.recipe.read_plans import ReadPlan, plan_pieces
+from shardinit.recipe.read_plans import ReadPlan, direct_source, plan_pieces
 from shardinit.recipe.recipe import Recipe, check_scratch
 from shardinit.recipe.replay import Replay, fill_plainly_
 from shardinit.recipe.schedule import MAX_SCRATCH_BYTES
@@ -89,6 +89,13 @@ def lazy_replay(
     """Return a lazy tensor whose windows are replayed from `recipe` as they are read."""
     job = ReplayJob(key, recipe, (), seed, max_scratch_bytes)
     return LazyTensor(key, recipe.shape, recipe.dtype, _Recipes(), job)
+
+
+def copied_from(tensor: LazyTensor) -> LazyTensor | None:
+    """Return the tensor whose elements a `lazy_replay` only passes on. Any other is its own."""
+    if isinstance(tensor.source, _Recipes):
+        return direct_source(tensor.location.recipe.view)
+    return tensor
 
 
 @dataclass(frozen=True)

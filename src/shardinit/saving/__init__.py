@@ -6,11 +6,28 @@ There is one writer, and every job reaches it in the same three steps:
     folders = folders_for(model, tied)  # the library's keys, file names and configs
     write(folders, path, ranks=ranks)  # plan the files, stream them, and commit
 
+On ranks, `library_folders(stages_of(model), tied, ranks)` is the second step. It raises if the
+library would not reopen the folder as this model, and `library_folders_or_state_dict` never does.
+
 `write` knows no model. Further weights go into the same commit as a `Folder` with another stem.
 Each tensor is read in the dtype that its `LazyTensor` states.
 """
 
 from shardinit.saving.export import export
-from shardinit.saving.folders import FOLDER_MAKERS, Folder, TiedTensors
+from shardinit.saving.folders import (
+    FLOAT32_KEEPERS,
+    FOLDER_MAKERS,
+    OR_STATE_DICT,
+    Folder,
+    TiedTensors,
+    state_dict_folder,
+    without_lost_state,
+)
 from shardinit.saving.saving import save
+from shardinit.saving.stages import (
+    UNWRAPPERS,
+    library_folders,
+    library_folders_or_state_dict,
+    stages_of,
+)
 from shardinit.saving.writer import MAX_FILE_BYTES, write

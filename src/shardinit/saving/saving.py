@@ -2,8 +2,7 @@
 
 import math
 import os
-from dataclasses import replace
-from itertools import filterfalse
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -16,20 +15,23 @@ from shardinit.errors import CheckpointError, RecordingError
 from shardinit.exchange import Exchange, catalog_of
 from shardinit.layout import ranks_of
 from shardinit.messages import listed
-from shardinit.model import PICKLED_SUFFIX, is_extra_state
 from shardinit.ranks import Ranks
 from shardinit.recording import is_recording
 from shardinit.redaction import redacted
-from shardinit.saving.folders import folders_for
+from shardinit.saving.folders import state_dict_folder, without_lost_state
+from shardinit.saving.rescue import rescue
+from shardinit.saving.stages import cast, library_folders, stages_of
 from shardinit.saving.writer import write
-from shardinit.sources import LazyTensor
+from shardinit.storage import check_clashes
 
 
 @interrupt_safe
 def save(
-    model: nn.Module,
+    model: nn.Module | Sequence[nn.Module],
     folder: str | os.PathLike[str],
     *,
+    dtype: torch.dtype | None = None,
+    as_state_dict: bool = False,
     max_file_mb: float = 5000,
     force: bool = False,
     process_group: ProcessGroup | None = None,
@@ -40,9 +42,15 @@ def save(
     `save_pretrained`, a peft model its adapters alone, and any other plain safetensors. No rank
     holds the model, or even a whole tensor. The folder changes only once all is on the disk.
 
+    It first checks that the folder will reopen as this model. If not, it writes the state dict to
+    a subfolder, which `load` opens, and raises an error that names both the subfolder and the fix.
+
     Args:
-        model: A model that has values. Each pipeline stage passes its own part.
+        model: A model that has values. In a pipeline, this rank's stage, or a list of its stages.
         folder: Where to write. It is made if it does not exist.
+        dtype: What floating-point tensors are written as, except those that their class keeps in
+            float32. The config states it. The model stays as it is.
+        as_state_dict: Write the whole state dict with no config, as for a model of no library.
         max_file_mb: The most that the tensors of one file take, in million bytes, unless there is
             only one. Each file has one writer, so smaller files put more ranks to work.
         force: Whether a folder that is not empty may be written to. The model in it and its
@@ -50,14 +58,15 @@ def save(
         process_group: The ranks that call `save`, and hold the model between them. By default, all.
 
     Raises:
-        CheckpointError: If the folder is in use or cannot be written, the ranks disagree, or
-            safetensors cannot hold a tensor. Also, after the weights are saved, if a module's extra
-            state cannot be pickled. Like the others, it is raised on every rank.
+        CheckpointError: If the folder is in use, cannot be written or would not reopen as this
+            model, the ranks disagree, or safetensors cannot hold a tensor. Also, after the weights
+            are saved, if a module's extra state cannot be pickled. Like the others, it is raised
+            on every rank.
         UninitializedError: If the model is still deferred.
         RecordingError: If this is called inside `defer`.
         TypeError: If an argument has the wrong type.
-        ValueError: If `max_file_mb` is not positive, or `process_group` lacks a rank that holds
-            part of the model.
+        ValueError: If `max_file_mb` is not positive, `dtype` is no floating-point dtype of 16 bits
+            or more, or `process_group` lacks a rank that holds part of the model.
 
     Example:
         >>> import os
@@ -71,28 +80,47 @@ def save(
     ranks = ranks_of([], [group])
     members = dist.get_process_group_ranks(group) if group else [ranks.global_rank()]
     with ranks.fail_together():
-        path, max_file_bytes = _checked(model, folder, max_file_mb)
-    _check_same_arguments({"folder": str(path), "max_file_mb": max_file_mb}, ranks)
+        stages = stages_of(model)
+        path, max_file_bytes = _checked(folder, max_file_mb, dtype)
+    arguments = {"max_file_mb": max_file_mb, "dtype": dtype, "as_state_dict": as_state_dict}
+    _check_same_arguments({"folder": str(path), **arguments}, ranks)
     with torch.inference_mode(False), torch.no_grad():
-        exchange = Exchange(catalog_of(model, ranks, frozenset(members)), ranks)
-        with ranks.fail_together():
-            folders = folders_for(model, exchange.tied_tensors())
-    lost = [tensor.key for each in folders for tensor in each.tensors if _is_lost(tensor)]
-    kept = [replace(each, tensors=list(filterfalse(_is_lost, each.tensors))) for each in folders]
+        catalog = catalog_of(stages, ranks, frozenset(members), compare_replicas=False)
+        exchange = Exchange(catalog, ranks)
+        if not (tied := exchange.tied_tensors()):
+            name = type(stages[0]).__name__
+            raise CheckpointError(f"{name} has no parameter or persistent buffer to write.")
+        try:
+            catalog.check_replicas(ranks)
+            folders = (
+                [state_dict_folder(cast(stages, tied, ranks, dtype))]
+                if as_state_dict
+                else library_folders(stages, tied, ranks, dtype)
+            )
+            with ranks.fail_together():
+                check_clashes(path, (clash for each in folders for clash in each.clashes))
+        except CheckpointError as refusal:
+            news = rescue(exchange, path, max_file_bytes, ranks)
+            raise CheckpointError(f"{refusal}\n{news}") from refusal.__cause__
+    kept, lost = without_lost_state(folders)
     write(kept, path, force=force, max_file_bytes=max_file_bytes, ranks=ranks, exchange=exchange)
     if lost:  # only now, so that it does not cost the weights
         raise CheckpointError(
-            f"The weights are saved in {path}, but without "
-            f"{listed(key.removesuffix(PICKLED_SUFFIX) for key in lost)}: torch.save cannot pickle "
-            "that, or it holds sharded tensors. Make get_extra_state return one tensor, or plain "
-            "tensors, numbers and strings in dicts and lists, and save again with force=True."
+            f"The weights are saved in {path}, but without {listed(lost)}: torch.save cannot "
+            "pickle that, or it holds sharded tensors. Make get_extra_state return one tensor, or "
+            "plain tensors, numbers and strings in dicts and lists, and save again with force=True."
         )
 
 
-def _checked(model: object, folder: object, max_file_mb: object) -> tuple[Path, int]:
+def _checked(folder: object, max_file_mb: object, dtype: object) -> tuple[Path, int]:
     """Check the arguments, and return the folder and the most bytes of a file."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
+    if not isinstance(dtype, torch.dtype | None):
+        raise TypeError(f"dtype must be a torch.dtype, such as torch.bfloat16, not {dtype!r}.")
+    if dtype is not None and not (dtype.is_floating_point and dtype.itemsize > 1):
+        raise ValueError(
+            f"dtype must be float16, bfloat16, float32 or float64, not {dtype}: save only casts. "
+            "Quantise the saved folder with its library."
+        )
     if not isinstance(folder, str | os.PathLike):
         raise TypeError(f"folder must be a path, not {type(folder).__name__}.")
     if folder == "" or "://" in os.fspath(folder):
@@ -113,8 +141,3 @@ def _check_same_arguments(arguments: dict[str, object], ranks: Ranks) -> None:
             f"The ranks disagree on {name}: {shown}. Pass the same on every rank. If some ranks "
             "save a model of their own, pass them as process_group."
         )
-
-
-def _is_lost(tensor: LazyTensor) -> bool:
-    """Return whether this stands for extra state that the catalog could not pickle."""
-    return tensor.key.endswith(PICKLED_SUFFIX) and is_extra_state(tensor.key) and not tensor.nbytes

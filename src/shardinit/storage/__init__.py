@@ -14,6 +14,7 @@ from shardinit.storage.files import File, stamp_of
 from shardinit.storage.hub import HubFiles, download, hub_failure, is_repository_name
 from shardinit.storage.reads import in_files
 from shardinit.storage.staging import (
+    RESCUE_PREFIX,
     check_clashes,
     check_destination,
     create_staged,

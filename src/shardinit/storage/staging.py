@@ -20,6 +20,7 @@ from shardinit.storage.permissions import inherit_permissions, open_privately
 _HIDDEN = ".shardinit-"
 _PARTIAL = f"{_HIDDEN}partial-"  # new files
 _PREVIOUS = f"{_HIDDEN}previous-"  # the files that they replace, while the two change places
+RESCUE_PREFIX = "rescued-state-dict-"  # of what a refused save wrote. It keeps no later one out.
 _LOCK = "lock"
 _URL_AS_PATH = re.compile(r"(\w+::)*[A-Za-z][\w+.-]+:/")  # `Path` makes one slash of the two
 
@@ -35,7 +36,9 @@ def check_destination(folder: Path, *, force: bool) -> None:
     if folder.exists() and not folder.is_dir():
         raise CheckpointError(f"{folder} is a file. Name a folder.")
     if folder.exists() and not force:
-        names = sorted(p.name for p in folder.iterdir() if not p.name.startswith(_PARTIAL))
+        names = sorted(
+            p.name for p in folder.iterdir() if not p.name.startswith((_PARTIAL, RESCUE_PREFIX))
+        )
         if names:
             raise CheckpointError(
                 f"{folder} is not empty ({listed(names)}). To replace its weights, pass force=True "

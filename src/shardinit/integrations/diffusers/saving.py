@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import nn
 
 from shardinit.errors import CheckpointError
@@ -19,7 +20,9 @@ from shardinit.saving import Folder, TiedTensors
 _CLASHES = ("model.safetensors", "model.safetensors.index.json")
 
 
-def make_folders(model: nn.Module, tied: TiedTensors, is_export: bool) -> Sequence[Folder]:
+def make_folders(
+    model: nn.Module, tied: TiedTensors, is_export: bool, dtype: torch.dtype | None
+) -> Sequence[Folder]:
     """Return the folders of a `ModelMixin` with a config. Its export is a plain state dict."""
     library = sys.modules.get("diffusers.models.modeling_utils")  # without it, there is none
     root = dict(named_modules(model))[""]

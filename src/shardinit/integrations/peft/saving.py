@@ -5,6 +5,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from shardinit._torch import EXTRA_STATE_KEY
@@ -27,7 +28,9 @@ class _Pickle(NamedTuple):
     content: Tensor | None
 
 
-def make_folders(model: nn.Module, tied: TiedTensors, is_export: bool) -> Sequence[Folder]:
+def make_folders(
+    model: nn.Module, tied: TiedTensors, is_export: bool, dtype: torch.dtype | None
+) -> Sequence[Folder]:
     """Return a folder for each adapter of a `PeftModel`, or of transformers after `add_adapter`.
 
     An export holds the base model too, so it is not made here.

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from shardinit.errors import CheckpointError
@@ -20,7 +21,9 @@ from shardinit.sources import LazyTensor
 _CLASHES = ("adapter_config.json",)  # `from_pretrained` would apply that adapter
 
 
-def make_folders(model: nn.Module, tied: TiedTensors, is_export: bool) -> Sequence[Folder]:
+def make_folders(
+    model: nn.Module, tied: TiedTensors, is_export: bool, dtype: torch.dtype | None
+) -> Sequence[Folder]:
     """Return the folder of a `PreTrainedModel`. One with adapters is left to peft.
 
     An export has every tensor, converted only if `from_pretrained` needs that, and one config.
@@ -28,7 +31,7 @@ def make_folders(model: nn.Module, tied: TiedTensors, is_export: bool) -> Sequen
     if (unwrapped := pretrained_models(model).get("")) is None:
         return ()
     if is_export:
-        config = {"config.json": _config_to_save(unwrapped).to_json_string().encode()}
+        config = {"config.json": _config_to_save(unwrapped, dtype).to_json_string().encode()}
         return [
             Folder(for_publishing(unwrapped, _untied(unwrapped, tied)), config, clashes=_CLASHES)
         ]
@@ -46,7 +49,7 @@ def make_folders(model: nn.Module, tied: TiedTensors, is_export: bool) -> Sequen
     weights = [tensor for tensor in kept if not is_extra_state(tensor.key)]
     tensors = converted(weights, lambda state: revert_weight_conversion(unwrapped, state))
     tensors += [tensor for tensor in kept if is_extra_state(tensor.key)]  # loaded by its own name
-    return [Folder(tensors, _small_files(unwrapped), clashes=_CLASHES)]
+    return [Folder(tensors, _small_files(unwrapped, dtype), clashes=_CLASHES)]
 
 
 def files_written_by(write: Callable[[str], object]) -> dict[str, bytes]:
@@ -60,20 +63,20 @@ def generation_files(model: Any) -> dict[str, bytes]:
     return files_written_by(model.generation_config.save_pretrained) if model.can_generate() else {}
 
 
-def _small_files(model: Any) -> dict[str, bytes]:
+def _small_files(model: Any, dtype: torch.dtype | None) -> dict[str, bytes]:
     """Return the configs, and the code of a model that is not part of the library."""
     from transformers.dynamic_module_utils import custom_object_save
 
-    config, code = _config_to_save(model), {}
+    config, code = _config_to_save(model, dtype), {}
     if internals.AUTO_CLASS.read(model) is not None:  # this also names the code in the config
         code = files_written_by(lambda folder: custom_object_save(model, folder, config=config))
     return code | files_written_by(config.save_pretrained) | generation_files(model)
 
 
-def _config_to_save(model: Any) -> Any:
+def _config_to_save(model: Any, dtype: torch.dtype | None) -> Any:
     """Return a copy of the model's config that describes the model's own weights."""
     config = copy.deepcopy(model.config)
-    config.architectures, config.dtype = [type(model).__name__], model.dtype
+    config.architectures, config.dtype = [type(model).__name__], dtype or model.dtype
     for each in (config, *(getattr(config, name, None) for name in config.sub_configs)):
         if each is not None:  # it describes the publisher's weights, not these
             vars(each).pop("quantization_config", None)
