@@ -17,7 +17,7 @@ constexpr int kMostHashDims = 64;  // of size 2 or more; no tensor holds 2^64 el
 constexpr int64_t kWordsPerBlock = 1 << 14;
 constexpr int64_t kWordsPerThread = 1 << 17;  // less takes as long as starting the thread
 
-// checks/hashing.py packs this as 64-bit integers, followed by the sizes, strides and steps.
+// kernels/hashing.py packs this as 64-bit integers, followed by the sizes, strides and steps.
 struct HashCall {
   uint64_t data, start;
   int64_t word_bytes, path, threads, dims;

@@ -22,6 +22,11 @@ def parse_float_dtype(text: str) -> torch.dtype | None:
     return FLOATS_BY_NAME.get(text.lower().removeprefix("torch."))
 
 
+def bits_dtype(itemsize: int) -> torch.dtype:
+    """Return the dtype that `as_bits` gives elements of `itemsize` bytes."""
+    return _BITS[itemsize]
+
+
 def as_bits(tensor: Tensor) -> Tensor:
     """Return a view in a dtype of the same size that every op supports, as packed dtypes do not."""
     return tensor.view(_BITS[tensor.dtype.itemsize])

@@ -8,11 +8,11 @@ import numpy as np
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from shardinit.checks.hashing import MODULUS, signed, window_sum
 from shardinit.checks.meshes import sum_over_meshes
 from shardinit.checks.state import first_names, is_readable
 from shardinit.dtypes import dtype_name
 from shardinit.errors import UninitializedError
+from shardinit.kernels import MODULUS, signed, window_sum
 from shardinit.layout import Layout, has_no_values, layout_of, ranks_of
 from shardinit.messages import listed
 from shardinit.model import state_dict_tensors

@@ -13,8 +13,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from shardinit.checks.hashing import GAMMA, chunk_numel
 from shardinit.checks.meshes import Numbers
+from shardinit.kernels import GAMMA, chunk_numel
 from shardinit.layout import Layout, chunks
 
 _SAMPLE = 256

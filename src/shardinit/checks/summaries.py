@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from shardinit.checks import outliers
-from shardinit.checks.hashing import window_sum
+from shardinit.kernels import window_sum
 from shardinit.layout import Piece
 from shardinit.messages import listed
 from shardinit.ranks import identify

@@ -10,7 +10,13 @@ float8 and FP4 codes with their scales into plain tensors.
 
 from shardinit.formats.checkpoints import Checkpoint, CheckpointLike, ExtraState
 from shardinit.formats.index import weight_map
-from shardinit.formats.locate import is_hub_name, open_checkpoint, open_pickle, open_safetensors
+from shardinit.formats.locate import (
+    is_hub_name,
+    open_all_safetensors,
+    open_checkpoint,
+    open_pickle,
+    open_safetensors,
+)
 from shardinit.formats.packed_weights import FLOAT8_METHODS, dequantised
 from shardinit.formats.safetensors_reader import (
     DTYPES,
@@ -18,3 +24,4 @@ from shardinit.formats.safetensors_reader import (
     FORMAT_VERSION,
     STATE_DICT_METADATA,
 )
+from shardinit.formats.save_ids import BLANK_SAVE_ID, SAVE_ID_KEY, checksum_metadata, digest_of

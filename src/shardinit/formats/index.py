@@ -15,6 +15,7 @@ from shardinit.formats.safetensors_reader import (
     part_offsets,
     read_safetensors,
 )
+from shardinit.formats.save_ids import marked_if_mixed
 from shardinit.messages import listed
 from shardinit.storage import AnyPath, File, open_file, parallel_map, stamp_of
 
@@ -40,15 +41,15 @@ def open_files(paths: Sequence[AnyPath]) -> Checkpoint:
         return joined(contents, str(paths[0].parent), stamp_of(files))
     if len(contents) == 1:
         return contents[0]
-    return _united({file.name: content for file, content in opened}, {})
+    return _united({file.name: content for file, content in opened}, {}, {})
 
 
 def open_index(index: AnyPath) -> Checkpoint:
     """Open the files that `index` lists. If several hold a key, the index chooses one."""
-    homes = weight_map(index)
+    homes, metadata = _read_index(index)
     names = sorted(set(homes.values()))
     contents = parallel_map(lambda name: read_file(open_listed(index, name)), names)
-    found = _united(dict(zip(names, contents, strict=True)), homes)
+    found = _united(dict(zip(names, contents, strict=True)), homes, {index.name: metadata})
     held = found.tensors.keys() | found.extra_state.keys()
     if absent := [f"{key} ({name})" for key, name in homes.items() if key not in held]:
         raise CheckpointError(
@@ -61,6 +62,11 @@ def open_index(index: AnyPath) -> Checkpoint:
 
 def weight_map(index: AnyPath) -> dict[str, str]:
     """Return the file name of each key in `index`."""
+    return _read_index(index)[0]
+
+
+def _read_index(index: AnyPath) -> tuple[dict[str, str], Mapping[str, str]]:
+    """Return the file name of each key, and the index's metadata."""
     file = open_file(index)
     if file.size > MAX_INDEX_BYTES:
         raise CheckpointError(
@@ -79,7 +85,8 @@ def weight_map(index: AnyPath) -> dict[str, str]:
             f'{index} is not an index of weights: it has no "weight_map" from keys to file names. '
             "Pass the weights, or their folder."
         )
-    return names
+    metadata = content.get("metadata")
+    return names, metadata if isinstance(metadata, dict) else {}
 
 
 def open_listed(index: AnyPath, name: str, *, open_now: bool = True) -> File:
@@ -102,7 +109,11 @@ def _with_content(file: File) -> tuple[File, Checkpoint]:
     return file, read_file(file)
 
 
-def _united(files: Mapping[str, Checkpoint], homes: Mapping[str, str]) -> Checkpoint:
+def _united(
+    files: Mapping[str, Checkpoint],
+    homes: Mapping[str, str],
+    index_metadata: Mapping[str, Mapping[str, str]],
+) -> Checkpoint:
     """Merge the files' keys. A key in `homes` is taken only from the file named there."""
 
     def union(by_file: Mapping[str, Mapping[str, T]]) -> dict[str, T]:
@@ -120,8 +131,10 @@ def _united(files: Mapping[str, Checkpoint], homes: Mapping[str, str]) -> Checkp
                 entries[key] = entry
         return entries
 
-    return Checkpoint(
+    united = Checkpoint(
         union({name: file.tensors for name, file in files.items()}),
         all(file.is_state_dict for file in files.values()),
         union({name: file.extra_state for name, file in files.items()}),
     )
+    metadata = {name: file.metadata for name, file in files.items()}
+    return marked_if_mixed(united, {**index_metadata, **metadata})

@@ -21,6 +21,7 @@ from shardinit.formats.folders import (
 from shardinit.formats.index import open_files, open_index
 from shardinit.formats.pickle_reader import Convert, Pickled, with_pickled_extra_state
 from shardinit.formats.safetensors_reader import read_safetensors
+from shardinit.formats.save_ids import checked, marked_if_mixed
 from shardinit.messages import listed
 from shardinit.redaction import redacted
 from shardinit.storage import AnyPath, Url, as_path, download, is_repository_name, open_file
@@ -33,11 +34,14 @@ def is_hub_name(text: str) -> bool:
     return not is_file_name(text) and is_repository_name(text)
 
 
-def open_checkpoint(checkpoint: CheckpointLike) -> Checkpoint:
-    """Open a file, an index, a folder or a hub repository, in any format, unless it is open."""
+def open_checkpoint(checkpoint: CheckpointLike, *, verify: bool = True) -> Checkpoint:
+    """Open a file, an index, a folder or a hub repository, in any format, unless it is open.
+
+    Without `verify`, files of two saves open together, and no read of the tensors is verified.
+    """
     if isinstance(checkpoint, Checkpoint):
-        return checkpoint
-    opened = with_pickled_extra_state(_open_any(checkpoint))
+        return checked(checkpoint, verify=verify)
+    opened = with_pickled_extra_state(checked(_open_any(checkpoint), verify=verify))
     return dataclasses.replace(opened, name=redacted(checkpoint))
 
 
@@ -67,6 +71,14 @@ def open_safetensors(path: str | os.PathLike[str]) -> Checkpoint:
         opened = read_safetensors(open_file(where))
     _log_opened([where], opened)
     return opened
+
+
+def open_all_safetensors(paths: Sequence[str | os.PathLike[str]]) -> Checkpoint:
+    """Open the files of one model. If they are of two saves, verifying their tensors raises."""
+    files = {os.fspath(path): open_safetensors(path) for path in paths}
+    tensors = {key: tensor for file in files.values() for key, tensor in file.tensors.items()}
+    metadata = {name: file.metadata for name, file in files.items()}
+    return marked_if_mixed(Checkpoint(tensors, is_state_dict=False), metadata)
 
 
 def open_pickle(path: str | os.PathLike[str], convert: Convert | None = None) -> Any:

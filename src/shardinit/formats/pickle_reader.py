@@ -218,6 +218,8 @@ def with_pickled_extra_state(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def _unpickle(tensor: LazyTensor, key: str) -> object:
+    if tensor.checksum and tensor.verify:
+        tensor.read()  # which verifies it
     pickled = Pickled(tensor.location.file, tensor.location.start, tensor.nbytes)
     return pickled.read(pickled.content, key)
 

@@ -12,6 +12,7 @@ import torch
 
 from shardinit.errors import CheckpointError
 from shardinit.formats.checkpoints import Checkpoint
+from shardinit.formats.save_ids import with_checksums
 from shardinit.layout import Chunk
 from shardinit.sources import LazyTensor, unreadable
 from shardinit.storage import File, Index, InOneFile, Parts, Stored, in_files
@@ -71,7 +72,9 @@ def read_safetensors(file: File, start: int = 0, head: bytearray | None = None) 
     if end > file.size:
         raise file.truncated(end)
     is_state_dict = STATE_DICT_METADATA.items() <= metadata.items()
-    return Checkpoint(tensors, is_state_dict=is_state_dict, metadata=metadata)
+    return Checkpoint(
+        with_checksums(tensors, metadata, file.name), is_state_dict=is_state_dict, metadata=metadata
+    )
 
 
 def part_offsets(checkpoint: Checkpoint) -> dict[str, Index]:

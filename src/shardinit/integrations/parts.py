@@ -37,7 +37,9 @@ def part_materializer(
     group = options.get("process_group")
     with ranks_of(model.parameters(), [group]).on(options.get("device")).fail_together():
         if loading.get("checkpoint") is not None:
-            loading["checkpoint"] = open_checkpoint(loading["checkpoint"])
+            loading["checkpoint"] = open_checkpoint(
+                loading["checkpoint"], verify=options.get("verify", True)
+            )
         plan_sources(model, **loading, **planning)
     if loading.get("checkpoint") is not None:
         load(model, **loading, process_group=group)  # now, since its keys name the whole model

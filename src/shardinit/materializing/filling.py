@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from shardinit.materializing.agreement import agree_on_recipes
 from shardinit.materializing.rank_seeds import Spread
 from shardinit.ranks import Ranks
-from shardinit.recipe import Recipe, ReplayJob, replay_many_
-from shardinit.sources import Progress, Reader, no_progress
+from shardinit.recipe import Recipe, ReplayJob, replay_many_, saved_in
+from shardinit.sources import Progress, Reader, Tallies, no_progress, verify_reads
 
 Place = Callable[[Mapping[str, Recipe]], contextlib.AbstractContextManager[Sequence[ReplayJob]]]
 """Takes the agreed recipes, finds or allocates this rank's pieces, and yields their jobs.
@@ -29,6 +29,7 @@ def fill(
     order: Sequence[str] = (),
     same_tensors: bool = True,
     progress: bool | None = None,
+    verify: bool = True,
 ) -> None:
     """Check that all ranks have the same recipes, then write each rank's pieces of them.
 
@@ -45,17 +46,26 @@ def fill(
         order: Names that must come in the same order on all ranks that have them.
         same_tensors: False if ranks may have different names, as pipeline stages do.
         progress: Whether rank 0 shows a bar. By default it does after a second, on a terminal.
+        verify: Whether saved tensors that the ranks read whole must match their checksums.
     """
     if ranks.groups:
         recipes = agree_on_recipes(recipes, ranks, seed, spread_of, order, same_tensors)
     once_agreed()
     # All jobs are made first: after a fill, which empties the processor's caches, Python is slow.
-    with ranks.fail_together(), place(recipes) as jobs:
-        _write_all(jobs, progress)
+    tallies: Tallies | None = {} if verify and not ranks.is_fake else None
+    with ranks.fail_together() as has_checksums:
+        saved = [] if tallies is None else [t for r in recipes.values() for t in saved_in(r.view)]
+        for tensor in saved:
+            tensor.check_headers()
+        with place(recipes) as jobs:
+            _write_all(jobs, progress, tallies)
+        has_checksums.is_set = bool(tallies)
+    if has_checksums.is_set:
+        verify_reads(tallies or {}, ranks, saved)
 
 
-def _write_all(jobs: Sequence[ReplayJob], progress: bool | None) -> None:
-    with _progress_bar(jobs, progress) as advance, Reader() as reader:
+def _write_all(jobs: Sequence[ReplayJob], progress: bool | None, tallies: Tallies | None) -> None:
+    with _progress_bar(jobs, progress) as advance, Reader(tallies) as reader:
         for batch in _batches(jobs):
             replay_many_(batch, reader, advance)
 

@@ -13,7 +13,7 @@ from shardinit._torch import interrupt_safe
 from shardinit.collector import paused_collector
 from shardinit.deferred import weight_links
 from shardinit.errors import RecordingError
-from shardinit.formats import CheckpointLike
+from shardinit.formats import CheckpointLike, open_checkpoint
 from shardinit.layout import ranks_of
 from shardinit.materializing.allocation import Allocation, allocate_all, check_device
 from shardinit.materializing.committing import commit, unswappable
@@ -48,6 +48,7 @@ def materialize(
     checkpoint: CheckpointLike | None = None,
     key_map: KeyMap | None = None,
     allow_missing: str | Iterable[str] = (),
+    verify: bool = True,
     progress: bool | None = None,
     max_scratch_bytes: int = MAX_SCRATCH_BYTES,
     process_group: ProcessGroup | None = None,
@@ -76,6 +77,8 @@ def materialize(
         key_map: Renames the checkpoint's keys: a mapping of prefixes, or a function of a key. A
             new name of None leaves the key out.
         allow_missing: Patterns for tensors that the checkpoint may lack. Those are initialised.
+        verify: Whether weights that `save` wrote must be of one save and match their checksums.
+            It also covers what `load` and `from_pretrained` have deferred.
         progress: Whether rank 0 shows a bar. By default it does after a second, on a terminal.
         max_scratch_bytes: The memory limit for steps that need whole tensors, such as QR.
         process_group: More ranks that must agree and fail together, such as other pipeline stages.
@@ -88,7 +91,7 @@ def materialize(
         RecordingError: If the ranks disagree on the seed or the model, an initialiser cannot be
             replayed or needs over `max_scratch_bytes`, modules deferred apart would be copies
             (see `prefix`), or this is called inside `defer`.
-        CheckpointError: If the checkpoint cannot be read, or does not fit the model.
+        CheckpointError: If the checkpoint cannot be read, is damaged, or does not fit the model.
         ConfigError: If a pattern or a config string is wrong, or a rule matches nothing.
         TypeError: If an argument has the wrong type.
         ValueError: If `seed` is needed and missing, `device` is meta, `max_scratch_bytes` is
@@ -114,6 +117,8 @@ def materialize(
         with ranks.fail_together() as has_live:
             chosen = check_device(device, process_group)
             has_live.is_set = bool(live := sharded_replicas(model, ranks))
+            if checkpoint is not None and not verify:
+                checkpoint = open_checkpoint(checkpoint, verify=False)
             plan = functools.partial(
                 plan_sources,
                 model,
@@ -135,6 +140,7 @@ def materialize(
             device=chosen,
             parameters=parameters,
             progress=progress,
+            verify=verify,
             ends_deferral=True,
         )
         links.restore(model)
@@ -165,6 +171,7 @@ def fill_model(
     device: torch.device | None = None,
     parameters: Iterable[torch.Tensor] = (),
     progress: bool | None = False,
+    verify: bool = True,
     ends_deferral: bool = False,
 ) -> tuple[Plan, dict[ModelTensor, Allocation]]:
     """Carry out a plan with `fill`. Every rank calls it.
@@ -204,6 +211,7 @@ def fill_model(
             order=[name for name, t in targets.items() if t.slots[0].kind == "parameter"],
             same_tensors=same_tensors,
             progress=progress,
+            verify=verify,
         )
     new = [allocation for allocation in allocations.values() if allocation.is_new]
     commit(model, new, replaced, planned.attributes, ends_deferral=ends_deferral)

@@ -69,6 +69,12 @@ class Ranks:
             return rank_device(self.device, group)
         return rank_device(types[0], group)
 
+    @property
+    def is_fake(self) -> bool:
+        """Whether the other ranks are only pretended, so that collectives exchange nothing."""
+        groups = self.groups or ([None] if dist.is_initialized() else [])
+        return any(dist.get_backend(group) == "fake" for group in groups)
+
     def sum(self, values: Tensor) -> Tensor:
         """Return the sum of every rank's int64 `values`, on the CPU.
 

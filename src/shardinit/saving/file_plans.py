@@ -5,12 +5,12 @@ import json
 import math
 import posixpath
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from shardinit.errors import CheckpointError
-from shardinit.formats import weight_map
+from shardinit.formats import SAVE_ID_KEY, weight_map
 from shardinit.saving.folders import Folder
 from shardinit.saving.weights_files import WeightsFile, check_dtypes
 from shardinit.sources import LazyTensor
@@ -22,7 +22,7 @@ class FilePlan:
 
     small_files: dict[str, bytes] = field(default_factory=dict)
     weights: list[WeightsFile] = field(default_factory=list)
-    indexes: dict[str, bytes] = field(default_factory=dict)
+    indexes: dict[str, list[WeightsFile]] = field(default_factory=dict)  # what each one lists
     stems: dict[str, str] = field(default_factory=dict)  # of the weights' files and indexes
 
     @property
@@ -53,7 +53,7 @@ def plan_files(folders: Iterable[Folder], max_file_bytes: int) -> FilePlan:
             name = f"{stem}-{number:05}-of-{len(groups):05}.safetensors" if is_indexed else single
             files.append(WeightsFile(name, group, folder.metadata))
         if is_indexed:
-            plan.indexes[index] = _index(files, folder.metadata)
+            plan.indexes[index] = files
         plan.weights.extend(files)
         for name, content in folder.small_files.items():
             plan.small_files[posixpath.join(folder.subfolder, name)] = content
@@ -102,7 +102,9 @@ def _split(tensors: Sequence[LazyTensor], max_file_bytes: float) -> list[list[La
     return groups
 
 
-def _index(files: Sequence[WeightsFile], metadata: Mapping[str, str]) -> bytes:
+def index_of(files: Sequence[WeightsFile], save_id: str) -> bytes:
+    """Return the content of the index that lists `files`."""
+    metadata = {**files[0].metadata, SAVE_ID_KEY: save_id}
     total = sum(tensor.nbytes for file in files for tensor in file.tensors)
     homes = {t.key: posixpath.basename(file.name) for file in files for t in file.tensors}
     index = {"metadata": {"total_size": total, **metadata}, "weight_map": homes}

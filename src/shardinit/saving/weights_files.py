@@ -2,6 +2,7 @@
 
 The safetensors library wants a whole file's tensors in memory, so the format is written here: the
 header's length as 8 little-endian bytes, the header in JSON, and the data in row-major order.
+The header holds checksums, so it is written blank at first, and again once they are known.
 """
 
 import contextlib
@@ -20,11 +21,13 @@ from torch import Tensor
 
 from shardinit.dtypes import raw_bytes
 from shardinit.errors import CheckpointError
-from shardinit.formats import DTYPES
+from shardinit.formats import BLANK_SAVE_ID, DTYPES, checksum_metadata
+from shardinit.kernels import memory_sum
 from shardinit.layout import chunks
 from shardinit.messages import listed
-from shardinit.sources import LazyTensor, Progress, Read, Reader
-from shardinit.storage import create_staged
+from shardinit.sources import LazyTensor, Progress, Read, Reader, Tallies
+from shardinit.storage import create_staged, overwrite_start
+from shardinit.stream import contiguous_strides
 
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
 
@@ -44,23 +47,54 @@ def check_dtypes(tensors: Iterable[LazyTensor]) -> None:
 
 
 def write_weights(
-    staging: Path, files: Iterable[WeightsFile], chunk_bytes: int, progress: Progress
-) -> None:
-    """Stage `files`. One buffer of `chunk_bytes` is filled while the other is written."""
+    staging: Path,
+    files: Iterable[WeightsFile],
+    chunk_bytes: int,
+    progress: Progress,
+    tallies: Tallies | None,
+) -> dict[str, dict[str, int]]:
+    """Stage `files` with blank checksums, and return the real ones by file name and key.
+
+    One buffer of `chunk_bytes` is filled while the other is hashed and written.
+    """
+    sums: dict[str, dict[str, int]] = {}
     buffers = [torch.empty(chunk_bytes, dtype=torch.uint8, device="cpu") for _ in range(2)]
     for file in files:
-        tensors = sorted(file.tensors, key=lambda t: -t.dtype.itemsize)  # keeps each one aligned
+        own = sums[file.name] = {tensor.key: 0 for tensor in file.tensors}
         with (
             create_staged(staging, file.name) as stream,
-            ThreadPoolExecutor(1) as disk,
-            Reader() as reader,
+            ThreadPoolExecutor(2) as pool,
+            Reader(tallies) as reader,
         ):
-            written = disk.submit(_append, stream, _header(tensors, file.metadata))
-            for reads, filled in _batches(tensors, itertools.cycle(buffers)):
+            pending = [pool.submit(_append, stream, header_of(file, own))]
+            for reads, filled in _batches(_in_order(file), itertools.cycle(buffers)):
                 reader.read_many(reads, progress)
-                written.result()
-                written = disk.submit(_append, stream, raw_bytes(filled))
-            written.result()
+                for task in pending:
+                    task.result()
+                data = raw_bytes(filled)
+                pending = [pool.submit(_append, stream, data), pool.submit(_hash, reads, data, own)]
+            for task in pending:
+                task.result()
+    return sums
+
+
+def finish_header(staging: Path, file: WeightsFile, sums: Mapping[str, int], save_id: str) -> None:
+    """Put the checksums and the id into a staged file."""
+    overwrite_start(staging, file.name, header_of(file, sums, save_id))
+
+
+def _in_order(file: WeightsFile) -> list[LazyTensor]:
+    return sorted(file.tensors, key=lambda t: -t.dtype.itemsize)  # keeps each one aligned
+
+
+def _hash(reads: Sequence[Read], data: memoryview, sums: dict[str, int]) -> None:
+    """Add to `sums` the hashes of `reads`, whose values lie end to end in `data`."""
+    for read in reads:
+        if numel := read.out.numel():
+            itemsize = read.out.itemsize
+            start = read.window.start(contiguous_strides(read.tensor.shape))
+            sums[read.tensor.key] += memory_sum(data, itemsize, [numel], [1], start, [1])
+            data = data[numel * itemsize :]
 
 
 def _batches(
@@ -90,10 +124,12 @@ def _append(stream: BinaryIO, data: bytes | memoryview) -> None:
             os.posix_fadvise(stream.fileno(), start, len(data), os.POSIX_FADV_DONTNEED)
 
 
-def _header(tensors: Sequence[LazyTensor], metadata: Mapping[str, str]) -> bytes:
-    fields: dict[str, object] = {"__metadata__": {"format": "pt", **metadata}}
+def header_of(file: WeightsFile, sums: Mapping[str, int], save_id: str = BLANK_SAVE_ID) -> bytes:
+    """Return all that comes before the file's data. Its length is the same for any sums and id."""
+    metadata = {"format": "pt", **file.metadata, **checksum_metadata(save_id, sums)}
+    fields: dict[str, object] = {"__metadata__": metadata}
     start = 0
-    for tensor in tensors:
+    for tensor in _in_order(file):
         code, shape = _CODES[tensor.dtype], list(tensor.shape)
         if code == "F4":
             shape[-1] *= 2

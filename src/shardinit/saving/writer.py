@@ -1,21 +1,23 @@
 """`write`: put named lazy tensors and small files into a folder, from one rank or many."""
 
 import contextlib
+import json
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
 
 from shardinit.errors import CheckpointError
 from shardinit.exchange import Exchange
+from shardinit.formats import digest_of
 from shardinit.messages import listed
 from shardinit.ranks import Ranks, identify
-from shardinit.saving.file_plans import FilePlan, plan_files, replaced_by
+from shardinit.saving.file_plans import FilePlan, index_of, plan_files, replaced_by
 from shardinit.saving.folders import Folder
-from shardinit.saving.weights_files import WeightsFile, write_weights
-from shardinit.sources import Progress, no_progress
+from shardinit.saving.weights_files import WeightsFile, finish_header, header_of, write_weights
+from shardinit.sources import Progress, Tallies, no_progress, verify_reads
 from shardinit.storage import check_clashes, create_staged, publish, staging_in, writing
 
 MAX_FILE_BYTES = 5 * 10**9
@@ -37,6 +39,7 @@ def write(
     ranks: Ranks = _ALONE,
     exchange: Exchange | None = None,
     progress: Progress = no_progress,
+    verify: bool = True,
 ) -> FilePlan:
     """Write `folders` under `path` in one commit, and return the plan of their files.
 
@@ -55,6 +58,7 @@ def write(
         exchange: The tensors' source, if ranks read from each other. Without one, every rank must
             be able to read every tensor alone, as from recipes or files.
         progress: Gets the bytes that this rank has just read.
+        verify: Whether tensors that are read from our own files are verified before the commit.
     """
     with ranks.fail_together():
         plan = plan_files(folders, max_file_bytes)
@@ -68,14 +72,27 @@ def write(
                 name = stack.enter_context(staging_in(path, plan.nbytes, force=force)).name
         staging = path / ranks.gather(name)[0][1]
         mine = _own_share(plan.weights, ranks, can_write=is_first or os.access(staging, os.W_OK))
-        if exchange is None:
-            with ranks.fail_together():
-                write_weights(staging, mine, _CHUNK_BYTES, progress)
-        else:
-            exchange.run(lambda: write_weights(staging, mine, _EXCHANGED_CHUNK_BYTES, progress))
+        sums: dict[str, dict[str, int]] = {}
+        tallies: Tallies | None = {} if verify and not ranks.is_fake else None
+
+        def stream(chunk_bytes: int) -> None:
+            sums.update(write_weights(staging, mine, chunk_bytes, progress, tallies))
+
+        if exchange is not None:
+            exchange.run(lambda: stream(_EXCHANGED_CHUNK_BYTES))
+        with ranks.fail_together() as has_checksums:
+            if exchange is None:
+                stream(_CHUNK_BYTES)
+            has_checksums.is_set = bool(tallies)
+        if has_checksums.is_set:
+            verify_reads(tallies or {}, ranks)
+        save_id = _save_id(mine, sums, ranks)
+        with ranks.fail_together():
+            for file in mine:
+                finish_header(staging, file, sums[file.name], save_id)
         with ranks.fail_together(), stack:
             if is_first:
-                _commit(plan, staging)
+                _commit(plan, staging, save_id)
     return plan
 
 
@@ -101,10 +118,20 @@ def _own_share(files: Sequence[WeightsFile], ranks: Ranks, *, can_write: bool) -
     ]
 
 
-def _commit(plan: FilePlan, staging: Path) -> None:
+def _save_id(
+    mine: Sequence[WeightsFile], sums: Mapping[str, Mapping[str, int]], ranks: Ranks
+) -> str:
+    """Return a hash of all files' names and headers, so the same weights get the same id."""
+    own = [(file.name, digest_of(header_of(file, sums[file.name]))) for file in mine]
+    digests = sorted(pair for _, theirs in ranks.gather(own) for pair in theirs)
+    return digest_of(json.dumps(digests).encode())
+
+
+def _commit(plan: FilePlan, staging: Path, save_id: str) -> None:
     """Add the small files and indexes to the staged weights, and move all into place."""
     path = staging.parent
-    for name, content in (plan.small_files | plan.indexes).items():
+    indexes = {name: index_of(files, save_id) for name, files in plan.indexes.items()}
+    for name, content in (plan.small_files | indexes).items():
         with create_staged(staging, name) as stream:
             stream.write(content)
     with writing(path):

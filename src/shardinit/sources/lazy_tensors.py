@@ -3,7 +3,7 @@
 import abc
 import contextlib
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import TracebackType
 from typing import Any, NamedTuple, Self, TypeVar
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from shardinit.layout import Chunk
+from shardinit.sources.checksums import Checksum, Tally, refuse_damaged
 
 T = TypeVar("T")
 
@@ -35,6 +36,8 @@ class LazyTensor:
         location: What `source` needs in order to find this tensor.
         stamp: Ranks that have the same stamp for a key need not compare its values.
         made_from: If it is computed from tensors of a checkpoint, those tensors.
+        checksum: What its file stores to verify it by, if we wrote that file.
+        verify: False if the user has asked for no verification.
     """
 
     key: str
@@ -44,10 +47,17 @@ class LazyTensor:
     location: Any = field(repr=False)
     stamp: bytes = b""
     made_from: tuple["LazyTensor", ...] = ()
+    checksum: Checksum | None = None
+    verify: bool = True
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+    def check_headers(self) -> None:
+        """Raise if its file cannot be trusted, as among the files of another save."""
+        if self.checksum and self.verify:
+            self.checksum.check_problem()
 
     def read_(self, out: Tensor, offsets: tuple[int, ...]) -> None:
         """Overwrite `out` with the window at `offsets`. For several windows, use one `Reader`."""
@@ -55,10 +65,15 @@ class LazyTensor:
             reader.read_many([Read(self, out, offsets)])
 
     def read(self) -> Tensor:
-        """Return the whole tensor, on the CPU."""
+        """Return the whole tensor, on the CPU. It is verified if it has a checksum."""
         out = torch.empty(self.shape, dtype=self.dtype, device="cpu")
-        self.read_(out, (0,) * out.ndim)
+        with Reader.verifying() as reader:
+            reader.read_many([Read(self, out, (0,) * out.ndim)])
         return out
+
+
+Tallies = dict[Checksum, tuple[LazyTensor, Tally]]
+"""What a job's readers have read of each tensor that has a checksum. See `verify_reads`."""
 
 
 class TensorWindow(NamedTuple):
@@ -96,12 +111,22 @@ class Reader:
     """The reads of one job, which share threads and buffers.
 
     Trust the values only once the `with` block has ended: that is when files are checked for
-    changes, since each check may ask a server.
+    changes, since each check may ask a server. With `tallies`, it notes there what it reads.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, tallies: Tallies | None = None) -> None:
+        self._tallies = tallies
         self._resources: dict[object, Any] = {}
         self._closing = contextlib.ExitStack()
+
+    @staticmethod
+    @contextlib.contextmanager
+    def verifying() -> Iterator["Reader"]:
+        """Yield a reader, and then verify the tensors that it has read whole, all by itself."""
+        tallies: Tallies = {}
+        with Reader(tallies) as reader:
+            yield reader
+        refuse_damaged(each for each, (_, tally) in tallies.items() if tally.contradicts(each))
 
     def __enter__(self) -> Self:
         return self
@@ -131,6 +156,18 @@ class Reader:
                 by_source.setdefault(window.tensor.source, []).append(window)
         for source, share in by_source.items():
             source.prefetch(share, self)
+
+    def tally(self, read: Read) -> Tally | None:
+        """Note a read that is to be verified, and return where its source must add the hashes."""
+        tensor, checksum = read.tensor, read.tensor.checksum
+        if self._tallies is None or checksum is None or not tensor.verify:
+            return None
+        if checksum not in self._tallies:
+            checksum.check_problem()
+            self._tallies[checksum] = tensor, Tally()
+        tally = self._tallies[checksum][1]
+        tally.add_window(read.window, checksum.shape)
+        return tally
 
     def resource(self, make: Callable[[], contextlib.AbstractContextManager[T]]) -> T:
         """Return what a source keeps for this job. `make()` is entered once, and ends with it."""

@@ -18,6 +18,7 @@ from shardinit.storage.staging import (
     check_clashes,
     check_destination,
     create_staged,
+    overwrite_start,
     publish,
     staging_in,
     writing,

@@ -1,11 +1,11 @@
 """The source of all lazy tensors in files. It reads in the files' order, in bounded memory.
 
-Workers only fetch bytes. Every op on a tensor runs on the caller's thread, and so on its stream.
+Workers only fetch and hash bytes. Ops on tensors run on the caller's thread, and so on its stream.
 """
 
 import threading
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from operator import methodcaller
@@ -13,7 +13,7 @@ from typing import Self
 
 import torch
 
-from shardinit.sources import LazyTensor, Progress, Read, Reader, Source, TensorWindow
+from shardinit.sources import LazyTensor, Progress, Read, Reader, Source, Tally, TensorWindow
 from shardinit.storage.buffers import Buffer, Ring, memory_at
 from shardinit.storage.files import File
 from shardinit.storage.stored import Index, InFiles, Request
@@ -21,6 +21,8 @@ from shardinit.storage.workers import Workers
 
 _SPARE_BUFFERS = 8  # on their way to a GPU
 _MAX_QUEUED = 4096  # requests
+
+_TallyAt = Mapping[InFiles, Tally]  # for the locations whose reads are hashed
 
 
 def in_files(
@@ -35,7 +37,8 @@ class _Files(Source):
     """All instances are equal, so that the reads of all files form one batch."""
 
     def read_many(self, reads: Sequence[Read], reader: Reader, progress: Progress) -> None:
-        reader.resource(_FileReader).read(reads, progress)
+        tallies = {read.tensor.location: tally for read in reads if (tally := reader.tally(read))}
+        reader.resource(_FileReader).read(reads, progress, tallies)
 
     def prefetch(self, windows: Sequence[TensorWindow], reader: Reader) -> None:
         """Have the system fetch the bytes into its page cache, all at once."""
@@ -43,7 +46,7 @@ class _Files(Source):
             Read(tensor, torch.empty(window.shape, device="meta"), window.offsets)
             for tensor, window in windows
         ]
-        for request in reader.resource(_FileReader).requests_for(reads):
+        for request in reader.resource(_FileReader).requests_for(reads, {}):
             for start in request.starts:
                 request.file.prefetch(start, request.length)
 
@@ -67,16 +70,16 @@ class _FileReader:
             if kind is None:
                 self._workers.parallel_map(methodcaller("check_unchanged"), list(self._files))
 
-    def requests_for(self, reads: Sequence[Read]) -> Iterator[Request]:
+    def requests_for(self, reads: Sequence[Read], tallies: _TallyAt) -> Iterator[Request]:
         """Yield the requests that serve `reads`, in the order of the files."""
         windows = [each for tensor, out, at in reads for each in tensor.location.windows(out, at)]
         windows.sort(key=lambda window: window.location.position)
         if unknown := {each.location: None for each in windows if not each.location.is_located}:
             self._workers.parallel_map(methodcaller("located"), list(unknown))
         for location, out, offsets in windows:
-            yield from location.located().requests(out, offsets)
+            yield from location.located().requests(out, offsets, tallies.get(location))
 
-    def read(self, reads: Sequence[Read], progress: Progress) -> None:
+    def read(self, reads: Sequence[Read], progress: Progress, tallies: _TallyAt) -> None:
         """Fetch bytes straight into place where they fit as they are, and else through a buffer."""
         streams = self._workers.streams
         direct: deque[Request] = deque()
@@ -90,7 +93,7 @@ class _FileReader:
             progress(request.out.nbytes)
 
         try:
-            for request in self.requests_for(reads):
+            for request in self.requests_for(reads, tallies):
                 self._files[request.file] = None
                 if request.address is not None:
                     direct.append(request)

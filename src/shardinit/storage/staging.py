@@ -107,6 +107,14 @@ def create_staged(staging: Path, name: str) -> Iterator[BinaryIO]:
         os.fsync(stream.fileno())  # some file systems report a full disk only now
 
 
+def overwrite_start(staging: Path, name: str, data: bytes) -> None:
+    """Replace the first bytes of the staged file `name`, and put them on the disk."""
+    with writing(staging.parent), open(staged(staging, name), "r+b") as stream:
+        stream.write(data)
+        stream.flush()
+        os.fsync(stream.fileno())
+
+
 def publish(staging: Path, names: Sequence[str], replaces: Mapping[str, Sequence[str]]) -> None:
     """Move the staged files into the folder, in the order of `names`, or change nothing.
 

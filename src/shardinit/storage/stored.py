@@ -5,7 +5,7 @@ import itertools
 import math
 import operator
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,7 +13,9 @@ import torch
 from torch import Tensor
 
 from shardinit.errors import CheckpointError
+from shardinit.kernels import memory_sum
 from shardinit.layout import Chunk, chunks_of_shape
+from shardinit.sources import Tally
 from shardinit.storage.files import File
 
 Index = tuple[int, ...]
@@ -68,6 +70,7 @@ class Request(NamedTuple):
         out: The tensor that gets the values.
         address: Where in `out` the bytes go, or None if they need a buffer.
         layout: The dtype and the strides of the values in that buffer.
+        on_fetched: Gets the memory once it is filled, on the same thread.
     """
 
     file: File
@@ -76,6 +79,7 @@ class Request(NamedTuple):
     out: Tensor
     address: int | None
     layout: tuple[torch.dtype, Index] | None = None
+    on_fetched: Callable[[memoryview], None] | None = None
 
     @property
     def nbytes(self) -> int:
@@ -85,6 +89,8 @@ class Request(NamedTuple):
         for number, start in enumerate(self.starts):
             at = number * self.length
             self.file.read_into(memory[at : at + self.length], start)
+        if self.on_fetched:
+            self.on_fetched(memory)
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -103,8 +109,13 @@ class Stored(InOneFile):
     def located(self) -> "Stored":
         return self
 
-    def requests(self, out: Tensor, offsets: Index) -> Iterator[Request]:
-        """Yield the requests for the window at `offsets`, in the order of the file."""
+    def requests(
+        self, out: Tensor, offsets: Index, tally: Tally | None = None
+    ) -> Iterator[Request]:
+        """Yield the requests for the window at `offsets`, in the order of the file.
+
+        With `tally`, which is for a tensor in row-major order, each adds its hashes to that.
+        """
         itemsize = self.dtype.itemsize
         start = self.start + itemsize * sum(map(operator.mul, offsets, self.strides))
         dims = sorted(range(out.ndim), key=self.strides.__getitem__, reverse=True)
@@ -115,7 +126,8 @@ class Stored(InOneFile):
             address, total = out.data_ptr(), out.nbytes
             for at in range(0, total, self.file.max_read):
                 length = min(self.file.max_read, total - at)
-                yield Request(self.file, (start + at,), length, out, address + at)
+                add = tally and self._adder(tally, start + at, [length // itemsize], [1], [1])
+                yield Request(self.file, (start + at,), length, out, address + at, None, add)
             return
         # Half, because a server's answer is in memory twice: as it came, and in the buffer.
         limit = min(BUFFER_BYTES, self.file.max_read // 2) // itemsize
@@ -129,10 +141,24 @@ class Stored(InOneFile):
             part = ordered[chunk.slices]
             packed = _packed(chunk.shape[: block.outer], length // itemsize)
             in_buffer = (*packed, *strides[block.outer :])
+            add = tally and self._adder(tally, starts[0], chunk.shape, in_buffer, strides)
             if takes_bytes and part.is_contiguous() and _is_packed(chunk.shape, in_buffer):
-                yield Request(self.file, starts, length, part, part.data_ptr())
+                yield Request(self.file, starts, length, part, part.data_ptr(), None, add)
             else:
-                yield Request(self.file, starts, length, part, None, (self.dtype, in_buffer))
+                yield Request(self.file, starts, length, part, None, (self.dtype, in_buffer), add)
+
+    def _adder(
+        self,
+        tally: Tally,
+        first_byte: int,
+        shape: Sequence[int],
+        in_memory: Sequence[int],
+        in_file: Sequence[int],
+    ) -> Callable[[memoryview], None]:
+        """Return what hashes a block once it is fetched. It has strides in both places."""
+        itemsize = self.dtype.itemsize
+        block = itemsize, shape, in_memory, (first_byte - self.start) // itemsize, in_file
+        return lambda memory: tally.add_sum(memory_sum(memory, *block))
 
 
 class _Block(NamedTuple):

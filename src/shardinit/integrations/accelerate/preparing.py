@@ -97,7 +97,7 @@ def _open_for_deferred_only(
     """
     ranks = ranks_of((), [None if _is_alone(accelerator) else dist.group.WORLD])
     with ranks.on(accelerator.device).fail_together():
-        checkpoint = open_checkpoint(options["checkpoint"])
+        checkpoint = open_checkpoint(options["checkpoint"], verify=options.get("verify", True))
         keys = {name: options[name] for name in ("key_map", "allow_missing") if name in options}
         for model in others:
             try:

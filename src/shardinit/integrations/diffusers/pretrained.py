@@ -11,7 +11,7 @@ from shardinit.integrations.loaders import (
     Gates,
     bound,
     decoding,
-    deferred_contents,
+    deferred_state_dict,
     gate,
     may_be_quantised,
     refuse,
@@ -51,7 +51,7 @@ def _load_files(original: Callable[..., Any], /, *args: Any, **options: Any) -> 
     if saved is not None and not may_be_quantised(saved):
         return original(*args, **options)
     paths = call.arguments["resolved_model_file"]
-    saved = {key: tensor for path in paths for key, tensor in deferred_contents(path).items()}
+    saved = deferred_state_dict(paths)
     with decoding(model, saved) as state:
         internals.RENAME_OLD_KEYS.read(model)(state)
         call.arguments.update(state_dict=state, loaded_keys=list(state))

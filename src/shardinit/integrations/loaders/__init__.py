@@ -8,7 +8,7 @@ A library's folder maps entries of its table to functions, `Gates({FROM_PRETRAIN
 `shardinit.integrations` lists those.
 """
 
-from shardinit.integrations.loaders.files import GATES, deferred_contents
+from shardinit.integrations.loaders.files import GATES, deferred_state_dict
 from shardinit.integrations.loaders.gates import (
     NO_DEVICE_MAP,
     NO_QUANTISER,

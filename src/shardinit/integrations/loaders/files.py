@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from shardinit._torch import LOAD, no_modes
 from shardinit.errors import CheckpointError
-from shardinit.formats import open_pickle, open_safetensors
+from shardinit.formats import SAVE_ID_KEY, open_all_safetensors, open_pickle, open_safetensors
 from shardinit.integrations.loaders import hub, internals
 from shardinit.integrations.loaders.gates import Gates
 from shardinit.recording import current_recording, tensor_of, view_of
@@ -31,9 +31,16 @@ def deferred_contents(path: str | os.PathLike[str]) -> Any:
         return open_pickle(path, _as_pickled)
 
 
-def _safetensors(path: Path) -> dict[str, Tensor]:
+def deferred_state_dict(paths: Sequence[str | os.PathLike[str]]) -> dict[str, Tensor]:
+    """Return the `deferred_contents` of all files of one model, in one dict."""
+    if all(Path(path).suffix == ".safetensors" for path in paths):
+        return _safetensors(*paths)
+    return {key: tensor for path in paths for key, tensor in deferred_contents(path).items()}
+
+
+def _safetensors(*paths: str | os.PathLike[str]) -> dict[str, Tensor]:
     with no_modes():
-        opened = open_safetensors(path)
+        opened = open_all_safetensors(paths)
     return {key: tensor_of(saved) for key, saved in opened.tensors.items()}
 
 
@@ -49,7 +56,18 @@ def _as_pickled(saved: LazyTensor, like: Tensor) -> Tensor:
 
 
 def _load_file(original: Loader, /, filename: Any, device: Any = "cpu", **options: Any) -> Any:
-    return _safetensors(Path(filename)) if _is_large(filename) else original(filename, **options)
+    if _is_large(filename) or _has_checksums(filename):
+        return _safetensors(Path(filename))
+    return original(filename, **options)
+
+
+def _has_checksums(file: Any) -> bool:
+    """Return whether we wrote `file`. Then even a small one waits to be verified."""
+    try:
+        with no_modes():
+            return SAVE_ID_KEY in open_safetensors(Path(file)).metadata
+    except CheckpointError:  # the library has its own errors
+        return False
 
 
 def _storage_address(original: Loader, /, tensor: Tensor) -> int:

@@ -55,6 +55,7 @@ def choose_recipes(
     checkpoint: CheckpointLike | None,
     key_map: KeyMap | None,
     allow_missing: str | Iterable[str],
+    verify: bool,
 ) -> SparseRecipes:
     patterns = [allow_missing] if isinstance(allow_missing, str) else list(allow_missing)
     if checkpoint is None and (key_map is not None or patterns):
@@ -66,7 +67,7 @@ def choose_recipes(
     options: dict[str, Any] = {}
     attributes: Attributes = []
     if checkpoint is not None:
-        checkpoint = open_checkpoint(checkpoint)  # once, for the dense parts too
+        checkpoint = open_checkpoint(checkpoint, verify=verify)  # once, for the dense parts too
         dense = _dense_targets(model, tables, rules)
         saved_rows: dict[Table, View] = {}
         with loadable(id_slots), ExitStack() as hooks:

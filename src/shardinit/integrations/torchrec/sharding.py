@@ -61,6 +61,7 @@ def distribute(
     checkpoint: str | os.PathLike[str] | None = None,
     key_map: KeyMap | None = None,
     allow_missing: str | Iterable[str] = (),
+    verify: bool = True,
     max_scratch_bytes: int = MAX_SCRATCH_BYTES,
     **dmp_arguments: Any,
 ) -> DistributedModelParallel:
@@ -82,6 +83,7 @@ def distribute(
         key_map: Renames the checkpoint's keys, as in `materialize`.
         allow_missing: Patterns for tensors that the checkpoint may lack. Such a table may also
             have grown: it keeps the saved rows, and `init_fn` gives the rest.
+        verify: Whether saved weights must match their checksums, as in `materialize`.
         max_scratch_bytes: The memory limit for steps that need whole tensors, such as QR.
         **dmp_arguments: Passed to `DistributedModelParallel`: `plan`, `sharders`, `env`, `device`
             and the rest. `init_parameters` has no effect.
@@ -117,7 +119,7 @@ def distribute(
         device = rank_device(_check_arguments(module, dmp_arguments), group)
         seed = Key(seed, "").seed
         tables = record_tables(module, max_scratch_bytes)
-        sparse = choose_recipes(module, tables, rules, checkpoint, key_map, allow_missing)
+        sparse = choose_recipes(module, tables, rules, checkpoint, key_map, allow_missing, verify)
         for table, recipe in sparse.tables.items():
             check_scratch(f"Table {table.draw_name!r}", recipe, max_scratch_bytes)
         if dmp_arguments.get("plan") is not None:
@@ -142,6 +144,7 @@ def distribute(
                 device=device,
                 init=init,
                 rules=rules,
+                verify=verify,
                 max_scratch_bytes=max_scratch_bytes,
                 process_group=group,
                 **sparse.dense_options,
@@ -166,7 +169,15 @@ def distribute(
         sort_id_maps(model.module, sparse.id_maps)
 
     spread = Spread(Ranks.global_rank()) if group is None else Spread.over(group)
-    fill(sparse.by_name(), place, ranks, seed=seed, spread_of=lambda _: spread, once_agreed=shard)
+    fill(
+        sparse.by_name(),
+        place,
+        ranks,
+        seed=seed,
+        spread_of=lambda _: spread,
+        once_agreed=shard,
+        verify=verify,
+    )
     watch_cached_tables(model.module)
     _guard_bare_shards(model.module)
     if dmp_arguments.get("init_data_parallel", True):

@@ -16,7 +16,7 @@ from shardinit.integrations.loaders import (
     alone_inside,
     bound,
     decoding,
-    deferred_contents,
+    deferred_state_dict,
     gate,
     refuse,
     refuse_options,
@@ -81,9 +81,7 @@ def _load_files(original: Callable[..., Any], /, *args: Any, **options: Any) -> 
     needed = "model", "state_dict", "checkpoint_files"
     call = bound(internals.LOAD_WEIGHTS, original, args, options, *needed)
     if call.arguments["state_dict"] is None and (paths := call.arguments["checkpoint_files"]):
-        call.arguments["state_dict"] = {
-            key: tensor for path in paths for key, tensor in deferred_contents(path).items()
-        }
+        call.arguments["state_dict"] = deferred_state_dict(paths)
     model, saved = call.arguments["model"], call.arguments["state_dict"]
     stated = stated_quantisation(model)
     with ExitStack() as stack:

@@ -12,7 +12,7 @@ from shardinit._torch import interrupt_safe, is_wrapper, no_modes, sole_inner
 from shardinit.collector import paused_collector
 from shardinit.deferred import defer
 from shardinit.errors import CheckpointError
-from shardinit.formats import CheckpointLike
+from shardinit.formats import CheckpointLike, open_checkpoint
 from shardinit.layout import is_distributed, ranks_of
 from shardinit.materializing.live import check_writable, live_tensors, reshard, takes_a_recipe
 from shardinit.materializing.loading.keys import KeyMap
@@ -38,6 +38,7 @@ def load(
     *,
     key_map: KeyMap | None = None,
     allow_missing: str | Iterable[str] = (),
+    verify: bool = True,
     process_group: ProcessGroup | None = None,
 ) -> M:
     """Give a module the values of a checkpoint.
@@ -54,6 +55,8 @@ def load(
         checkpoint: A file, a folder or a hub name.
         key_map: Renames the checkpoint's keys: a mapping of prefixes, or a function.
         allow_missing: Patterns of the tensors that stay as they are if the checkpoint lacks them.
+        verify: Whether weights that `save` wrote must be of one save and match their checksums.
+            Deferred tensors are verified when `materialize` reads them.
         process_group: More ranks that must agree and fail together, such as other pipeline
             stages. Inside `defer`, no ranks do.
 
@@ -86,6 +89,8 @@ def load(
         with ranks.fail_together():
             with no_modes():
                 check_not_emptied(found)
+                if not verify:
+                    checkpoint = open_checkpoint(checkpoint, verify=False)
             targets = [*deferred, *live]
             loading = plan_loading(
                 model, targets, checkpoint, key_map, allow_missing, is_last=False
@@ -97,7 +102,14 @@ def load(
             if not stays_deferred:
                 in_place.attributes.extend(loading.attributes)
         with no_modes():
-            fill_model(model, in_place, ranks, same_tensors=process_group is None, progress=None)
+            fill_model(
+                model,
+                in_place,
+                ranks,
+                same_tensors=process_group is None,
+                progress=None,
+                verify=verify,
+            )
     if stays_deferred:
         defer(_assign_recipes, model, deferred, loading)
     return model

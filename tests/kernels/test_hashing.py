@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from shardinit.checks.hashing import native_sum, signed, torch_sum, window_sum
+from shardinit.kernels.hashing import native_sum, signed, torch_sum, window_sum
 from shardinit.kernels.library import supported_paths
 from shardinit.stream import Window
 from tests.checks import reference

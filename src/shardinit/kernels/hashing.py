@@ -1,4 +1,4 @@
-"""The sum that fingerprints are made of. docs/fingerprint.md defines it, and it never changes."""
+"""The sum behind fingerprints and checksums. docs/fingerprint.md defines it for ever."""
 
 import ctypes
 import functools
@@ -9,8 +9,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from shardinit.dtypes import as_bits
-from shardinit.kernels import PATHS, forced_backend, load_library, supported_paths
+from shardinit.dtypes import as_bits, bits_dtype
+from shardinit.kernels.backends import forced_backend
+from shardinit.kernels.library import PATHS, load_library, supported_paths
 from shardinit.layout import chunks
 from shardinit.stream import Window
 
@@ -43,6 +44,25 @@ def window_sum(tensor: Tensor, window: Window | None = None) -> int:
     return signed(_sum(tensor, window.start, window.steps))
 
 
+def memory_sum(
+    memory: memoryview,
+    itemsize: int,
+    shape: Sequence[int],
+    strides: Sequence[int],
+    start: int,
+    steps: Sequence[int],
+) -> int:
+    """Return `window_sum` of the elements that lie in `memory`, on the calling thread alone.
+
+    `start` and `steps` give their global indices. There is at least one.
+    """
+    if forced_backend() == "reference" or _entry_point() is None:
+        words = torch.frombuffer(memory, dtype=bits_dtype(itemsize))
+        return torch_sum(words.as_strided(shape, strides), start, steps)
+    address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    return _call(address, itemsize, shape, strides, start, steps, path=None, threads=1)
+
+
 def signed(value: int) -> int:
     """Return the int64 that equals `value` modulo 2**64."""
     return (value + MODULUS // 2) % MODULUS - MODULUS // 2
@@ -58,16 +78,31 @@ def _sum(tensor: Tensor, start: int, steps: Sequence[int]) -> int:
 
 def native_sum(words: Tensor, start: int, steps: Sequence[int], path: str | None = None) -> int:
     """Compute the sum in C++. `path` is an instruction set, by default the fastest supported."""
+    memory = words.data_ptr(), words.dtype.itemsize, words.shape, words.stride()
+    return _call(*memory, start, steps, path=path, threads=torch.get_num_threads())
+
+
+def _call(
+    address: int,
+    itemsize: int,
+    shape: Sequence[int],
+    strides: Sequence[int],
+    start: int,
+    steps: Sequence[int],
+    *,
+    path: str | None,
+    threads: int,
+) -> int:
     call = struct.pack(  # `HashCall` in native/hash.cpp
-        f"{6 + 3 * words.dim()}Q",
-        words.data_ptr(),
+        f"{6 + 3 * len(shape)}Q",
+        address,
         start,
-        words.dtype.itemsize,
+        itemsize,
         PATHS.index(path or supported_paths()[-1]),
-        torch.get_num_threads(),
-        words.dim(),
-        *words.shape,
-        *words.stride(),
+        threads,
+        len(shape),
+        *shape,
+        *strides,
         *steps,
     )
     function = _entry_point()
