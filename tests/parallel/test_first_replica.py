@@ -1,12 +1,13 @@
 """Live tensors from each rank's own generator take the first rank's values."""
 
 import functools
+import warnings
 
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
@@ -135,6 +136,28 @@ class Codes(nn.Parameter):
         return self
 
 
+def _sparse_and_quantised():
+    makers = {
+        "coo": Tensor.to_sparse,
+        "csr": Tensor.to_sparse_csr,
+        "scaled": lambda dense: torch.quantize_per_tensor(dense, dense.max(), 0, torch.qint8),
+        "nested": lambda dense: torch.nested.nested_tensor([dense[0], dense[1, :2]]),
+    }
+
+    def sharded(seed, keep=nn.Module.register_buffer):
+        torch.manual_seed(seed)
+        model, dense = nn.Linear(3, 3), torch.randn(4, 4).relu()
+        for name, make in makers.items():
+            keep(model, name, make(dense))
+        return shardinit.shard(model)
+
+    with warnings.catch_warnings(action="ignore"):  # of prototypes and deprecations
+        with pytest.raises(shardinit.RecordingError, match="coo, csr, scaled"):
+            sharded(dist.get_rank())
+        yield "sparse, from one seed", sharded(0).coo.is_sparse
+        yield "sparse, in attributes", sharded(dist.get_rank(), setattr).coo.is_sparse
+
+
 def _quantised():
     def sharded(seed):
         torch.manual_seed(seed)
@@ -164,7 +187,7 @@ def _collectives():
 def _all_checks():
     grid = init_device_mesh("cpu", (2, 2), mesh_dim_names=("outer", "inner"))
     checks = [*_by_shard(), *_by_materialize(grid), *_copied_into_deferred(), *_collectives()]
-    checks += _quantised()
+    checks += [*_quantised(), *_sparse_and_quantised()]
     return [name for name, holds in checks if not holds]
 
 

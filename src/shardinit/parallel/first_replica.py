@@ -19,9 +19,10 @@ from torch.nn.parameter import is_lazy
 
 from shardinit._torch import (
     fsdp_mesh,
-    has_own_data,
     inner_tensors,
     is_meta,
+    is_strided,
+    is_wrapper,
     local_tensor,
     no_subclass_functions,
     own_class,
@@ -53,7 +54,7 @@ class _Part(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
     shard: tuple[int, ...]  # a DTensor's index on each mesh axis that splits it
-    needs_scales: bool  # integer codes, whose scales a subclass keeps where no copy reaches them
+    can_copy: bool  # not if it is sparse, or keeps scales where no copy reaches them
 
 
 def unsharded_replicas(model: nn.Module, data_parallel: Ranks) -> list[Replica]:
@@ -128,15 +129,30 @@ def _parts(
         axes = zip(tensor.device_mesh.get_coordinate() or (), tensor.placements, strict=False)
         shard = tuple(index for index, placement in axes if not placement.is_replicate())
         yield from _parts(name, local_tensor(tensor), shard)
-    elif not has_own_data(tensor):
+    elif is_wrapper(tensor):
         for number, inner in enumerate(inner_tensors(tensor)):
             yield from _parts(f"{name}.{number}", inner, shard)
+    elif not is_strided(tensor):  # the sizes of its components may differ between ranks
+        sums = [window_sum(each) % 2**63 for each in _components(tensor.detach())]
+        yield _Part(name, (), tensor.dtype, shard, False), torch.tensor(sums, device="cpu")
     elif tensor.numel():
         stored = tensor.detach().conj() if tensor.is_conj() else tensor.detach()
         once = tuple(slice(None if stride else 1) for stride in tensor.stride())  # if expanded
         values = as_bits(stored[once])
-        needs_scales = own_class(tensor).to is not Tensor.to and not tensor.is_floating_point()
-        yield _Part(name, tuple(values.shape), tensor.dtype, shard, needs_scales), values
+        can_copy = own_class(tensor).to is Tensor.to or tensor.is_floating_point()
+        yield _Part(name, tuple(values.shape), tensor.dtype, shard, can_copy), values
+
+
+def _components(tensor: Tensor) -> list[Tensor]:
+    """Return plain tensors that together say what a sparse, quantised or nested tensor holds."""
+    if tensor.is_quantized:
+        return [tensor.dequantize()]
+    if tensor.is_nested:
+        return list(tensor.unbind())
+    if tensor.is_mkldnn:
+        return [tensor.to_dense()]
+    entries = tensor.to_sparse_coo().coalesce()
+    return [entries.indices(), entries.values()]
 
 
 def _take_first_(held: Mapping[_Part, Tensor], ranks: Ranks) -> None:
@@ -151,11 +167,12 @@ def _take_first_(held: Mapping[_Part, Tensor], ranks: Ranks) -> None:
     differs = [mine.get(part, checksum) != checksum for part, checksum in first.items()]
     anywhere = ranks.max(torch.tensor(differs, dtype=torch.int64, device="cpu")).tolist()
     sent = list(itertools.compress(first, anywhere))
-    if quantised := [part.name for part in sent if part.needs_scales]:
+    if refused := [part.name for part in sent if not part.can_copy]:
         raise RecordingError(
-            f"The ranks have different values in {listed(quantised)}, which are quantised, and "
-            "cannot be copied from the first rank. Call torch.manual_seed with one seed on all "
-            "ranks before you build them."
+            f"The ranks have different values in {listed(refused)}, which are quantised, sparse or "
+            "nested, and cannot be copied from the first rank. Call torch.manual_seed with one "
+            "seed on all ranks before you build them. If they are meant to differ, keep them in "
+            "plain attributes, not in buffers."
         )
     (group,) = ranks.groups
     for size, bucket in _buckets(sent):
