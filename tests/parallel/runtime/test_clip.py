@@ -1,11 +1,12 @@
 """Clipping over pipeline stages gives what it gives in one process."""
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 
 import shardinit
-from tests.support.ranks import run_ranks
+from tests.support.ranks import fake_rank, run_ranks
 
 
 def with_gradient(*values):
@@ -21,6 +22,15 @@ def _clip_a_stage():
         [tied, own], 1.0, pipeline_group=dist.group.WORLD, copies=[tied] if rank else []
     )
     return norm, tied.grad, own.grad
+
+
+def test_copies_that_no_other_stage_could_count_are_refused():
+    weight, stale = with_gradient(3.0), with_gradient(3.0)
+    with fake_rank(0, 2):
+        for copies, group in ((weight, None), (stale, dist.group.WORLD)):
+            with pytest.raises(ValueError, match="copies must be some of parameters"):
+                shardinit.clip_grad_norm_(weight, 1.0, pipeline_group=group, copies=copies)
+    assert weight.grad.item() == 3
 
 
 def test_a_weight_that_two_stages_share_counts_once():

@@ -47,7 +47,8 @@ def clip_grad_norm_(
         The total norm before clipping: a plain tensor, equal on every rank.
 
     Raises:
-        ValueError: If `norm_type` is not positive, with `DTensor` gradients or `pipeline_group`.
+        ValueError: If `norm_type` is not positive, with `DTensor` gradients or `pipeline_group`;
+            or if `copies` are not among `parameters`, or come without `pipeline_group`.
         RuntimeError: If `error_if_nonfinite` is set, and the total norm is not finite.
 
     Example:
@@ -58,12 +59,17 @@ def clip_grad_norm_(
         >>> weight.grad
         tensor([0.6000, 0.8000])
     """
-    parameters = parameters if isinstance(parameters, Tensor) else list(parameters)
-    tensors = [parameters] if isinstance(parameters, Tensor) else parameters
+    tensors = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    copies = [copies] if isinstance(copies, Tensor) else list(copies)
+    if copies and (pipeline_group is None or not {*tensors}.issuperset(copies)):
+        raise ValueError(
+            "copies must be some of parameters, which another rank of pipeline_group counts. Take "
+            "them from the model after sharding, and pass pipeline_group."
+        )
     grads = [tensor.grad for tensor in tensors if tensor.grad is not None]
-    uncounted = {id(t.grad) for t in ([copies] if isinstance(copies, Tensor) else copies)}
+    uncounted = {id(copy.grad) for copy in copies}
     is_plain = not any(isinstance(grad, DTensor) for grad in grads)
-    if is_plain and pipeline_group is None and not uncounted:
+    if is_plain and pipeline_group is None:
         return torch.nn.utils.clip_grad_norm_(
             (tensor for tensor in tensors), max_norm, norm_type, error_if_nonfinite, foreach
         )
