@@ -1,9 +1,11 @@
 """Constructors that serialise tensors, trace, use threads, or call ops with no meta kernel."""
 
 import ctypes
+import operator
 import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.pool import ThreadPool
 
 import pytest
 import torch
@@ -137,9 +139,15 @@ def test_a_write_from_another_thread_is_refused(write):
         run(lambda: write(layer.weight))
         return layer
 
-    with ThreadPoolExecutor(1) as pool:
+    with ThreadPoolExecutor(1) as pool, ThreadPool(1) as other:
         pool.submit(int).result()  # its thread is older than the recording
-        for run in _in_a_thread, lambda job: pool.submit(job).exception():
+        for run in (
+            _in_a_thread,
+            lambda job: pool.submit(job).exception(),
+            other.apply,
+            lambda job: other.map(operator.call, [job]),
+            lambda job: list(other.imap(func=operator.call, iterable=[job])),
+        ):
             with pytest.raises(RecordingError, match="another thread"):
                 shardinit.defer(build, run)
 

@@ -162,7 +162,8 @@ class Recording:
         """Give real values to the constants that outlive the recording, other than `kept`.
 
         A cache, a closure or a module that the code imported would otherwise keep meta tensors.
-        Nothing but the garbage collector knows which tensors lie on a storage.
+        Nothing but the garbage collector knows which tensors lie on a storage. Weak references
+        would not do: no mode sees a `Parameter` being made, and they make `swap_tensors` raise.
         """
         histories = self._histories
         with no_function_modes():  # these are anyone's tensors, and some subclasses raise if asked

@@ -5,6 +5,7 @@ They are not recorded either, since the order of their draws would decide the va
 
 import contextlib
 import inspect
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +18,9 @@ from shardinit._torch import is_initialiser, patched, undoing
 from shardinit.recording.histories import StorageHistories
 from shardinit.recording.writes import written_by
 from shardinit.turns import as_worker
+
+# The methods by which a `multiprocessing.pool.ThreadPool` takes jobs. `apply` calls the first.
+_POOL_METHODS = "apply_async map map_async starmap starmap_async imap imap_unordered"
 
 
 class _Worker(TorchFunctionMode):
@@ -69,9 +73,17 @@ def watching_workers(histories: StorageHistories) -> Iterator[None]:
         with patched(threading.Thread, "start", own_start):  # a pool's threads outlive the job
             return own_submit(pool, watched(job), *args, **kwargs)
 
+    def pool_method(original: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda pool, func, *args, **kwargs: original(pool, watched(func), *args, **kwargs)
+
     with (
         undoing(end),
+        contextlib.ExitStack() as patches,
         patched(threading.Thread, "start", start) as own_start,
         patched(ThreadPoolExecutor, "submit", submit) as own_submit,
     ):
+        if pools := sys.modules.get("multiprocessing.pool"):  # or else there is no older pool
+            for name in _POOL_METHODS.split():
+                method = pool_method(getattr(pools.Pool, name))
+                patches.enter_context(patched(pools.ThreadPool, name, method))
         yield
