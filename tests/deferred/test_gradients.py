@@ -52,6 +52,35 @@ def test_views_train_as_in_one_process(from_file, tmp_path):
     assert model.weight.grad.sum(1).tolist() == [0, 0, 4, 4]
 
 
+@pytest.mark.parametrize("thaws_first", [False, True])
+def test_a_view_of_a_frozen_weight_trains_once_that_is_thawed(thaws_first):
+    def build():
+        model = nn.Linear(4, 4).requires_grad_(False)
+        model.transposed, model.constant = model.weight.t(), model.weight.detach()[0]
+        return model.requires_grad_(thaws_first)
+
+    eager, model = build(), materialized(build)
+    assert model.transposed.requires_grad == thaws_first
+    values = copy.deepcopy(model.state_dict())
+    for each in (eager, model):
+        each.requires_grad_().load_state_dict(values)
+        (each.transposed[0].sum() + each.constant.sum() + each(torch.ones(4)).sum()).backward()
+    assert model.weight.grad[0].tolist() == [2, 1, 1, 1]
+    assert torch.equal(model.weight.grad, eager.weight.grad)
+
+
+def test_a_plain_tensor_that_asks_for_a_gradient_gets_it():
+    def build():
+        model = nn.Linear(4, 4).requires_grad_(False)
+        model.register_buffer("scale", torch.ones(2, requires_grad=True))
+        model.row = model.weight[0].requires_grad_()
+        return model
+
+    for model in (build(), materialized(build)):
+        (model.scale.sum() + model.row.sum()).backward()
+        assert (model.scale.grad.tolist(), model.row.grad.tolist()) == ([1] * 2, [1] * 4)
+
+
 @pytest.mark.parametrize("take", [lambda w: w * 2, lambda w: w.clone()[0], lambda w: w.double()])
 def test_a_computed_tensor_has_its_values_and_refuses_a_backward_pass(take):
     model = materialized(lambda: holding(take))

@@ -209,7 +209,7 @@ def test_listed_experts_that_ranks_use_unevenly_get_the_gradients_of_one_process
 
 def test_a_torch_whose_reductions_cannot_be_hooked_is_refused(monkeypatch):
     monkeypatch.delattr(FSDPParamGroup, "finalize_backward")
-    with fake_rank(0, 2), pytest.raises(RuntimeError, match="only some ranks use"):
+    with fake_rank(0, 2), pytest.raises(shardinit.Error, match="only some ranks use"):
         shardinit.shard(Layered())
 
 

@@ -44,10 +44,10 @@ from shardinit._torch.edit_guard import (
     watch,
     with_subclass_functions,
 )
-from shardinit._torch.fsdp import FsdpShard, fsdp_mesh, fsdp_shards
+from shardinit._torch.fsdp import FsdpShard, checking_shards_while_alive, fsdp_mesh, fsdp_shards
 from shardinit._torch.fsdp_backward import (
     FsdpGroup,
-    can_hook_reductions,
+    check_reduction_hooks,
     gradient_hooks,
     without_gradient_hooks,
 )
@@ -119,6 +119,7 @@ from shardinit._torch.recording_patches import (
 from shardinit._torch.subclasses import WrapperSpec, sole_inner, take_apart, wrappers_on_meta
 from shardinit._torch.tensors import (
     assert_async,
+    base_of,
     can_swap,
     foreach_mul_,
     has_own_data,

@@ -1,6 +1,10 @@
 """What it takes to watch one tensor or one module, and to leave the rest of torch alone.
 
 A watched tensor is the same object with another class: a subclass of its own, of the same name.
+
+Torch's initialisers, `load_state_dict` and `Parameter` ask a tensor the same questions as any other
+code, and need other answers. They are recognised by the identity of their code or their module.
+Patching them instead would change them for every tensor of the process.
 """
 
 import contextlib
@@ -20,7 +24,6 @@ SLOT_DICTS = ("_parameters", "_buffers")
 _NEW_PARAMETER = nn.Parameter.__new__.__code__
 _CALL_MODULE = nn.Module._call_impl.__code__
 _LOAD_STATE = nn.Module._load_from_state_dict.__code__
-_DEVICE = vars(Tensor.__base__)["device"]
 
 # Torch's own `Tensor.is_meta`. That of a watched tensor looks at its caller, which takes longer.
 is_meta: Callable[[Any], bool] = vars(Tensor.__base__)["is_meta"].__get__
@@ -42,9 +45,6 @@ class Watched:
     def on_filled(self) -> None:
         """This object is about to get other contents, which its views will not share."""
 
-    def on_forward_in_fsdp(self) -> None:
-        """FSDP2 is about to raise that this is a meta tensor, and to advise `to_empty`."""
-
     @property
     def is_meta(self) -> bool:
         on_meta, caller = is_meta(self), sys._getframe(1)
@@ -52,13 +52,6 @@ class Watched:
             self.on_skipped_write()
         # `load_state_dict` would warn that its copy does nothing.
         return on_meta and caller.f_code is not _LOAD_STATE
-
-    @property
-    def device(self) -> torch.device:
-        device: torch.device = _DEVICE.__get__(self)
-        if "_validate_no_meta_params" in sys._getframe(1).f_code.co_qualname:
-            self.on_forward_in_fsdp()
-        return device
 
     # Given a subclass, `Parameter(data)` insists that `detach` keeps the class, and then only sets
     # `_is_param`. These two make it return a true `Parameter`, as it would without us.

@@ -4,6 +4,7 @@ FSDP2 keeps each shard in a buffer that is padded to an even size. To give it a 
 copy, one has to allocate that buffer, and put it into the record.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
 
 from shardinit._torch import internals
+from shardinit._torch.patching import wrap_while_alive
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,17 @@ def param_groups(state: Any) -> list[Any]:
     if internals.PARAM_GROUPS.is_present(state):
         return list(filter(None, state._fsdp_param_groups))
     return list(filter(None, [state._fsdp_param_group]))
+
+
+def checking_shards_while_alive(holder: object, check: Callable[[Tensor], None]) -> None:
+    """Until `holder` is freed, give `check` each shard before FSDP2 refuses those on meta."""
+
+    def wrapper(original: Callable[..., Any], group: Any, /, *args: Any, **kwargs: Any) -> Any:
+        for record in group.fsdp_params:
+            check(record.sharded_param)
+        return original(group, *args, **kwargs)
+
+    wrap_while_alive(holder, *internals.CHECK_NO_META.place(), wrapper)
 
 
 def fsdp_mesh(unit: nn.Module) -> DeviceMesh | None:

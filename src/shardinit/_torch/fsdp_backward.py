@@ -5,6 +5,7 @@ not tell which those were, and it fails on gradients that were accumulated in `r
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -14,14 +15,18 @@ from torch import Tensor, nn
 from torch.distributed import tensor as dtensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
-from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 
+from shardinit._torch import internals
 from shardinit._torch.compiler import uncompiled
 from shardinit._torch.fsdp import param_groups
 
+_NOTE = "_shardinit_note"
 
-def can_hook_reductions() -> bool:
-    return all(hasattr(FSDPParamGroup, name) for name in ("post_backward", "finalize_backward"))
+
+def check_reduction_hooks() -> None:
+    """Raise if this torch lacks a method that `FsdpGroup` wraps."""
+    for step in internals.REDUCTION_STEPS:
+        step.place()
 
 
 @dataclass
@@ -39,11 +44,11 @@ class FsdpGroup:
     @property
     def note(self) -> Any:
         """The caller's own record, which lives as long as FSDP2's group. At first None."""
-        return getattr(self._group, "_shardinit_note", None)
+        return vars(self._group).get(_NOTE)
 
     @note.setter
     def note(self, value: object) -> None:
-        self._group._shardinit_note = value
+        vars(self._group)[_NOTE] = value
 
     @property
     def parameters(self) -> list[Tensor]:
@@ -129,8 +134,12 @@ class FsdpGroup:
                 other._group.post_backward()
 
     def _gathered(self) -> Iterator[tuple[int, Any]]:
-        records = enumerate(self._group.fsdp_params)
-        return ((i, r) for i, r in records if getattr(r, "_unsharded_param", None) is not None)
+        """Yield the records of the parameters that were ever gathered, with their indices."""
+        for index, record in enumerate(self._group.fsdp_params):
+            if hasattr(record, internals.GATHERED.name):  # FSDP2 sets it in the first gather
+                yield index, record
+            elif self.is_gathered:
+                internals.GATHERED.read(record)  # which raises
 
 
 @contextlib.contextmanager
@@ -156,7 +165,10 @@ def _has_gradient(record: Any) -> bool:
 
 def _is_accumulated(record: Any) -> bool:
     """Whether an earlier backward left its gradient beside the parameter, in `reduce_dtype`."""
-    return getattr(record, "unsharded_accumulated_grad", None) is not None
+    return _accumulates_apart() and record.unsharded_accumulated_grad is not None
+
+
+_accumulates_apart = functools.cache(internals.ACCUMULATE.is_present)
 
 
 def _zero_gradient(parameter: Any) -> Tensor:

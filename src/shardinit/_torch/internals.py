@@ -50,7 +50,32 @@ MESH_AFTER_FORWARD = TABLE.add(
     f"{_FSDP}._fully_shard:_get_post_forward_mesh_info", "It makes new groups for every unit."
 )
 
+# Wrapped while a deferred module is alive.
+CHECK_NO_META = TABLE.add(
+    f"{_FSDP}._fsdp_param_group:FSDPParamGroup._validate_no_meta_params",
+    "Its error would advise to_empty for a deferred model.",
+)
+
+# Wrapped on each unit.
+REDUCTION_STEPS = [
+    TABLE.add(
+        f"{_FSDP}._fsdp_param_group:FSDPParamGroup.{name}",
+        "Without it, we cannot average the gradients of parameters that only some ranks use.",
+    )
+    for name in ("post_backward", "finalize_backward")
+]
+
 # Read.
+GATHERED = TABLE.add(
+    f"{_FSDP}._fsdp_param:FSDPParam._unsharded_param",
+    "It has a parameter's gradient before the reduction.",
+    on_instances=True,
+)
+ACCUMULATE = TABLE.add(
+    f"{_FSDP}._fsdp_param:FSDPParam.to_accumulated_grad_if_needed",
+    "It moves a gradient that waits for its reduction off the parameter.",
+    until="2.14",
+)
 SPLIT_FACTOR = TABLE.add(
     "distributed.tensor.placement_types:_StridedShard.split_factor",
     "It says how many stripes a shard has.",
@@ -81,8 +106,4 @@ TABLE.add(
 TABLE.add(
     "utils._python_dispatch:_is_in_any_mode_without_ignore_compile_internals",
     "Threads can leave it set.",
-)
-TABLE.add(
-    f"{_FSDP}._fsdp_param_group:FSDPParamGroup._validate_no_meta_params",
-    "Its error would advise to_empty for a deferred model.",
 )

@@ -28,8 +28,13 @@ def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
 
 
+def base_of(tensor: Tensor) -> Tensor | None:
+    """The tensor that autograd knows `tensor` to be a view of, if any."""
+    return tensor._base
+
+
 def viewed_tensor(tensor: Tensor) -> Tensor:
-    """The tensor that autograd knows `tensor` to be a view of, if that needs a gradient."""
+    """The base of `tensor` if that needs a gradient, or else `tensor` itself."""
     base = tensor._base
     return base if base is not None and base.requires_grad else tensor
 

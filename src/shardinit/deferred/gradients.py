@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 
 from shardinit._torch import (
+    base_of,
     is_meta,
     is_view_without_grad,
     is_wrapper,
@@ -58,8 +59,9 @@ def weight_links(model: nn.Module, recipes: Mapping[ModelTensor, Recipe]) -> Wei
     tracked = [
         target
         for target in deferred
-        if target.tensor.requires_grad
-        and not isinstance(target.tensor, nn.Parameter)
+        if not isinstance(target.tensor, nn.Parameter)
+        # A weight that is frozen now may be thawed later.
+        and (target.tensor.requires_grad or isinstance(base_of(target.tensor), nn.Parameter))
         and not is_wrapper(target.tensor)
         and not _is_recomputed(target)
     ]
@@ -76,7 +78,9 @@ def weight_links(model: nn.Module, recipes: Mapping[ModelTensor, Recipe]) -> Wei
         if is_view_without_grad(tensor := target.tensor):
             continue
         sources = _leaves_behind(tensor)
-        weight = weights.get(id(viewed_tensor(tensor)))
+        base = base_of(tensor)
+        follows_base = base is not None and base.requires_grad == tensor.requires_grad
+        weight = weights.get(id(base)) if follows_base else None
         if weight is not None and (region := _region_in(weight.tensor, tensor)):
             links.views[target.name] = weight.name, region
         elif any(trains(leaf) for leaf in sources if leaf is not tensor):

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shardinit._torch import (
+    checking_shards_while_alive,
     hear_of_tensors_while_alive,
     intercept_apply,
     no_function_modes,
@@ -16,10 +17,11 @@ from shardinit._torch import (
     wrap_while_alive,
 )
 from shardinit.deferred.built import detach_record
+from shardinit.deferred.errors import still_deferred
 from shardinit.deferred.raw_storages import STORAGE_WRITES
 from shardinit.deferred.ties import Tie, check_still_tied
 from shardinit.deferred.values import REPLACED, contents_of, hold, is_shard_of, recipe_for
-from shardinit.deferred.watching import fill_companions, release, watch_all
+from shardinit.deferred.watching import Deferred, fill_companions, release, watch_all
 from shardinit.model import (
     NAMES_ATTRIBUTE,
     RECIPES_ATTRIBUTE,
@@ -33,12 +35,13 @@ from shardinit.recording import is_recording
 
 
 class _Hooks:
-    """Hooks for new tensors and for writes to storages. They go with the last deferred module."""
+    """Hooks for new tensors, writes to storages, and FSDP2. The last deferred module ends them."""
 
     alive: Callable[[], "_Hooks | None"] = staticmethod(lambda: None)
 
     def __init__(self) -> None:
         hear_of_tensors_while_alive(self, _on_registration)
+        checking_shards_while_alive(self, _refuse_forward)
         for (owner, name), wrapper in STORAGE_WRITES.items():
             wrap_while_alive(self, owner, name, wrapper)
         _Hooks.alive = weakref.ref(self)
@@ -186,6 +189,12 @@ def _on_registration(module: nn.Module, path: str, tensor: Tensor | None) -> Ten
             if old is not None and is_whole and tensor.is_meta and is_shard_of(tensor, old):
                 return kept.whole(path, old).tie.rejoined(old, tensor)
     return None
+
+
+def _refuse_forward(shard: Tensor) -> None:
+    """Raise for a deferred shard, for which FSDP2's own error would advise `to_empty`."""
+    if isinstance(shard, Deferred):
+        raise still_deferred("forward")
 
 
 def _follow_conversion(module: nn.Module, convert: Callable[[], Any]) -> Any:

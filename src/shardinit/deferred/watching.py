@@ -24,7 +24,6 @@ from shardinit._torch import (
     watch,
 )
 from shardinit.deferred.edits import FunctionCall, follow
-from shardinit.deferred.errors import still_deferred
 from shardinit.deferred.values import TWIN_ATTRIBUTE, WRITTEN, contents_of, hold, lose, recipe_for
 from shardinit.recipe import Constant, Recipe
 from shardinit.recording import is_recording
@@ -82,9 +81,6 @@ class Deferred(Watched):
         with no_function_modes():
             if contents := contents_of(self):
                 contents.is_filled = True
-
-    def on_forward_in_fsdp(self) -> None:
-        raise still_deferred("forward")
 
     def __deepcopy__(self: Any, memo: dict[int, Any]) -> Tensor:
         with unwatched(_with_shards([self])):

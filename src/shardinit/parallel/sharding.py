@@ -20,6 +20,7 @@ from torch.distributed.fsdp import (
 )
 
 from shardinit._torch import (
+    check_reduction_hooks,
     inheriting_timeout,
     interrupt_safe,
     make_contiguous,
@@ -38,7 +39,6 @@ from shardinit.parallel.owners import Slots, owner, units_above
 from shardinit.parallel.precision import float32_units, kept_in_float32, uncast
 from shardinit.parallel.runtime import (
     allow_unused_parameters,
-    check_torch,
     guard_added_parameters,
     refuse_added_parameters,
     replicate,
@@ -103,7 +103,8 @@ def shard(
         ValueError: If `model` is already sharded, is in DDP or is a container with no forward,
             if parameters were added to a part that is sharded, if both `process_group` and `mesh`
             are given, or if this rank is not in the one given.
-        RuntimeError: If there is no process group yet, or this torch is not supported.
+        RuntimeError: If there is no process group yet.
+        Error: If this torch is not supported.
 
     Example:
         On every rank, after `init_process_group`:
@@ -154,7 +155,7 @@ def prepare(
         refuse_added_parameters(model, selection.ignored)
         ranks = DataRanks.of(model, process_group, mesh)
         ranks.check(config)
-        check_torch()
+        check_reduction_hooks()
         with no_subclass_functions():
             parts = _divide(model, selection, config)
     with no_subclass_functions():
@@ -195,7 +196,7 @@ def _shard_by_library(model: nn.Module, config: object, everyone: Ranks) -> None
         _check_model(model)
         has_live.is_set = bool(live := unsharded_replicas(model, everyone))
         refuse_added_parameters(model)
-        check_torch()
+        check_reduction_hooks()
     fields = vars(config) if dataclasses.is_dataclass(config) else {}
     plain = {k: v for k, v in fields.items() if isinstance(v, int | str | dict | list | None)}
     require_same_sharding({"kind": kind, **plain}, parameter_slots(model), everyone)

@@ -24,7 +24,6 @@ from shardinit.parallel.runtime.recompute import IS_CACHE, recompute_
 from shardinit.parallel.runtime.replicas import replicate, unshardable
 from shardinit.parallel.runtime.unused_parameters import (
     allow_unused_parameters,
-    check_torch,
     is_watched,
     refuse_different_units,
     watch_foreign_units,

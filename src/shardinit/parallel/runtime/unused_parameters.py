@@ -24,7 +24,6 @@ from torch.distributed.fsdp import FSDPModule
 from shardinit._torch import (
     FsdpGroup,
     assert_async,
-    can_hook_reductions,
     gradient_hooks,
     uncompiled,
     without_gradient_hooks,
@@ -81,14 +80,6 @@ class _Usage:
 _REDUCTIONS: weakref.WeakKeyDictionary[nn.Module, dict[frozenset[int], _Calls]] = (
     weakref.WeakKeyDictionary()
 )
-
-
-def check_torch() -> None:
-    if not can_hook_reductions():
-        raise RuntimeError(
-            f"On torch {torch.__version__}, shard cannot average the gradients of parameters that "
-            "only some ranks use. Install a torch from 2.11 to 2.16."
-        )
 
 
 def is_watched(unit: nn.Module) -> bool:
