@@ -1,6 +1,6 @@
 """Find the usual faults of initialisation in any model, however it got its values."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +12,7 @@ from shardinit.checks.meshes import sum_over_meshes
 from shardinit.checks.summaries import JUDGES, RECORD, Records, record
 from shardinit.layout import layout_of, ranks_of
 from shardinit.model import registered_slots, state_dict_tensors
-from shardinit.ranks import Ranks, identify
+from shardinit.ranks import Ranks, identify, through_host
 
 
 @dataclass(frozen=True, order=True)
@@ -79,16 +79,22 @@ def audit(model: nn.Module, *, process_group: ProcessGroup | None = None) -> lis
         if isinstance(module, nn.parallel.DistributedDataParallel)
     ]
     everyone = ranks_of(map(tensors.__getitem__, sorted(tensors)), [*replicated, process_group])
-    records = np.concatenate([theirs for _, theirs in everyone.gather(_records(tensors, everyone))])
+    verdicts = everyone.gather(list(_judge(_own_share(_records(tensors, everyone), everyone))))
     findings = [
         Finding(name, "meta", "it has no values")
         for name, tensor in state.first_names([*tensors.items(), *attributes]).items()
         if state.has_no_values(tensor)
     ]
-    findings += _judge(tensors, records)
+    names = {identify(name): name for name in tensors}
+    findings += (
+        Finding(names[name], kind, detail)
+        for _, theirs in verdicts
+        for name, kind, detail in theirs
+        if name in names
+    )
     findings += _order_mismatches(model, everyone)
     # Ranks may hold different tensors, and each knows only the names of its own.
-    return sorted({finding for _, theirs in everyone.gather(findings) for finding in theirs})
+    return sorted(everyone.merge(dict.fromkeys(findings)))
 
 
 def _records(tensors: Mapping[str, Tensor], everyone: Ranks) -> Records:
@@ -124,26 +130,41 @@ def _order_mismatches(model: nn.Module, everyone: Ranks) -> Iterator[Finding]:
     mine = tuple(dict.fromkeys(slot.name for slot in by_kind))
     if everyone.all_equal(mine):
         return
-    first_ranks = {order: rank for rank, order in reversed(everyone.gather(mine))}
-    # Each rank checks its own order. Pipeline stages share only some names, or none.
-    rank = first_ranks[mine]
-    for theirs, earlier in sorted(first_ranks.items(), key=lambda item: item[1]):
-        shared = set(mine) & set(theirs) if earlier < rank else set()
-        orders = [[name for name in order if name in shared] for order in (mine, theirs)]
-        for here, there in zip(*orders, strict=True):
-            if here != there:
-                detail = f"it comes before {there} on rank {rank}, but after it on rank {earlier}"
-                yield Finding(here, "order_mismatch", detail)
-                return
+    # Pipeline stages share only some names, or none. So each name is placed by the first rank that
+    # has it, and also by the first rank with the same names, if those ranks differ.
+    names = identify(sorted(mine))
+    disputed = everyone.differences({f"{names}": identify(mine)}, same_keys=False)
+    rank, _ = everyone.merge({identify(mine): None})[identify(mine)]
+    scopes = [None, names] if f"{names}" in disputed else [None]
+    places = everyone.merge({(scope, name): i for scope in scopes for i, name in enumerate(mine)})
+    for scope in reversed(scopes):
+        shared: dict[int, list[str]] = {}
+        for name in mine:
+            shared.setdefault(places[scope, name][0], []).append(name)
+        for earlier, ours in sorted(shared.items()):
+            theirs = [name for _, name in sorted((places[scope, name], name) for name in ours)]
+            for here, there in zip(ours, theirs, strict=True):
+                if here != there:
+                    detail = (
+                        f"it comes before {there} on rank {rank}, but after it on rank {earlier}"
+                    )
+                    yield Finding(here, "order_mismatch", detail)
+                    return
 
 
-def _judge(names: Iterable[str], records: Records) -> Iterator[Finding]:
-    order = np.argsort(records["name"], kind="stable")
-    ids = records["name"][order]
-    for name in names:
-        wanted = identify(name)
-        first, end = np.searchsorted(ids, [wanted, wanted + 1])
-        own = records[order[first:end]]
+def _own_share(records: Records, everyone: Ranks) -> Records:
+    """Send all records of a tensor to one rank, and return those that came here."""
+    judges = np.array([rank for rank, _ in everyone.gather(None)])
+    judge_of = judges[records["name"] % len(judges)]
+    parcels = {int(judge): records[judge_of == judge].tobytes() for judge in np.unique(judge_of)}
+    return np.frombuffer(b"".join(through_host(everyone).deliver(parcels)), RECORD)
+
+
+def _judge(records: Records) -> Iterator[tuple[int, str, str]]:
+    """Yield each fault's tensor, as in the records, and its kind, with the detail."""
+    records = records[np.lexsort((records["rank"], records["name"]))]
+    names, starts = np.unique(records["name"], return_index=True)
+    for name, own in zip(names.tolist(), np.split(records, starts[1:]), strict=False):
         for kind, judge in JUDGES.items():
             if detail := judge(own):
-                yield Finding(name, kind, detail)
+                yield name, kind, detail

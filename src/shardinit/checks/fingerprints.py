@@ -115,19 +115,16 @@ def _summary(tensor: Tensor, layout: Layout, total: int) -> _Summary:
 
 def _merge(everyone: Ranks, summaries: dict[str, _Summary]) -> dict[str, _Summary]:
     """Return every rank's names, each with the entry of the lowest rank that knows its values."""
-    merged: dict[str, _Summary] = {}
-    for rank, theirs in everyone.gather(summaries):
-        for name, summary in theirs.items():
-            first = merged.setdefault(name, summary)
-            if (first.dtype, first.global_shape) != (summary.dtype, summary.global_shape):
-                raise ValueError(
-                    f"{_listed([name])} is {summary.dtype} {summary.global_shape} on rank "
-                    f"{rank}, but {first.dtype} {first.global_shape} on an earlier one. "
-                    "Give different tensors different names."
-                )
-            if first.total is None:
-                merged[name] = summary
-    return merged
+    kinds = {name: (summary.dtype, summary.global_shape) for name, summary in summaries.items()}
+    for name, by_kind in everyone.differences(kinds, same_keys=False).items():
+        first, other = ("{} {}".format(*kind or ()) for kind in by_kind)
+        raise ValueError(
+            f"{_listed([name])} is {other} on rank {max(by_kind.values())}, but {first} on an "
+            "earlier one. Give different tensors different names."
+        )
+    known = {name: summary for name, summary in summaries.items() if summary.total is not None}
+    merged = everyone.merge(summaries) | everyone.merge(known)
+    return {name: summary for name, (_, summary) in merged.items()}
 
 
 def _digest(summaries: Mapping[str, _Summary]) -> str:

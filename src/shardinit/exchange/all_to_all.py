@@ -39,15 +39,16 @@ class _Status(IntEnum):
 
 
 class AllToAll:
-    """Sends slices within the one group of `ranks`. With no group, a rank only serves itself."""
+    """Sends slices within the one group of `ranks`, which must take CPU tensors.
+
+    With no group, a rank only serves itself.
+    """
 
     def __init__(self, ranks: Ranks) -> None:
         self._group = next(iter(ranks.groups), None)
         self._own, self._members = ranks.global_rank(), [ranks.global_rank()]
-        self._device = torch.device("cpu")
         if self._group is not None:
             self._members = dist.get_process_group_ranks(self._group)
-            self._device = ranks.device_for(self._group)
         self._buffers: dict[str, Tensor] = {}
 
     def exchange(
@@ -129,7 +130,7 @@ class AllToAll:
         """Return the sizes of the messages for this rank, and the worst status of any rank."""
         if len(self._members) == 1:
             return sizes, status
-        mine = torch.tensor([(*size, status) for size in sizes], device=self._device)
+        mine = torch.tensor([(*size, status) for size in sizes], device="cpu")
         theirs = torch.zeros_like(mine)
         dist.all_to_all_single(theirs, mine, group=self._group)
         rows = theirs.tolist()
@@ -139,7 +140,7 @@ class AllToAll:
         """Return a reused buffer, since fresh memory costs more than the copy into it."""
         if use not in self._buffers or len(self._buffers[use]) < nbytes:
             self._buffers.pop(use, None)
-            self._buffers[use] = torch.empty(nbytes, dtype=torch.uint8, device=self._device)
+            self._buffers[use] = torch.empty(nbytes, dtype=torch.uint8, device="cpu")
         return self._buffers[use][:nbytes]
 
 

@@ -20,7 +20,7 @@ from shardinit.exchange.replicas import Copy, check_replicas, different_tensors
 from shardinit.layout import Layout, Piece, has_no_values, is_distributed, layout_of
 from shardinit.messages import listed
 from shardinit.model import PICKLED_SUFFIX, canonical_state_dict, is_extra_state
-from shardinit.ranks import Ranks, identify
+from shardinit.ranks import Ranks
 
 
 class Listing(NamedTuple):
@@ -92,7 +92,7 @@ def catalog_of(
                 f"Ranks outside process_group hold parts of {listed(outside)}. Pass a group with "
                 "every rank that holds part of the model, or leave process_group out."
             )
-    listings, first_holders, replicated = _merged(_distinct(mine, ranks))
+    listings, first_holders, replicated = _merged(mine, ranks)
     pieces = {
         name: layout.pieces
         for name, (layout, holders) in given.items()
@@ -177,40 +177,30 @@ def _listing(tensor: Tensor, layout: Layout, first_name: str, ranks_per_copy: in
     return Listing(shape, tensor.dtype, first_name, is_plain, is_compared, ranks_per_copy)
 
 
-def _distinct(mine: _Listings, ranks: Ranks) -> list[tuple[int, int, _Listings]]:
-    """Return each distinct list, after the first rank that has it and the number that do.
-
-    Only those first ranks send theirs, since repeats would take memory.
-    """
-    alike: dict[int, list[int]] = {}
-    for rank, digest in ranks.gather(identify(mine)):
-        alike.setdefault(digest, []).append(rank)
-    counts = {group[0]: len(group) for group in alike.values()}
-    lists = ranks.gather(mine if ranks.global_rank() in counts else [])
-    return [(rank, counts[rank], theirs) for rank, theirs in lists if theirs]
-
-
 def _merged(
-    lists: list[tuple[int, int, _Listings]],
+    mine: _Listings, ranks: Ranks
 ) -> tuple[dict[str, Listing], dict[str, int], dict[str, int]]:
     """Return the lists' union, each name's first rank, and the sizes of replicated parameters."""
-    listings: dict[str, Listing] = {}
-    first_holders: dict[str, int] = {}
-    holders: Counter[str] = Counter()
-    disputed: dict[str, str] = {}
-    for rank, count, theirs in lists:
-        for name, listing in theirs:
-            first = first_holders.setdefault(name, rank)
-            known = listings.setdefault(name, listing)
-            holders[name] += count
-            if not listing.is_plain:
-                listings[name] = known._replace(is_plain=False)
-            # Extra state may differ between replicas, as buffers do.
-            if known[:2] != listing[:2] and not is_extra_state(name):
-                kinds = " and ".join(f"{each.shape} {each.dtype}" for each in (known, listing))
-                disputed.setdefault(name, f"{name} ({kinds} on ranks {first} and {rank})")
+    own: dict[str, Listing] = {}
+    for name, listing in mine:
+        own.setdefault(name, listing)
+    firsts = ranks.merge(own)
+    listings = {name: listing for name, (_, listing) in firsts.items()}
+    first_holders = {name: rank for name, (rank, _) in firsts.items()}
+    # Extra state may differ between replicas, as buffers do.
+    others = {n: each for n, each in mine if each[:2] != listings[n][:2] and not is_extra_state(n)}
+    disputed = []
+    for name, (rank, other) in ranks.merge(others).items():
+        kinds = " and ".join(f"{each.shape} {each.dtype}" for each in (listings[name], other))
+        disputed.append(f"{name} ({kinds} on ranks {first_holders[name]} and {rank})")
     if disputed:
-        raise different_tensors(list(disputed.values()))
+        raise different_tensors(disputed)
+    held, packed = Counter(n for n, _ in mine), {n for n, each in mine if not each.is_plain}
+    counts = [(held[name], name in packed) for name in listings]
+    totals = ranks.sum(torch.tensor(counts, dtype=torch.int64, device="cpu")).tolist()
+    holders = {}
+    for name, (count, is_packed) in zip(firsts, totals, strict=True):
+        holders[name], listings[name] = count, listings[name]._replace(is_plain=not is_packed)
     replicated = {
         name: math.prod(listing.shape)
         for name, listing in listings.items()

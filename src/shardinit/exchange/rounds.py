@@ -24,7 +24,7 @@ from shardinit.exchange.all_to_all import (
 )
 from shardinit.exchange.catalog import Catalog, has_plain_values
 from shardinit.layout import Chunk, chunks
-from shardinit.ranks import Ranks
+from shardinit.ranks import Ranks, through_host
 from shardinit.sources import LazyTensor, Progress, Read, Reader, Source, TensorWindow
 
 # A conversion's inputs can be far larger than its output. What does not fit is fetched when read.
@@ -47,7 +47,7 @@ class Exchange(Source):
 
     def __init__(self, catalog: Catalog, ranks: Ranks) -> None:
         self.catalog, self._ranks = catalog, ranks
-        self._all_to_all = AllToAll(ranks)
+        self._all_to_all = AllToAll(Ranks())  # until `run`
         self._prefetched: dict[str, dict[Chunk, Tensor]] = {}
         self._state: _State = "between rounds"
         self._has_started = False
@@ -62,6 +62,8 @@ class Exchange(Source):
 
     def run(self, work: Callable[[], None]) -> None:
         """Call `work`, then serve other ranks until all are done. An error is raised on all."""
+        self._ranks = through_host(self._ranks)
+        self._all_to_all = AllToAll(self._ranks)
         error, self._has_started = None, True
         try:
             work()

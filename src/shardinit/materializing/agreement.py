@@ -10,7 +10,7 @@ from shardinit.messages import listed
 from shardinit.ranks import Ranks, identify
 from shardinit.recipe import Recipe, saved_in
 
-_SEED, _ORDER, _OWN_SEEDS = "<seed>", "<order>", "<own seeds>"
+_SEED, _ORDER = "<seed>", "<order>"
 
 
 def agree_on_recipes(
@@ -31,13 +31,18 @@ def agree_on_recipes(
         mine: dict[str, Any] = {name: recipe.digest() for name, recipe in recipes.items()}
         if seed is not None:
             mine[_SEED] = seed
-        mine[f"{_ORDER}{identify(sorted(order))}"] = tuple(order)
-        mine[_OWN_SEEDS] = RankSeeds.of(seeded)
-        shared.compare(sorted(mine.items()))
-    disputed = ranks.differences(mine, same_keys=same_tensors) if shared.differs else {}
-    everyones_seeds = [seeds for seeds in disputed.pop(_OWN_SEEDS, {}) if seeds is not None]
-    _refuse_disputed(disputed)
-    reseeded = from_first_ranks(seeded, everyones_seeds)
+        mine[order_key := f"{_ORDER}{identify(sorted(order))}"] = identify(tuple(order))
+        seeds = RankSeeds.of(seeded)
+        shared.compare((sorted(mine.items()), seeds.summary))
+    reseeded = {}
+    if shared.differs:
+        disputed = ranks.differences(mine, same_keys=same_tensors)
+        orders = [key for key in disputed if key.startswith(_ORDER)]
+        _refuse_disputed({key: by for key, by in disputed.items() if key not in orders})
+        if orders:
+            own = {order_key: tuple(order)} if order_key == orders[0] else {}
+            _refuse_orders(ranks.differences(own, same_keys=False))
+        reseeded = from_first_ranks(seeded, seeds, ranks)
     read = [tensor for recipe in recipes.values() for tensor in saved_in(recipe.view)]
     if read or not same_tensors:  # another stage may read some
         check_same_files(read, ranks)
@@ -45,8 +50,7 @@ def agree_on_recipes(
 
 
 def _refuse_disputed(disputed: dict[str, dict[Any, int]]) -> None:
-    """Raise for the first kind of difference. Orders count, since FSDP2 packs by position."""
-    orders = [disputed.pop(key) for key in list(disputed) if key.startswith(_ORDER)]
+    """Raise for the first kind of difference, if there is any."""
     if seeds := disputed.get(_SEED):
         shown = listed(f"rank {rank} has {seed}" for seed, rank in seeds.items())
         raise RecordingError(
@@ -61,11 +65,13 @@ def _refuse_disputed(disputed: dict[str, dict[Any, int]]) -> None:
             "generator, give that one seed on all ranks before defer. If it seeds torch, do so "
             "on every rank, and with one seed for any values that it reads."
         )
-    for differing in orders:
-        (first, rank), (second, other), *_ = differing.items()
-        a, b = next(
-            ((a, b) for a, b in zip(first or (), second or (), strict=False) if a != b), ("?", "?")
-        )
+
+
+def _refuse_orders(orders: dict[str, dict[Any, int]]) -> None:
+    """Raise if ranks have the same names in different orders, since FSDP2 packs by position."""
+    for differing in orders.values():
+        (first, rank), (second, other) = differing.items()
+        a, b = next((a, b) for a, b in zip(first, second, strict=True) if a != b)
         raise RecordingError(
             f"The ranks register their parameters in different orders: rank {rank} has {a} where "
             f"rank {other} has {b}. Build modules in one order on every rank: iterate over a "

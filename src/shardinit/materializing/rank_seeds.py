@@ -1,11 +1,11 @@
 """Recorded code may set another seed on each rank. A global tensor takes its first rank's.
 
-What the ranks need of each other travels with the agreement, so it takes no collective of its own.
+The agreement shows whether the ranks seeded alike. If not, seeds travel within their meshes.
 """
 
 import hashlib
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch.distributed as dist
@@ -20,7 +20,7 @@ from shardinit.parallel import replica_mesh
 from shardinit.ranks import Ranks, identify
 from shardinit.recipe import DrawName, Recipe, Reseeder, Seeded, View
 
-MAX_GATHERED_BYTES = 2**28  # of torch's values for seeded buffers, times the number of ranks
+MAX_GATHERED_BYTES = 2**27  # of torch's values for seeded buffers, from one first rank
 
 
 class Spread(NamedTuple):
@@ -57,13 +57,15 @@ class _Entry(NamedTuple):
     seeded: list[Seeded] | None  # None unless this is a first rank, and they are small enough
 
 
+_Entries = dict[tuple[int, str], _Entry]  # by rank and name
+
+
 @dataclass(frozen=True, eq=False)
 class RankSeeds:
-    """One rank's seeded tensors. Its `repr` is equal on ranks that seeded alike."""
+    """One rank's seeded tensors."""
 
-    summary: int
-    rank: int = field(repr=False)
-    entries: dict[str, _Entry] = field(repr=False)
+    summary: int  # equal on ranks that seeded alike
+    entries: dict[str, _Entry]
 
     @staticmethod
     def of(tensors: Mapping[str, tuple[Recipe, Spread]]) -> "RankSeeds":
@@ -74,7 +76,7 @@ class RankSeeds:
             for each in found:
                 users.setdefault(each.origin, {})[spreads[name]] = None
         rank, entries = Ranks.global_rank(), {}
-        budget = MAX_GATHERED_BYTES // (dist.get_world_size() if dist.is_initialized() else 1)
+        budget = MAX_GATHERED_BYTES
         for name, found in seeded.items():
             own = spreads[name]
             wider = [s for each in found for s in users[each.origin] if s.groups > own.groups]
@@ -92,21 +94,21 @@ class RankSeeds:
                 found if is_sent else None,
             )
         summary = identify(sorted((name, entry.summary) for name, entry in entries.items()))
-        return RankSeeds(summary, rank, entries)
+        return RankSeeds(summary, entries)
 
 
 def from_first_ranks(
-    tensors: Mapping[str, tuple[Recipe, Spread]], everyone: Collection[RankSeeds]
+    tensors: Mapping[str, tuple[Recipe, Spread]], seeds: RankSeeds, ranks: Ranks
 ) -> dict[str, Recipe]:
-    """Return a new recipe for each of `tensors` that takes another rank's seed. No collectives.
+    """Return a new recipe for each of `tensors` that takes another rank's seed. Collective.
 
-    The ranks have agreed on their digests. All find the same fault, if there is one.
+    The ranks have agreed on their digests.
     """
-    by_rank = {seeds.rank: seeds.entries for seeds in everyone}
+    known = _entries_of_first_ranks({spread for _, spread in tensors.values()}, seeds, ranks)
     changed = {}
-    for rank, entries in by_rank.items():
-        for name, entry in entries.items():
-            source = _source(name, entry, by_rank)
+    with ranks.fail_together():
+        for name, entry in seeds.entries.items():
+            source = _source(name, entry, known)
             if source.summary == entry.summary:
                 continue
             if source.seeded is None:
@@ -115,23 +117,38 @@ def from_first_ranks(
                     "too large to take from the first. Draw it from a torch.Generator that has "
                     "one seed on all ranks."
                 )
-            if rank == Ranks.global_rank():
-                recipe, _ = tensors[name]
-                reseeder = Reseeder(dict(zip(recipe.seeded(), source.seeded, strict=True)))
-                view = View(reseeder.state(recipe.view.state), recipe.view.region)
-                changed[name] = Recipe(view, recipe.on_cpu)
+            recipe, _ = tensors[name]
+            reseeder = Reseeder(dict(zip(recipe.seeded(), source.seeded, strict=True)))
+            view = View(reseeder.state(recipe.view.state), recipe.view.region)
+            changed[name] = Recipe(view, recipe.on_cpu)
     return changed
 
 
-def _source(name: str, entry: _Entry, by_rank: Mapping[int, Mapping[str, _Entry]]) -> _Entry:
+def _entries_of_first_ranks(spreads: set[Spread], seeds: RankSeeds, ranks: Ranks) -> _Entries:
+    """Pass each first rank's entries along the axes of its mesh. Return those, and this rank's."""
+    known = {(ranks.global_rank(), name): entry for name, entry in seeds.entries.items()}
+    for group in ranks.shared_groups():
+        # A mesh whose axes are not among `ranks` is reached through all the groups that are.
+        firsts = {
+            spread.first_rank
+            for spread in spreads
+            if group in spread.groups or not spread.groups.issubset(ranks.groups)
+        }
+        passed = {key: entry for key, entry in known.items() if key[0] in firsts}
+        merged = Ranks((group,), ranks.device).merge(passed)
+        known = {key: entry for key, (_, entry) in merged.items()} | known
+    return known
+
+
+def _source(name: str, entry: _Entry, known: _Entries) -> _Entry:
     """Return the entry whose seeds the tensor takes: its first rank's, or a wider mesh's.
 
     Two seeds may be equal on one rank by chance, so both first ranks must name the wider mesh.
     """
-    first = by_rank[entry.first_rank].get(name, entry)
+    first = known.get((entry.first_rank, name), entry)
     if first.wider_first_rank is None:
         return first
-    wider = by_rank[first.wider_first_rank].get(name, first)
+    wider = known.get((first.wider_first_rank, name), first)
     return first if wider.wider_first_rank is None else wider
 
 

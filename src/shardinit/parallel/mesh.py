@@ -8,11 +8,9 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from shardinit._torch import inheriting_timeout, naming_groups, without_splitting
+from shardinit._torch import inheriting_timeout
 from shardinit.parallel.config import ShardConfig, dialect_of, located, refuse
-from shardinit.ranks import Ranks, backends_of, rank_device
-
-_SERIALS = [0]  # of the meshes whose groups this process has made
+from shardinit.ranks import Ranks, backends_of, fresh_serial, new_group, rank_device
 
 
 @dataclass(frozen=True)
@@ -98,16 +96,10 @@ class DataRanks:
         # DeviceMesh(...) needs every rank of the world, each with the same arguments.
         here = (grid == dist.get_rank()).nonzero()[0].tolist()
         lines = [grid[(*here[:i], slice(None), *here[i + 1 :])] for i in range(grid.ndim)]
-        serial = self._fresh_serial()
+        callers = calling_ranks(self.group if self.user_mesh is None else None, self.user_mesh)
+        serial = fresh_serial(callers)
         groups = [self._group(line.tolist(), f"{serial}.{axis}") for axis, line in enumerate(lines)]
         return DeviceMesh.from_group(groups, self.device_type, grid, mesh_dim_names=tuple(axes))
-
-    def _fresh_serial(self) -> int:
-        """Agree on a number that none of these ranks has used."""
-        ranks = calling_ranks(self.group if self.user_mesh is None else None, self.user_mesh)
-        highest = ranks.max(torch.tensor([_SERIALS[-1]], device="cpu"))
-        _SERIALS.append(int(highest) + 1)
-        return _SERIALS[-1]
 
     def _group(self, ranks: list[int], label: str) -> dist.ProcessGroup:
         if ranks == dist.get_process_group_ranks(self.group):
@@ -115,13 +107,7 @@ class DataRanks:
         backend = (
             None if backends_of(self.group) == backends_of(None) else dist.get_backend(self.group)
         )
-        # A rank uses a label once, so with one member it names the group.
-        name = f"shardinit.{label}.{ranks[0]}"
-        with naming_groups(name), without_splitting(), inheriting_timeout(self.group):
-            group: dist.ProcessGroup = dist.new_group(
-                ranks, backend=backend, use_local_synchronization=True
-            )
-        return group
+        return new_group(ranks, label, self.group, backend)
 
 
 def calling_ranks(group: dist.ProcessGroup | None, mesh: DeviceMesh | None) -> Ranks:

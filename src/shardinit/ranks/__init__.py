@@ -5,7 +5,11 @@ fail on one rank alone in a block, and all ranks leave it with the same outcome:
 
     with ranks.fail_together():
         ...  # no collectives here
+
+What a rank holds must not grow with ranks times tensors. So `gather` takes only small values. For
+something of each tensor there are `merge`, `differences` and `deliver`.
 """
 
 from shardinit.ranks.collectives import Ranks, identify
 from shardinit.ranks.devices import backends_of, rank_device
+from shardinit.ranks.groups import fresh_serial, new_gloo_group, new_group, through_host
