@@ -29,14 +29,21 @@ def noise():
     return torch.randn(2**20, generator=torch.Generator().manual_seed(0))
 
 
-def save(model_type, folder):
+def filled_with_noise(build):
     """Fill each tensor with its own stretch of noise, which costs less than initialising it."""
     with torch.device("meta"):
-        model = constructor(model_type)()
-    model.to_empty(device="cpu").tie_weights()
+        model = build()
+    model.to_empty(device="cpu")
+    if isinstance(model, transformers.PreTrainedModel):
+        model.tie_weights()
     for number, tensor in enumerate(model.state_dict().values()):
         for part in tensor.view(-1).split(2**19 - 1):
             part.copy_(noise()[number * 97 % 2**19 :][: len(part)])
+    return model
+
+
+def save(model_type, folder):
+    model = filled_with_noise(constructor(model_type))
     try:
         model.save_pretrained(folder)
     except StrictDataclassError:  # the shrunk sizes do not fit each other: write them unchecked

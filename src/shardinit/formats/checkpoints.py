@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from shardinit.sources import LazyTensor
 
@@ -15,6 +16,10 @@ class ExtraState:
     read: Callable[[], object]
 
 
+def _no_config(name: str) -> None:
+    return None
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     """The contents of a checkpoint by key. A file closes with the last of its tensors."""
@@ -24,6 +29,8 @@ class Checkpoint:
     extra_state: Mapping[str, ExtraState] = field(default_factory=dict)
     metadata: Mapping[str, str] = field(default_factory=dict)  # of a single safetensors file
     name: str = "The checkpoint"  # for messages, so it holds no secret of a URL
+    # Returns a JSON file of the folder that was opened, by its name, or None if there is none.
+    read_config: Callable[[str], dict[str, Any] | None] = field(default=_no_config, repr=False)
 
 
 CheckpointLike = str | os.PathLike[str] | Checkpoint

@@ -5,6 +5,7 @@ import dataclasses
 import logging
 import os
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from shardinit.errors import CheckpointError
@@ -22,6 +23,7 @@ from shardinit.formats.index import open_files, open_index
 from shardinit.formats.pickle_reader import Convert, Pickled, with_pickled_extra_state
 from shardinit.formats.safetensors_reader import read_safetensors
 from shardinit.formats.save_ids import checked, marked_if_mixed
+from shardinit.formats.small_files import read_config
 from shardinit.messages import listed
 from shardinit.redaction import redacted
 from shardinit.storage import AnyPath, Url, as_path, download, is_repository_name, open_file
@@ -62,7 +64,12 @@ def _open_any(checkpoint: str | os.PathLike[str]) -> Checkpoint:
         else:
             opened = open_index(paths[0]) if is_index(paths[0].name) else open_files(paths)
     _log_opened(paths, opened)
-    return opened
+    if paths == [path]:
+        return opened
+    repository = str(checkpoint) if is_hub else None
+    return dataclasses.replace(
+        opened, read_config=partial(read_config, paths[0].parent, repository)
+    )
 
 
 def open_safetensors(path: str | os.PathLike[str]) -> Checkpoint:

@@ -15,6 +15,7 @@ from shardinit.integrations import (
     loaders,
     mindspeed,
     peft,
+    sentence_transformers,
     torchrec,
     transformers,
     wrappers,
@@ -40,11 +41,20 @@ parallel.FLOAT32_FINDERS.append(transformers.float32_parameters)
 parallel.IS_CACHE.append(transformers.is_cache)
 parallel.ADAPTER_FINDERS.append(peft.adapted_experts)
 materializing.TIES_IN_INIT.append(transformers.ties_in_init)
+materializing.SETTINGS_READERS.append(transformers.saved_generation_config)
 materializing.CONVERTERS.extend(
     [transformers.from_saved, diffusers.from_saved, torchrec.refuse_sharded]
 )
+saving.FLOAT32_KEEPERS.extend([transformers.float32_names, diffusers.float32_names])
 saving.UNWRAPPERS.append(wrappers.wrapped_model)
-saving.FOLDER_MAKERS.extend([transformers.make_folders, diffusers.make_folders, peft.make_folders])
+saving.FOLDER_MAKERS.extend(
+    [
+        transformers.make_folders,
+        diffusers.make_folders,
+        peft.make_folders,
+        sentence_transformers.make_folders,
+    ]
+)
 
 
 def __getattr__(name: str) -> ModuleType:

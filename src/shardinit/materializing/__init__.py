@@ -15,6 +15,7 @@ from shardinit.materializing.filling import fill
 from shardinit.materializing.live import live_tensors
 from shardinit.materializing.loading import (
     CONVERTERS,
+    SETTINGS_READERS,
     Conversion,
     KeyMap,
     clash,

@@ -23,6 +23,7 @@ from shardinit.recipe.jobs import (
     ReplayJob,
     copied_from,
     lazy_replay,
+    read_by,
     replay_,
     replay_many_,
     replay_rows,

@@ -13,7 +13,7 @@ from shardinit.recipe.read_plans import ReadPlan, direct_source, plan_pieces
 from shardinit.recipe.recipe import Recipe, check_scratch
 from shardinit.recipe.replay import Replay, fill_plainly_
 from shardinit.recipe.schedule import MAX_SCRATCH_BYTES
-from shardinit.recipe.steps import Constant, Draw
+from shardinit.recipe.steps import Constant, Draw, saved_in
 from shardinit.sources import LazyTensor, Progress, Read, Reader, Source, no_progress
 from shardinit.stream import Window
 
@@ -96,6 +96,13 @@ def copied_from(tensor: LazyTensor) -> LazyTensor | None:
     if isinstance(tensor.source, _Recipes):
         return direct_source(tensor.location.recipe.view)
     return tensor
+
+
+def read_by(tensor: LazyTensor) -> list[LazyTensor]:
+    """Return the tensors that a `lazy_replay` is computed from. Any other is its own."""
+    if isinstance(tensor.source, _Recipes):
+        return saved_in(tensor.location.recipe.view)
+    return [tensor]
 
 
 @dataclass(frozen=True)

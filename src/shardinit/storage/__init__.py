@@ -11,7 +11,13 @@ A *run* is a range of bytes in a file. A *request* is the runs that one thread f
 """
 
 from shardinit.storage.files import File, stamp_of
-from shardinit.storage.hub import HubFiles, download, hub_failure, is_repository_name
+from shardinit.storage.hub import (
+    HubFiles,
+    download,
+    download_beside,
+    hub_failure,
+    is_repository_name,
+)
 from shardinit.storage.reads import in_files
 from shardinit.storage.staging import (
     RESCUE_PREFIX,

@@ -80,6 +80,18 @@ def download(name: str, wanted: HubFiles) -> Path:
     raise CheckpointError(message)  # not chained: the hub redirects to signed URLs
 
 
+def download_beside(name: str, commit: str, file: str) -> None:
+    """Add `file` to the folder of an earlier `download`, if the hub is there and has it."""
+    from huggingface_hub import hf_hub_download
+
+    try:
+        hf_hub_download(name, file, revision=commit)
+    except Exception as error:  # the hub's errors have no common base
+        if failure := hub_failure(error) or hub_failure(error.__cause__):
+            raise CheckpointError(f"The hub did not give {file} of {name}. {failure}") from None
+        _logger.info("Going on without %s of %s: %s", file, name, type(error).__name__)
+
+
 def _download(name: str, wanted: HubFiles) -> Path:
     """Choose from the hub's own list of files: `snapshot_download` answers failures from cache."""
     from huggingface_hub import constants, model_info

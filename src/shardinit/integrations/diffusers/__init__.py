@@ -2,4 +2,4 @@
 
 from shardinit.integrations.diffusers.hooks import from_saved
 from shardinit.integrations.diffusers.pretrained import GATES
-from shardinit.integrations.diffusers.saving import make_folders
+from shardinit.integrations.diffusers.saving import float32_names, make_folders

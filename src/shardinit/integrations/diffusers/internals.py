@@ -27,6 +27,9 @@ RENAME_OLD_KEYS = TABLE.add(
 MAY_BE_UNEXPECTED = TABLE.add(
     f"{_MODEL}._keys_to_ignore_on_load_unexpected", "It lists the saved keys to pass over."
 )
+FLOAT32_ALWAYS = TABLE.add(
+    f"{_MODEL}._keep_in_fp32_modules", "It lists the modules that stay in float32."
+)
 CONFIG = TABLE.add(
     "configuration_utils:ConfigMixin._internal_dict",
     "It holds the config, which saving writes to.",

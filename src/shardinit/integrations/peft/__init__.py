@@ -1,5 +1,6 @@
 """peft's adapter folders. Importing this does not import peft."""
 
+from shardinit.integrations.peft.bases import changes_base_unrepeatably, trained_names
 from shardinit.integrations.peft.experts import adapted_experts
 from shardinit.integrations.peft.internals import GATES
-from shardinit.integrations.peft.saving import adapter_tensors, make_folders
+from shardinit.integrations.peft.saving import adapter_tensors, make_folders, not_held

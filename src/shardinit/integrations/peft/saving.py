@@ -2,13 +2,20 @@
 
 import copy
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from shardinit._torch import EXTRA_STATE_KEY
+from shardinit.integrations.peft.bases import (
+    adapted_weights,
+    changes_base_unrepeatably,
+    trained_names,
+    unpublished_names,
+)
 from shardinit.integrations.transformers import (
     HAS_ADAPTERS,
     files_written_by,
@@ -17,8 +24,9 @@ from shardinit.integrations.transformers import (
     unwrapped_copy,
 )
 from shardinit.model import PICKLED_SUFFIX, join, named_modules, registered_slots
+from shardinit.recipe import read_by
 from shardinit.recording import converted
-from shardinit.saving import Folder, TiedTensors
+from shardinit.saving import Folder, TiedTensors, shapes_of
 from shardinit.sources import LazyTensor
 
 
@@ -37,32 +45,64 @@ def make_folders(
     """
     if is_export or (library := sys.modules.get("peft.peft_model")) is None:
         return ()
-    if isinstance(dict(named_modules(model))[""], library.PeftModel):
-        unwrapped: Any = unwrapped_copy(model)
-        return [  # the tensors first, since AdaLoRA changes its config as it picks them
-            _folder(adapter_tensors(unwrapped, tied, name), _config_files(unwrapped, name), name)
-            for name in unwrapped.peft_config
-        ]
-    unwrapped = pretrained_models(model).get("")
-    names = (
-        unwrapped.active_adapters()
-        if unwrapped is not None and HAS_ADAPTERS.read(unwrapped)
-        else ()
-    )
-    return [
-        _folder(
-            adapter_tensors(unwrapped, tied, name, prefix="base_model.model."),
-            files_written_by(unwrapped.peft_config[name].save_pretrained)
-            | generation_files(unwrapped),
-            name if len(names) > 1 else "default",
+    unwrapped: Any
+    if is_peft_model := isinstance(dict(named_modules(model))[""], library.PeftModel):
+        unwrapped = unwrapped_copy(model)
+        adapters, prefix = list(unwrapped.peft_config), ""
+    elif (unwrapped := pretrained_models(model).get("")) is not None and HAS_ADAPTERS.read(
+        unwrapped
+    ):
+        adapters, prefix = unwrapped.active_adapters(), "base_model.model."
+    else:
+        return ()
+    trained = trained_names(unwrapped)
+    # The tensors before the configs, since AdaLoRA changes its config as it picks them.
+    picked = {name: adapter_tensors(unwrapped, tied, name, prefix) for name in adapters}
+    trained = not_held(trained, tied, picked.values())
+    by_name = {tensor.key: tensor for names in tied for tensor in names}
+    folders = []
+    for name, tensors in picked.items():
+        config = copy.copy(unwrapped.peft_config[name])
+        base = _base(unwrapped, config) if is_peft_model else unwrapped
+        if config.base_model_name_or_path is None and is_peft_model:
+            config.base_model_name_or_path = vars(base).get("name_or_path") or None
+        changed = _changed_in_base(unwrapped, base, config, tied)
+        if changes_base_unrepeatably(config):
+            changed += adapted_weights(unwrapped, name)
+            config.init_lora_weights = True  # so that loading leaves those weights alone
+        more = dict.fromkeys(trained + not_held(changed, tied, [tensors]))
+        tensors += [replace(by_name[key], key=prefix + key) for key in more]
+        files = (
+            _config_files(config, base)
+            if is_peft_model
+            else files_written_by(config.save_pretrained) | generation_files(unwrapped)
         )
-        for name in names
-    ]
+        is_on_top = name == "default" or (len(adapters) == 1 and not is_peft_model)
+        place = "" if is_on_top else name
+        folders.append(Folder(tensors, files, "adapter_model", place, is_adapter=True))
+    return folders
 
 
-def _folder(tensors: Sequence[LazyTensor], files: Mapping[str, bytes], name: str) -> Folder:
-    subfolder = "" if name == "default" else name
-    return Folder(tensors, files, stem="adapter_model", subfolder=subfolder, is_adapter=True)
+def not_held(
+    names: Iterable[str], tied: TiedTensors, adapters: Iterable[Sequence[LazyTensor]]
+) -> list[str]:
+    """Return the `names` in the state dict from which no tensor of `adapters` is made."""
+    used = {source.key for each in adapters for tensor in each for source in read_by(tensor)}
+    lacking = {t.key for each in tied if used.isdisjoint(t.key for t in each) for t in each}
+    return [name for name in names if name in lacking]
+
+
+def _base(model: Any, config: Any) -> Any:
+    return model.base_model if config.is_prompt_learning else model.base_model.model
+
+
+def _changed_in_base(
+    model: nn.Module, base: nn.Module, config: Any, tied: TiedTensors
+) -> list[str]:
+    if "" not in pretrained_models(base):
+        return []
+    path = next(path for path, module in named_modules(model) if module is base)
+    return unpublished_names(base, path, config, shapes_of(tied))
 
 
 def adapter_tensors(
@@ -105,13 +145,9 @@ def _put_into(unwrapped: nn.Module, state: Mapping[str, Tensor]) -> None:
         slot.put(state.get(slot.name, slot.tensor))
 
 
-def _config_files(model: Any, name: str) -> dict[str, bytes]:
-    """Return the adapter's config, with what a `PeftModel` adds to find its base model again."""
-    config = copy.copy(model.peft_config[name])
-    base = model.base_model if config.is_prompt_learning else model.base_model.model
+def _config_files(config: Any, base: nn.Module) -> dict[str, bytes]:
+    """Return the adapter's config, with what a `PeftModel` adds to find its base's class again."""
     config.inference_mode = True
-    if config.base_model_name_or_path is None:
-        config.base_model_name_or_path = vars(base).get("name_or_path") or None
     origin = {"base_model_class": type(base).__name__, "parent_library": type(base).__module__}
     mapping = origin if config.task_type is None else None
     return files_written_by(

@@ -2,6 +2,7 @@
 
 from shardinit.integrations.transformers.configs import builder_from_config
 from shardinit.integrations.transformers.distributed import shard_by_config
+from shardinit.integrations.transformers.generation import saved_generation_config
 from shardinit.integrations.transformers.hooks import (
     from_saved,
     is_cache,
@@ -15,6 +16,11 @@ from shardinit.integrations.transformers.outline import (
     unwrapped_copy,
 )
 from shardinit.integrations.transformers.pretrained import GATES
+from shardinit.integrations.transformers.reopening import (
+    built_on_meta,
+    float32_names,
+    is_built_from_config,
+)
 from shardinit.integrations.transformers.saving import (
     files_written_by,
     generation_files,

@@ -61,6 +61,9 @@ NEVER_SAVED = TABLE.add(f"{_MODEL}._keys_to_ignore_on_save", "It lists the keys 
 HAS_ADAPTERS = TABLE.add(
     f"{_MODEL}._hf_peft_config_loaded", "It says that only a model's adapters are saved."
 )
+INIT_CONTEXTS = TABLE.add(
+    f"{_MODEL}.get_init_context", "It builds a class as from_pretrained does.", since=OLDEST
+)
 AUTO_CLASS = TABLE.add(f"{_MODEL}._auto_class", "It says that a model's code is saved with it.")
 PREPARE_PLANS = TABLE.add(
     f"{_MODEL}.prepare_distribute_model", "It makes a DistributedConfig's meshes.", since="5.15"

@@ -25,18 +25,22 @@ def pretrained_models(model: nn.Module) -> dict[str, Any]:
 
 def float32_parameters(model: nn.Module, dtype: torch.dtype) -> list[str]:
     """Return the names of the parameters that `from_pretrained(dtype=dtype)` would not cast."""
+    names = []
+    for path, unwrapped in pretrained_models(model).items() if dtype.itemsize == 2 else ():
+        if pattern := float32_pattern(unwrapped, dtype):
+            found = unwrapped.named_parameters(remove_duplicate=False)
+            names += [join(path, name) for name, _ in found if pattern.search(name)]
+    return names
+
+
+def float32_pattern(model: Any, dtype: torch.dtype) -> re.Pattern[str] | None:
+    """Return what finds the names that a `PreTrainedModel` lists as float32 under `dtype`."""
     lists = {
         torch.float16: (internals.FLOAT32_ALWAYS, internals.FLOAT32_UNDER_FLOAT16),
         torch.bfloat16: (internals.FLOAT32_ALWAYS,),
     }.get(dtype, ())
-    names = []
-    for path, unwrapped in pretrained_models(model).items() if lists else ():
-        globs = [glob for each in lists for glob in each.read(unwrapped) or ()]
-        if globs:
-            pattern = re.compile("|".join(globs).replace("*", ".*"))
-            found = unwrapped.named_parameters(remove_duplicate=False)
-            names += [join(path, name) for name, _ in found if pattern.search(name)]
-    return names
+    globs = [glob for each in lists for glob in each.read(model) or ()]
+    return re.compile("|".join(globs).replace("*", ".*")) if globs else None
 
 
 def unwrapped_copy(model: nn.Module) -> nn.Module:

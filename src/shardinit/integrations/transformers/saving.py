@@ -1,6 +1,7 @@
 """The folder that transformers' `save_pretrained` writes."""
 
 import copy
+import json
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -13,9 +14,10 @@ from shardinit.errors import CheckpointError
 from shardinit.integrations.transformers import internals
 from shardinit.integrations.transformers.conversion import for_publishing
 from shardinit.integrations.transformers.outline import pretrained_models
+from shardinit.integrations.transformers.reopening import reopened
 from shardinit.model import is_extra_state
 from shardinit.recording import converted
-from shardinit.saving import Folder, TiedTensors
+from shardinit.saving import Folder, TiedTensors, shapes_of
 from shardinit.sources import LazyTensor
 
 _CLASHES = ("adapter_config.json",)  # `from_pretrained` would apply that adapter
@@ -44,12 +46,13 @@ def make_folders(
         )
     from transformers.core_model_loading import revert_weight_conversion
 
+    config, built = reopened(unwrapped, _config_to_save(unwrapped, dtype), shapes_of(tied))
     ignored = internals.NEVER_SAVED.read(unwrapped) or ()
-    kept = [tensor for tensor in _untied(unwrapped, tied) if tensor.key not in ignored]
+    kept = [tensor for tensor in _untied(built, tied) if tensor.key not in ignored]
     weights = [tensor for tensor in kept if not is_extra_state(tensor.key)]
     tensors = converted(weights, lambda state: revert_weight_conversion(unwrapped, state))
     tensors += [tensor for tensor in kept if is_extra_state(tensor.key)]  # loaded by its own name
-    return [Folder(tensors, _small_files(unwrapped, dtype), clashes=_CLASHES)]
+    return [Folder(tensors, _small_files(unwrapped, config), clashes=_CLASHES)]
 
 
 def files_written_by(write: Callable[[str], object]) -> dict[str, bytes]:
@@ -60,14 +63,20 @@ def files_written_by(write: Callable[[str], object]) -> dict[str, bytes]:
 
 
 def generation_files(model: Any) -> dict[str, bytes]:
-    return files_written_by(model.generation_config.save_pretrained) if model.can_generate() else {}
+    """Return the generation config. Unlike its `save_pretrained`, this takes unused settings."""
+    if not model.can_generate():
+        return {}
+    config = copy.copy(model.generation_config)
+    vars(config).pop("compile_config", None)  # it is for this process
+    type(config).from_dict(json.loads(text := config.to_json_string()))  # raises as loading would
+    return {"generation_config.json": text.encode()}
 
 
-def _small_files(model: Any, dtype: torch.dtype | None) -> dict[str, bytes]:
+def _small_files(model: Any, config: Any) -> dict[str, bytes]:
     """Return the configs, and the code of a model that is not part of the library."""
     from transformers.dynamic_module_utils import custom_object_save
 
-    config, code = _config_to_save(model, dtype), {}
+    code = {}
     if internals.AUTO_CLASS.read(model) is not None:  # this also names the code in the config
         code = files_written_by(lambda folder: custom_object_save(model, folder, config=config))
     return code | files_written_by(config.save_pretrained) | generation_files(model)
@@ -78,8 +87,14 @@ def _config_to_save(model: Any, dtype: torch.dtype | None) -> Any:
     config = copy.deepcopy(model.config)
     config.architectures, config.dtype = [type(model).__name__], dtype or model.dtype
     for each in (config, *(getattr(config, name, None) for name in config.sub_configs)):
-        if each is not None:  # it describes the publisher's weights, not these
-            vars(each).pop("quantization_config", None)
+        if each is None:
+            continue
+        vars(each).pop("quantization_config", None)  # it describes the publisher's weights
+        if dtype is not None:
+            each.dtype = dtype
+        for name, kinds in vars(each).items():  # after a cut that set only the depth
+            if name.endswith("layer_types") and isinstance(kinds, list):
+                del kinds[vars(each).get("num_hidden_layers") or len(kinds) :]
     return config
 
 

@@ -21,4 +21,4 @@ here.
 from shardinit.materializing.loading.conversion import CONVERTERS, Conversion
 from shardinit.materializing.loading.keys import KeyMap, clash
 from shardinit.materializing.loading.mismatches import dtype_message
-from shardinit.materializing.loading.planning import Loading, plan_loading
+from shardinit.materializing.loading.planning import SETTINGS_READERS, Loading, plan_loading

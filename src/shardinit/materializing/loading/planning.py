@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from torch import Tensor, nn
@@ -31,6 +31,9 @@ from shardinit.materializing.loading.mismatches import (
 from shardinit.model import ModelTensor, match_tensors, persistent_tensors
 from shardinit.recipe import Recipe, View, check_written, name_draws, saved_in
 from shardinit.recording import Recording, current_recording, is_recording, view_of
+
+SETTINGS_READERS: list[Callable[[nn.Module, Checkpoint], Attributes]] = []
+"""Each returns the attributes that one library takes from the configs beside the weights."""
 
 _LOG = logging.getLogger("shardinit")
 
@@ -117,7 +120,9 @@ def plan_loading(
     if is_last:  # after `load`, `defer` names what the hooks have drawn
         name_draws([(target.name, view) for target, view in results.views.items()])
     _LOG.info("%s: %d keys fit the model, and %d are unused", opened.name, len(used), len(unused))
-    return Loading(results.views, unused, results.attributes, recording)
+    with no_modes():
+        settings = [each for read in SETTINGS_READERS for each in read(model, opened)]
+    return Loading(results.views, unused, [*results.attributes, *settings], recording)
 
 
 def _missing(

@@ -1,0 +1,100 @@
+"""What an adapter must hold beyond peft's choice, for its loader to make this model again.
+
+peft's loader hands every key to `load_state_dict`, so a folder may hold tensors of the base too.
+"""
+
+from collections.abc import Collection
+from typing import Any
+
+from torch import nn
+
+from shardinit.errors import CheckpointError
+from shardinit.integrations.transformers import built_on_meta, is_built_from_config
+from shardinit.model import join, named_modules, persistent_tensors, registered_slots
+from shardinit.saving import OR_STATE_DICT, Shapes, list_lengths
+
+# These subtract the first adapter from the base, by a random SVD or from data that is not saved.
+_UNREPEATABLE_INITS = ("pissa_niter", "corda", "astra", "lora_ga")
+
+
+def trained_names(model: nn.Module) -> list[str]:
+    """Return the names of what training changes: trainable parameters, and running statistics."""
+    return [
+        slot.name
+        for slot in registered_slots(model)
+        if slot.is_persistent
+        and (
+            slot.tensor.requires_grad
+            if slot.kind == "parameter"
+            else getattr(slot.module, "track_running_stats", False)
+        )
+    ]
+
+
+def changes_base_unrepeatably(config: Any) -> bool:
+    return str(getattr(config, "init_lora_weights", "")).startswith(_UNREPEATABLE_INITS)
+
+
+def adapted_weights(model: nn.Module, adapter: str) -> list[str]:
+    """Return the names of the base's weights that have the LoRA `adapter`."""
+    layers = (m for _, m in named_modules(model) if adapter in getattr(m, "lora_A", ()))
+    bases = {id(layer.get_base_layer()) for layer in layers}  # type: ignore[operator]
+    return [s.name for s in registered_slots(model) if id(s.module) in bases and s.path == "weight"]
+
+
+def unpublished_names(base: Any, path: str, config: Any, shapes: Shapes) -> list[str]:
+    """Return the tensors that the base which `config` names cannot give: new heads, other shapes.
+
+    `base` is a transformers model at `path`, and `shapes` has the whole model's state dict.
+
+    Raises:
+        CheckpointError: If that base has another number of layers.
+    """
+    name = config.base_model_name_or_path
+    if not name or not is_built_from_config(type(base)):
+        return []
+    published = _published_config(base, name)
+    built = persistent_tensors(built_on_meta(type(base), published))
+    theirs = {join(path, key): tuple(tensor.shape) for key, tensor in built.items()}
+    ours = {key.replace(".base_layer.", "."): key for key in shapes}
+    lengths = list_lengths(ours)
+    for layers, length in list_lengths(theirs).items():
+        if lengths.get(layers, length) != length and not getattr(config, "layer_replication", None):
+            raise CheckpointError(
+                f"The adapter would reopen on another base: {layers} has {lengths[layers]} modules "
+                f"here, and {length} in {name}. Save merge_and_unload() instead. Or set "
+                "base_model_name_or_path in model.peft_config to a folder with this base, or to "
+                f"'' if you will build the base yourself. {OR_STATE_DICT}"
+            )
+    new = {join(path, key) for key in _new_heads(base, published, built)}
+    is_packed = getattr(base, "hf_quantizer", None) is not None
+    return [
+        ours[key]
+        for key, shape in theirs.items()
+        if key in ours and (key in new or (shapes[ours[key]] != shape and not is_packed))
+    ]
+
+
+def _published_config(base: Any, name: str) -> Any:
+    """Return the config of `name` if this machine has it, and else the one that `base` has."""
+    cls = type(base.config)
+    try:
+        found, _ = cls.get_config_dict(name, local_files_only=True)
+    except OSError:
+        return base.config
+    return cls.from_dict(found) if found.get("model_type") == cls.model_type else base.config
+
+
+def _new_heads(base: Any, published: Any, names: Collection[str]) -> list[str]:
+    """Return the tensors of heads that the published class lacks, and that were drawn anew."""
+    import transformers
+
+    stated = (published.architectures or [type(base).__name__])[0]
+    cls = getattr(transformers, stated, None)
+    if cls is None or isinstance(base, cls) or cls.config_class is not type(published):
+        return []
+    if not hasattr(base, base.base_model_prefix):
+        return []
+    known = {base.base_model_prefix, *dict(built_on_meta(cls, published).named_children())}
+    tied = base.all_tied_weights_keys
+    return [name for name in names if name.partition(".")[0] not in known and name not in tied]

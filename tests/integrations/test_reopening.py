@@ -1,0 +1,176 @@
+"""Adapters, diffusers' models and wrapped models reopen in their own libraries, or are refused."""
+
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from safetensors.torch import load_file
+from torch import nn
+from transformers import AutoModelForCausalLM as Auto
+
+import shardinit
+from tests.saving.test_reopening import assert_loads, first_layers, logits, qwen, refusal, stage
+from tests.support.bits import model_bytes
+from tests.support.needs import needs
+from tests.support.ranks import run_alone, run_ranks
+from tests.zoo.one_process import perturbed
+
+pytestmark = [pytest.mark.integration, pytest.mark.filterwarnings("ignore::UserWarning")]
+peft = needs("peft")
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    qwen().save_pretrained(folder := tmp_path_factory.mktemp("base"))
+    return folder
+
+
+def lora(**options):
+    return peft.LoraConfig(**{"r": 2, "target_modules": ["q_proj"]} | options)
+
+
+def trained(model):
+    torch.manual_seed(1)
+    perturbed(nn.ParameterList(p for p in model.parameters() if p.requires_grad))
+    return model
+
+
+@pytest.mark.parametrize("init", [True, "pissa_niter_2"])
+@pytest.mark.parametrize("is_added", [False, True])
+def test_an_adapter_holds_what_its_loader_would_not_make_again(base, tmp_path, init, is_added):
+    model = inner = Auto.from_pretrained(base)
+    if is_added:
+        model.add_adapter(lora(init_lora_weights=init))
+    else:
+        model = peft.get_peft_model(model, lora(init_lora_weights=init))
+    inner.lm_head.requires_grad_(True)
+    shardinit.save(trained(model), tmp_path)
+    assert model.peft_config["default"].init_lora_weights == init
+    by_peft = peft.PeftModel.from_pretrained(Auto.from_pretrained(base), tmp_path)
+    for opened in (by_peft, Auto.from_pretrained(tmp_path)):
+        assert torch.equal(logits(opened), logits(model))
+
+
+def test_a_prompt_holds_a_trained_norm(base, tmp_path):
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    model = peft.get_peft_model(Auto.from_pretrained(base), config)
+    model.base_model.model.norm.requires_grad_(True)
+    shardinit.save(trained(model), tmp_path)
+    opened = peft.PeftModel.from_pretrained(Auto.from_pretrained(base), tmp_path)
+    assert torch.equal(logits(opened), logits(model))
+
+
+def test_an_adapter_holds_a_new_frozen_head(base, tmp_path):
+    classifier = transformers.AutoModelForSequenceClassification.from_pretrained
+    shardinit.save(model := peft.get_peft_model(classifier(base), lora()), tmp_path)
+    opened = peft.PeftModel.from_pretrained(classifier(base), tmp_path)
+    assert torch.equal(logits(opened), logits(model))
+
+
+def test_an_adapter_holds_running_statistics(tmp_path):
+    def build():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
+
+    model = peft.get_peft_model(build(), lora(target_modules=["0"]))
+    model(torch.rand(4, 2))
+    shardinit.save(model, tmp_path)
+    assert model_bytes(peft.PeftModel.from_pretrained(build(), tmp_path)) == model_bytes(model)
+
+
+def test_an_adapter_on_a_cut_base_is_refused_and_each_way_on_works(base, tmp_path):
+    def cut():
+        first_layers(model := Auto.from_pretrained(base))
+        return model
+
+    model = trained(peft.get_peft_model(cut(), lora()))
+    _, kept = refusal(model, tmp_path, r"layers has 3 modules here, and 4.*merge_and_unload")
+    assert_loads(lambda: peft.get_peft_model(cut(), lora()), kept, model)
+    model.peft_config["default"].base_model_name_or_path = ""
+    shardinit.save(model, tmp_path)
+    assert torch.equal(logits(peft.PeftModel.from_pretrained(cut(), tmp_path)), logits(model))
+    shardinit.save(model := model.merge_and_unload(), tmp_path / "merged")
+    assert torch.equal(logits(Auto.from_pretrained(tmp_path / "merged")), logits(model))
+
+
+def adapted(base):
+    torch.manual_seed(0)
+    model = peft.get_peft_model(Auto.from_pretrained(base), lora(modules_to_save=["lm_head"]))
+    model.get_base_model().model.layers[1].input_layernorm.requires_grad_(True)
+    return trained(model)
+
+
+def save_staged_adapters(base, folder):
+    layers = dist.get_rank(), dist.get_rank() + 2
+    shardinit.save([stage(adapted(base), each) for each in layers], folder)
+
+
+def test_an_adapter_over_stages_is_whole(base, tmp_path):
+    run_ranks(2, save_staged_adapters, base, tmp_path)
+    opened = peft.PeftModel.from_pretrained(Auto.from_pretrained(base), tmp_path)
+    assert torch.equal(logits(opened), logits(adapted(base)))
+
+
+def save_wrapped(root):
+    from accelerate import Accelerator
+    from accelerate.utils import compile_regions
+    from lightning_fabric import Fabric
+
+    fabric = Fabric(accelerator="cpu", devices=1, precision="bf16-mixed")
+    wrapped = {
+        "fabric": fabric.setup(qwen()),
+        "compiled in fabric": fabric.setup(torch.compile(qwen())),
+        "accelerate": Accelerator(cpu=True, mixed_precision="bf16").prepare(qwen()),
+        "regions": compile_regions(qwen()),
+    }
+    for name, model in wrapped.items():
+        shardinit.save(model, root / name)
+        assert model_bytes(Auto.from_pretrained(root / name)) == model_bytes(qwen()), name
+
+
+def test_wrappers_of_fabric_and_accelerate_are_seen_through(tmp_path):
+    needs("lightning_fabric")
+    run_alone(save_wrapped, tmp_path)
+
+
+def wan():
+    diffusers = needs("diffusers")
+    sizes = {"text_dim": 8, "freq_dim": 8, "ffn_dim": 8, "rope_max_seq_len": 8, "num_layers": 2}
+    return diffusers.WanTransformer3DModel(num_attention_heads=1, attention_head_dim=12, **sizes)
+
+
+def test_diffusers_config_follows_a_cut_and_dtype_keeps_float32(tmp_path):
+    model = wan()
+    model.blocks = model.blocks[:1]
+    shardinit.save(model, tmp_path / "cut")
+    assert model.config.num_layers == 2
+    assert model_bytes(type(model).from_pretrained(tmp_path / "cut")) == model_bytes(model)
+    shardinit.save(model, tmp_path / "cast", dtype=torch.bfloat16)
+    expected = type(model).from_pretrained(tmp_path / "cut", torch_dtype=torch.bfloat16)
+    saved = load_file(tmp_path / "cast/diffusion_pytorch_model.safetensors")
+    torch.testing.assert_close(saved, dict(expected.state_dict()), rtol=0, atol=0)
+
+
+def test_diffusers_refuses_what_an_adapters_file_cannot_hold(tmp_path):
+    model = wan()
+    model.add_adapter(lora(target_modules=["to_q"]))
+    model.proj_out.requires_grad_(True)
+    refusal(trained(model), tmp_path, r"proj_out\.weight.*fuse_lora")
+    model.fuse_lora()
+    model.unload_lora()
+    shardinit.save(model, tmp_path)
+    assert model_bytes(type(model).from_pretrained(tmp_path)) == model_bytes(model)
+
+
+def test_a_sentence_transformer_is_refused_with_a_way_to_its_folder(tmp_path):
+    library = needs("sentence_transformers")
+
+    def build():
+        return library.SentenceTransformer(modules=[library.models.Dense(4, 2)], device="cpu")
+
+    _, kept = refusal(model := build(), tmp_path, "SentenceTransformer.*save_pretrained")
+    assert os.listdir(tmp_path) == ["rescued-state-dict-1"]
+    shardinit.load(build(), kept).save_pretrained(str(tmp_path), create_model_card=False)
+    assert model_bytes(library.SentenceTransformer(str(tmp_path))) == model_bytes(model)
