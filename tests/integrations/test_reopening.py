@@ -166,9 +166,10 @@ def test_diffusers_refuses_what_an_adapters_file_cannot_hold(tmp_path):
 
 def test_a_sentence_transformer_is_refused_with_a_way_to_its_folder(tmp_path):
     library = needs("sentence_transformers")
+    from sentence_transformers.base.modules import Dense
 
     def build():
-        return library.SentenceTransformer(modules=[library.models.Dense(4, 2)], device="cpu")
+        return library.SentenceTransformer(modules=[Dense(4, 2)], device="cpu")
 
     _, kept = refusal(model := build(), tmp_path, "SentenceTransformer.*save_pretrained")
     assert os.listdir(tmp_path) == ["rescued-state-dict-1"]

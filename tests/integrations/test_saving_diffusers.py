@@ -78,6 +78,11 @@ def test_force_keeps_variants_and_refuses_weights_that_would_be_loaded_instead(t
     (tmp_path / "model.safetensors").unlink()
     shardinit.save(model, tmp_path, force=True)
     left = {path.name for path in tmp_path.iterdir()}
-    assert left == {"config.json", "diffusion_pytorch_model.safetensors", *variant}
+    assert left == {
+        "config.json",
+        "diffusion_pytorch_model.safetensors",
+        "rescued-state-dict-1",
+        *variant,
+    }
     shardinit.materialize(again := shardinit.defer(unet), checkpoint=tmp_path)
     assert model_bytes(again) == model_bytes(model)

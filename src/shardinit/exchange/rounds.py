@@ -77,6 +77,7 @@ class Exchange(Source):
             if self._state != "stopped":  # where closing a file fails too, all know already
                 self._ranks.gather("failed")
             error = raised
+        self._has_started, self._state = False, "between rounds"  # so that it can run again
         with self._ranks.fail_together():
             if error is not None:
                 raise error

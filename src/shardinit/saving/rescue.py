@@ -16,7 +16,7 @@ from shardinit.storage import RESCUE_PREFIX
 def rescue(exchange: Exchange, path: Path, max_file_bytes: int, ranks: Ranks) -> str:
     """Write the state dict to a new subfolder of `path`, and return sentences that say so.
 
-    Collective. `exchange` must not have run yet.
+    Every rank calls this. An earlier subfolder is never replaced.
     """
     places = (path / f"{RESCUE_PREFIX}{number}" for number in itertools.count(1))
     place = ranks.gather(next(each for each in places if not os.path.lexists(each)))[0][1]

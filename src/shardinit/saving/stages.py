@@ -1,13 +1,16 @@
 """The folders of a model whose pipeline stages lie on several ranks, or several on one."""
 
+import itertools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import nn
 
 from shardinit.errors import CheckpointError
+from shardinit.exchange import Exchange
 from shardinit.messages import listed
 from shardinit.ranks import Ranks
 from shardinit.recipe import copied_from
@@ -28,7 +31,7 @@ logger = logging.getLogger("shardinit")
 
 def stages_of(model: object) -> list[nn.Module]:
     """Return a model, or each in a list of stages, without the wrappers of training libraries."""
-    stages = list(model) if isinstance(model, list | tuple) else [model]
+    stages: list[Any] = list(model) if isinstance(model, list | tuple) else [model]
     if odd := [type(stage).__name__ for stage in stages if not isinstance(stage, nn.Module)]:
         raise TypeError(f"model must be a torch.nn.Module or a list of them, not {odd[0]}.")
     if not stages:
@@ -51,15 +54,21 @@ def library_folders(
         CheckpointError: On every rank, if there are no such folders.
     """
     tied = cast(stages, tied, ranks, dtype)
+    folders: list[Folder] = []
+
+    def make() -> None:
+        folders.extend(folders_for(stages[0], tied, dtype=dtype))
+        if folders[0].is_adapter:
+            others = [folders_for(stage, tied, dtype=dtype) for stage in stages[1:]]
+            folders[:] = _joined(itertools.chain(folders, *others))
+
+    if exchange := next((t.source for t, *_ in tied if isinstance(t.source, Exchange)), None):
+        exchange.run(make)  # a library may read values to lay out its files
     with ranks.fail_together() as shared:
-        folders = folders_for(stages[0], tied, dtype=dtype)
-        if has_adapters := any(folder.is_adapter for folder in folders):
-            others = [
-                each for stage in stages[1:] for each in folders_for(stage, tied, dtype=dtype)
-            ]
-            folders = _joined([*folders, *others])
+        if exchange is None:
+            make()
         shared.compare(_outline(folders))
-        shared.is_set = not has_adapters
+        shared.is_set = not folders[0].is_adapter
     if shared.differs and not shared.is_set:
         folders = _with_other_ranks_tensors(folders, tied, ranks)
     if shared.differs and not ranks.all_equal(_outline(folders)):
@@ -109,7 +118,7 @@ def _outline(folders: Sequence[Folder]) -> object:
     ]
 
 
-def _joined(folders: Sequence[Folder]) -> list[Folder]:
+def _joined(folders: Iterable[Folder]) -> list[Folder]:
     """Return one folder for each adapter, with the first tensor of each key."""
     joined: dict[str, Folder] = {}
     for folder in folders:

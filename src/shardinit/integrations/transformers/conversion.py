@@ -18,7 +18,7 @@ from shardinit.integrations.transformers.outline import pretrained_models
 from shardinit.materializing import Conversion, clash
 from shardinit.messages import listed
 from shardinit.model import join, named_modules, persistent_tensors, without_indices
-from shardinit.recipe import saved_in
+from shardinit.recipe import read_by, saved_in
 from shardinit.recording import converted, view_of
 from shardinit.sources import LazyTensor
 
@@ -62,6 +62,18 @@ def for_publishing(model: Any, entries: Sequence[LazyTensor]) -> list[LazyTensor
     if all(name == key and converter is None for key, name, converter, _ in routes):
         return list(entries)
     return converted(entries, lambda tensors: revert_weight_conversion(model, tensors))
+
+
+def misrouted(model: Any, entries: Sequence[LazyTensor]) -> list[str]:
+    """Return the keys that `from_pretrained` would not put back where they came from."""
+    state = persistent_tensors(model)
+    origins = {entry.key: {source.key for source in read_by(entry)} for entry in entries}
+    return [
+        key
+        for key, name, converter, _ in _routes(model, state, origins)
+        if not origins[key].isdisjoint(state)
+        if name not in (origins[key] if converter is None else state)
+    ]
 
 
 def _routes(model: Any, state: Mapping[str, Tensor], keys: Collection[str]) -> Iterator[_Route]:

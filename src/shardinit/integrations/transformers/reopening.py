@@ -25,7 +25,7 @@ _MAX_SWITCHES = 3
 logger = logging.getLogger("shardinit")
 
 
-def built_on_meta(cls: Any, config: Any, dtype: torch.dtype | None = None, **options: bool) -> Any:
+def built_on_meta(cls: Any, config: Any, dtype: torch.dtype | None = None, **options: Any) -> Any:
     """Return `cls(config)` with no values, and with no effect on the random generators."""
     known = {
         "dtype": dtype or torch.get_default_dtype(),
@@ -106,7 +106,7 @@ def _compared(built: Any, shapes: Shapes) -> Rebuilt:
     return Rebuilt.of(built, shapes, optional)
 
 
-def _other_switches(cls: Any) -> list[dict[str, bool]]:
+def _other_switches(cls: Any) -> list[dict[str, Any]]:
     """Return the other settings of a constructor's flags, such as `add_pooling_layer`."""
     parameters = inspect.signature(cls.__init__).parameters.values()
     flags = [each for each in parameters if isinstance(each.default, bool)][:_MAX_SWITCHES]

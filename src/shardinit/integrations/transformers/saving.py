@@ -12,12 +12,13 @@ from torch import nn
 
 from shardinit.errors import CheckpointError
 from shardinit.integrations.transformers import internals
-from shardinit.integrations.transformers.conversion import for_publishing
+from shardinit.integrations.transformers.conversion import for_publishing, misrouted
 from shardinit.integrations.transformers.outline import pretrained_models
 from shardinit.integrations.transformers.reopening import reopened
+from shardinit.messages import listed
 from shardinit.model import is_extra_state
 from shardinit.recording import converted
-from shardinit.saving import Folder, TiedTensors, shapes_of
+from shardinit.saving import OR_STATE_DICT, Folder, TiedTensors, shapes_of
 from shardinit.sources import LazyTensor
 
 _CLASHES = ("adapter_config.json",)  # `from_pretrained` would apply that adapter
@@ -51,6 +52,14 @@ def make_folders(
     kept = [tensor for tensor in _untied(built, tied) if tensor.key not in ignored]
     weights = [tensor for tensor in kept if not is_extra_state(tensor.key)]
     tensors = converted(weights, lambda state: revert_weight_conversion(unwrapped, state))
+    if lost := misrouted(built, tensors):
+        if misrouted(built, weights):
+            raise CheckpointError(
+                f"from_pretrained would not find the places of {listed(lost)} in a "
+                f"{type(built).__name__}: the class renames keys in a way that transformers cannot "
+                f"undo. {OR_STATE_DICT}"
+            )
+        tensors = weights
     tensors += [tensor for tensor in kept if is_extra_state(tensor.key)]  # loaded by its own name
     return [Folder(tensors, _small_files(unwrapped, config), clashes=_CLASHES)]
 
@@ -93,7 +102,7 @@ def _config_to_save(model: Any, dtype: torch.dtype | None) -> Any:
         if dtype is not None:
             each.dtype = dtype
         for name, kinds in vars(each).items():  # after a cut that set only the depth
-            if name.endswith("layer_types") and isinstance(kinds, list):
+            if name in ("layer_types", "mlp_layer_types") and isinstance(kinds, list):
                 del kinds[vars(each).get("num_hidden_layers") or len(kinds) :]
     return config
 
