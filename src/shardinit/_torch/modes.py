@@ -45,8 +45,13 @@ def no_modes() -> Iterator[None]:
     """Run ops unseen by modes, autocast and autograd. Torch has no public way to pause a mode."""
     modes = [_pop_mode() for _ in range(torch._C._len_torch_dispatch_stack())]
     try:
-        with no_function_modes(), no_autocast(), torch.no_grad():
-            yield
+        with no_function_modes(), no_autocast():
+            has_grad = torch.is_grad_enabled()
+            try:  # as `torch.no_grad()`, which alone costs as much as all the rest
+                torch._C._set_grad_enabled(False)
+                yield
+            finally:
+                torch._C._set_grad_enabled(has_grad)
     finally:
         for mode in reversed(modes):
             _push_mode(mode)

@@ -13,10 +13,9 @@ import torch
 from shardinit.errors import CheckpointError
 from shardinit.formats.checkpoints import Checkpoint
 from shardinit.formats.save_ids import with_checksums
-from shardinit.layout import Chunk
+from shardinit.layout import Chunk, StridedRegion
 from shardinit.sources import LazyTensor, unreadable
 from shardinit.storage import File, Index, InOneFile, Parts, Stored, in_files
-from shardinit.stream import contiguous_strides
 
 INDEX_NAME = "model.safetensors.index.json"
 SINGLE_NAME = "model.safetensors"
@@ -137,7 +136,8 @@ def _tensor(file: File, data: int, key: str, entry: dict[str, Any]) -> LazyTenso
     dtype = DTYPES[code]
     if math.prod(shape) * dtype.itemsize != last - first:
         raise ValueError(f"the bytes of {key!r} do not match its shape")
-    stored = Stored(file, data + first, tuple(contiguous_strides(shape)), dtype)
+    _, shape, strides = StridedRegion.contiguous(shape)  # which equal tensors then share
+    stored = Stored(file, data + first, strides, dtype)
     return in_files(key, shape, dtype, stored, file.stamp)
 
 

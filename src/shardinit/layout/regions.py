@@ -4,6 +4,7 @@ Every view is an affine map from indices to storage. `translate` follows one suc
 another forwards, and cuts the request into parts wherever the result is not affine.
 """
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
@@ -30,7 +31,7 @@ class StridedRegion(NamedTuple):
 
     @staticmethod
     def contiguous(shape: Sequence[int]) -> "StridedRegion":
-        return StridedRegion(0, tuple(shape), contiguous_strides(shape))
+        return _contiguous(tuple(shape))
 
     @property
     def numel(self) -> int:
@@ -78,6 +79,11 @@ class StridedRegion(NamedTuple):
     def view_of(self, tensor: torch.Tensor) -> torch.Tensor:
         """These elements of `tensor`'s storage."""
         return tensor.as_strided(self.shape, self.strides, self.offset)
+
+
+@functools.lru_cache(maxsize=4096)  # a model has many tensors, and few shapes
+def _contiguous(shape: tuple[int, ...]) -> StridedRegion:
+    return StridedRegion(0, shape, contiguous_strides(shape))
 
 
 class CopyRequest(NamedTuple):

@@ -49,6 +49,7 @@ from shardinit.recipe.steps import (
     View,
     Wrapped,
     Write,
+    blank,
     is_computed,
     reachable,
     saved_in,

@@ -107,7 +107,8 @@ class Recipe:
                 case Literal() if step.values.numel() and step.origin is None:
                     digest.update(raw_bytes(step.values.resolve_conj().resolve_neg()))
                 case Load():  # `check_same_files` compares the values
-                    detail = step.tensor.key, step.tensor.shape
+                    sources = step.tensor, *step.tensor.made_from
+                    detail = [each.key for each in sources], step.tensor.shape
                 case Draw():
                     start = step.stream.offset - (name.start if name else 0)
                     key = text if name else step.key

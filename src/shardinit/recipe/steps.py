@@ -44,6 +44,7 @@ class Traits(NamedTuple):
 
 
 _NAMED_DRAW = Traits(is_random=True, needs_seed=True)
+_SAVED = Traits(is_saved=True)
 
 
 class TensorSpec(NamedTuple):
@@ -199,6 +200,10 @@ class Write:
         return self.step.call.draw_name if isinstance(self.step, FullTensorOp) else None
 
 
+blank = functools.cache(Write.nothing)
+"""The state of a new storage. Sharing it saves three objects for each tensor."""
+
+
 class _Run(NamedTuple):
     """The last `length` writes to a storage, their bounds, and the state before them."""
 
@@ -237,7 +242,7 @@ class View:
     def of(step: Step, shape: tuple[int, ...], dtype: torch.dtype) -> "View":
         """Return a new tensor that holds the values of `step`."""
         region = StridedRegion.contiguous(shape)
-        return View(Write(dtype, region, step, Write.nothing(dtype)), region)
+        return View(Write(dtype, region, step, blank(dtype)), region)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -315,7 +320,7 @@ def _traits(step: Step) -> Traits:
         case Wrapped():
             return Traits.join((view.traits for view in step.inner.values()), max)
         case Load():
-            return Traits(is_saved=True)
+            return _SAVED
         case BlockwiseOp():
             return step.call.traits._replace(chunks=0)
         case Copy():

@@ -1,6 +1,5 @@
 """The state of every meta storage during one recording."""
 
-import functools
 from typing import NoReturn, Protocol
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -20,6 +19,7 @@ from shardinit.recipe import (
     TensorSpec,
     View,
     Write,
+    blank,
     evaluate,
     unwritten_parts,
 )
@@ -81,7 +81,7 @@ class StorageHistories:
 
     def start(self, tensor: Tensor) -> None:
         """Note that `tensor` has a new storage, which nothing has written yet."""
-        self.states[tensor.untyped_storage()] = _nothing(tensor.dtype)
+        self.states[tensor.untyped_storage()] = blank(tensor.dtype)
 
     def start_from(self, tensor: Tensor, view: View) -> None:
         """Note that `tensor` has the values of `view`, with no copy if the layouts agree."""
@@ -101,7 +101,7 @@ class StorageHistories:
             self.start_from(tensor, view)
             self.edited.discard(storage)
         elif storage not in self.states:
-            self.states[storage] = _earlier_state(tensor) or _nothing(tensor.dtype)
+            self.states[storage] = _earlier_state(tensor) or blank(tensor.dtype)
 
     @no_modes()
     def borrow(self, real: Tensor) -> Tensor:
@@ -178,12 +178,12 @@ class StorageHistories:
             return
         storage = tensor.untyped_storage()
         if self._is_whole_and_new(tensor, storage):
-            self.states[storage] = Write(tensor.dtype, region, step, _nothing(tensor.dtype))
+            self.states[storage] = Write(tensor.dtype, region, step, blank(tensor.dtype))
             return
         if isinstance(step, Constant):  # torch lets a constant into an expanded tensor
             shape = (n if s else 1 for n, s in zip(region.shape, region.strides, strict=True))
             region = region._replace(shape=tuple(shape))
-        if not region.is_nested or tensor.is_conj() or tensor.is_neg():
+        if not (tensor.is_contiguous() or region.is_nested) or tensor.is_conj() or tensor.is_neg():
             self.refuse("this writes through an overlapping or conjugated view. Clone it first.")
         if (real := self._real(tensor)) is not None:
             values = View.of(step, region.shape, tensor.dtype)
@@ -250,9 +250,6 @@ class StorageHistories:
         return _applied(aten.view.dtype, before, after, dtype=tensor.dtype).state
 
 
-_nothing = functools.cache(Write.nothing)
-
-
 def _earlier_state(tensor: Tensor) -> Write | None:
     earlier: EarlierValues | None = vars(tensor.untyped_storage()).get(VALUES_ATTRIBUTE)
     return None if earlier is None else earlier.state_for(tensor)
@@ -265,10 +262,12 @@ def _applied(op: OpOverload, view: View, result: TensorSpec, **options: object) 
 
 
 def _covers(region: StridedRegion, tensor: Tensor) -> bool:
-    return region.is_nested and region.numel * tensor.itemsize == tensor.untyped_storage().nbytes()
+    """Return whether `tensor`, whose region is `region`, has each element of its storage once."""
+    is_nested = tensor.is_contiguous() or region.is_nested
+    return is_nested and tensor.nbytes == tensor.untyped_storage().nbytes()
 
 
 def _viewing(like: Tensor, storage: UntypedStorage) -> Tensor:
     """Return the elements of `storage` with the offset, shape, strides and dtype of `like`."""
-    blank = torch.empty(0, dtype=torch.uint8, device=storage.device).view(like.dtype)
-    return blank.set_(storage, like.storage_offset(), like.shape, like.stride()).data
+    empty = torch.empty(0, dtype=torch.uint8, device=storage.device).view(like.dtype)
+    return empty.set_(storage, like.storage_offset(), like.shape, like.stride()).data

@@ -14,9 +14,10 @@ from torch import Tensor, nn
 
 from shardinit.kernels import check_draw
 from shardinit.layout import StridedRegion
-from shardinit.recipe import Constant, Draw, DrawName
+from shardinit.recipe import Constant, Copy, Draw, DrawName, Load, View, direct_source
 from shardinit.recording.decompositions import DRAWN_DTYPES
 from shardinit.recording.histories import StorageHistories
+from shardinit.sources import stacked
 from shardinit.stream import Distribution, Normal, Uniform
 
 aten = torch.ops.aten
@@ -24,7 +25,6 @@ _META = torch.device("meta")
 _USUAL_OPTIONS, _INT = {"dtype", "device"}, {int}
 _PLAIN, _NUMBERS = {Tensor, nn.Parameter}, {int, float}
 _INIT_PARAMETERS: dict[object, tuple[str, str]] = {Uniform: ("a", "b"), Normal: ("mean", "std")}
-_contiguous = functools.lru_cache(maxsize=4096)(StridedRegion.contiguous)
 
 
 def _empty(
@@ -113,7 +113,7 @@ def _draw(
     distribution = _checked(kind, first, second, out.dtype)
     histories.has_drawn = True
     histories.note_unseeded_draw()
-    histories.write(out, Draw(distribution, DrawName(), _contiguous(out.shape)))
+    histories.write(out, Draw(distribution, DrawName(), StridedRegion.contiguous(out.shape)))
     return out
 
 
@@ -130,6 +130,32 @@ def _full(
 ) -> Tensor | None:
     out = _empty(histories, size, **options)
     return None if out is None else _fill(histories, out, value)
+
+
+def _stack(histories: StorageHistories, parts: list[Tensor], dim: int = 0) -> Tensor | None:
+    """Record a stack of whole saved tensors as one load, whose cost ignores how many they are."""
+    sources = []
+    for part in parts:
+        is_usual = dim == 0 and _is_usual(part) and part.numel()
+        if not is_usual or (source := direct_source(histories.read(part))) is None:
+            return None
+        sources.append(source)
+    kinds = {(s.shape, s.dtype, part.dtype) for s, part in zip(sources, parts, strict=True)}
+    if len(kinds) != 1:
+        return None
+    source = stacked(sources)
+    view = View.of(Load(source), source.shape, source.dtype)
+    out = torch.empty(source.shape, dtype=parts[0].dtype, device=_META)
+    histories.start(out)
+    histories.write(out, view.state.step if out.dtype == view.dtype else Copy(view))
+    if any(part.untyped_storage() in histories.on_cpu for part in parts):
+        histories.on_cpu.add(out.untyped_storage())
+    return out
+
+
+def _everything(histories: StorageHistories, tensor: Tensor, index: object) -> Tensor | None:
+    """Record `tensor[...]`, which loaders ask of each saved tensor."""
+    return tensor[...] if index is ... and type(tensor) in _PLAIN else None
 
 
 def _is_usual(out: Tensor) -> bool:
@@ -149,6 +175,7 @@ def _checked(
 SHORTCUTS: dict[object, Callable[..., Tensor | None]] = {
     aten.empty.memory_format: _empty,
     aten.detach.default: lambda histories, tensor: tensor.detach(),
+    aten.stack.default: _stack,
     aten.uniform_.default: functools.partial(_draw, Uniform),
     aten.normal_.default: functools.partial(_draw, Normal),
     aten.zero_.default: _fill,
@@ -161,6 +188,7 @@ FUNCTION_SHORTCUTS: dict[object, Callable[..., Tensor | None]] = {
     nn.init.uniform_: functools.partial(_init_draw, Uniform),
     nn.init.kaiming_uniform_: _kaiming_uniform,
     nn.init.normal_: functools.partial(_init_draw, Normal),
+    Tensor.__getitem__: _everything,
     Tensor.fill_: _fill_without_grad,
     Tensor.zero_: _fill_without_grad,
 }

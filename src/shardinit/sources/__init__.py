@@ -26,4 +26,5 @@ from shardinit.sources.lazy_tensors import (
     TensorWindow,
     no_progress,
 )
+from shardinit.sources.stacks import stacked
 from shardinit.sources.verifying import verify_reads

@@ -24,7 +24,7 @@ def no_progress(nbytes: int) -> None:
     """The `Progress` of a caller that shows none."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class LazyTensor:
     """A named tensor whose values stay in their source until a window is read.
 

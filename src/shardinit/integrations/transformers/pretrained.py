@@ -20,7 +20,6 @@ from shardinit.integrations.loaders import (
     gate,
     refuse,
     refuse_options,
-    without_threads,
 )
 from shardinit.integrations.transformers import internals
 from shardinit.integrations.transformers.quantisation import (
@@ -90,7 +89,8 @@ def _load_files(original: Callable[..., Any], /, *args: Any, **options: Any) -> 
             forget_quantisation_(model)
         elif saved and not stated:  # else the user has asked transformers to dequantise
             call.arguments["state_dict"] = stack.enter_context(decoding(model, saved))
-        stack.enter_context(without_threads(internals.THREAD_POOL))
+        # Without a pool, it runs each job when the result is needed, and keeps no future for it.
+        stack.enter_context(patched(*internals.THREAD_POOL.place(), lambda **options: None))
         return original(*call.args, **call.kwargs)
 
 
