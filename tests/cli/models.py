@@ -73,3 +73,9 @@ def broken():
 
 def no_module():
     return 3
+
+
+def orthogonal():
+    layer = nn.Linear(8, 8)
+    nn.init.orthogonal_(layer.weight)
+    return layer

@@ -139,3 +139,16 @@ def test_a_weights_file_is_refused_as_a_config_without_being_read(tmp_path):
     outcome = invoke("export", tmp_path / "model.safetensors", tmp_path / "out")
     assert outcome.code == 1
     assert "Pass the model's folder" in " ".join(outcome.err.split())
+
+
+def test_random_weights_are_called_so(tmp_path):
+    assert "fresh random weights, from seed 0" in invoke("export", NET, tmp_path / "a").out
+    constant = invoke("export", "tests.cli.models:counting", tmp_path / "b", "--json")
+    assert constant.json["random_tensors"] == 0
+
+
+def test_the_scratch_limit_is_an_option(tmp_path):
+    export = ("export", "tests.cli.models:orthogonal", tmp_path, "--max-scratch-bytes")
+    refused = invoke(*export, 100)
+    assert (refused.code, "max_scratch_bytes" in refused.err) == (1, True)
+    assert invoke(*export, 10_000).code == 0

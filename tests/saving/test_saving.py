@@ -92,7 +92,7 @@ def with_buffer(tensor):
 @pytest.mark.parametrize(
     ("build", "options", "error", "message"),
     [
-        (lambda: shardinit.defer(Net), {}, UninitializedError, "embed.weight.*materialize"),
+        (lambda: shardinit.defer(Net), {}, ValueError, "seed is required, since embed.weight"),
         (lambda: nn.LazyLinear(2), {}, UninitializedError, "no values"),
         (nn.ReLU, {}, CheckpointError, "ReLU has no parameter"),
         (lambda: with_buffer(torch.eye(2).to_sparse()), {}, CheckpointError, "odd is .*sparse"),
@@ -292,7 +292,7 @@ def fail_in_every_way(folder):
     refused(CheckpointError, "not empty", force=False)
     refused(CheckpointError, "disagree on folder: rank 0 has", folder=folder / str(rank))
     refused(TypeError, "max_file_mb", max_file_mb="1" if rank == 2 else 1)
-    refused(UninitializedError, "no values", shardinit.defer(Net) if rank == 1 else Net())
+    refused(ValueError, "seed is required", shardinit.defer(Net) if rank == 1 else Net())
     refused(CheckpointError, r"weight \(.* on ranks 0 and 1", nn.Linear(2, 2 + rank))
     torch.manual_seed(rank)
     with pytest.raises(CheckpointError, match=r"weight \(other values on ranks 0 and 1"):

@@ -10,6 +10,7 @@ import typer
 from shardinit.cli import export, plan, selftest, verify
 from shardinit.cli.models import DTYPES, ModelChoice, parse_dtype
 from shardinit.cli.output import run
+from shardinit.recipe import MAX_SCRATCH_BYTES
 from shardinit.saving import MAX_FILE_BYTES
 
 app = typer.Typer(
@@ -97,12 +98,15 @@ def _export(
     max_file_mb: Annotated[
         int, typer.Option(min=1, help="A file is larger only if it holds a single tensor.")
     ] = MAX_FILE_BYTES // 10**6,
+    max_scratch_bytes: Annotated[
+        int, typer.Option(min=0, help="The memory limit for steps that need whole tensors.")
+    ] = MAX_SCRATCH_BYTES,
     force: Annotated[bool, typer.Option("--force", help="Replace the weights in FOLDER.")] = False,
     as_json: _Json = False,
 ) -> None:
     """Stream MODEL's initial weights to safetensors files, in bounded memory."""
-    choice, limit = ModelChoice(model, dtype), max_file_mb * 10**6
-    run(lambda: export.export(choice, folder, seed, limit, force=force), export.show, as_json)
+    choice, limits = ModelChoice(model, dtype), (max_file_mb * 10**6, max_scratch_bytes)
+    run(lambda: export.export(choice, folder, seed, *limits, force=force), export.show, as_json)
 
 
 @app.command("selftest")

@@ -5,7 +5,7 @@ import io
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -21,6 +21,7 @@ from shardinit.layout import Layout, Piece, has_no_values, is_distributed, layou
 from shardinit.messages import listed
 from shardinit.model import PICKLED_SUFFIX, canonical_state_dict, is_extra_state
 from shardinit.ranks import Ranks
+from shardinit.sources import LazyTensor
 
 
 class Listing(NamedTuple):
@@ -32,6 +33,7 @@ class Listing(NamedTuple):
     is_plain: bool  # and not quantised or sparse
     is_compared: bool  # Buffers are not: running statistics rightly differ between replicas.
     ranks_per_copy: int
+    stamp: bytes | None = None  # if it is deferred, that of its lazy tensor
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,8 @@ class Catalog:
     pieces: Mapping[str, tuple[Piece, ...]]
     replicated: Mapping[str, int]  # the sizes of the parameters that have several copies
     copies: Sequence[Copy]  # this rank's parts of those copies
+    deferred: Mapping[str, LazyTensor] = field(default_factory=dict)  # those this rank can compute
+    serves: frozenset[str] = frozenset()  # those of them that it computes for ranks that cannot
 
     def check_replicas(self, ranks: Ranks) -> None:
         """Raise on every rank if two copies of a parameter differ. Collective."""
@@ -57,12 +61,16 @@ def catalog_of(
     members: frozenset[int],
     *,
     compare_replicas: bool = True,
+    deferred: Mapping[int, LazyTensor] | None = None,
 ) -> Catalog:
     """Return the union of the state dicts of all ranks and stages. Collective.
 
     Where several hold a name, the lowest rank gives it, from its first stage that has it. `members`
     are the global ranks that take part. To compare replicas, each rank reads its own shards once.
+    `deferred` gives the values of meta tensors, by their `id`.
     """
+    deferred = deferred or {}
+    lazy: dict[str, LazyTensor] = {}
     mine: _Listings = []
     given: dict[str, tuple[Layout, frozenset[int]]] = {}
     copies: list[Copy] = []
@@ -70,10 +78,17 @@ def catalog_of(
         in_mesh = functools.cache(lambda mesh: frozenset(mesh.mesh.flatten().tolist()))
         stages = [model] if isinstance(model, nn.Module) else model
         tensors = [item for stage in stages for item in _state_as_tensors(stage).items()]
+        _check_values({name: tensor for name, tensor in tensors if id(tensor) not in deferred})
         first_names: dict[int, str] = {}
         seen: Counter[str] = Counter()
         outside = []
         for name, tensor in tensors:
+            if (values := deferred.get(id(tensor))) is not None:
+                first_name = first_names.setdefault(id(tensor), name)
+                listing = Listing(values.shape, values.dtype, first_name, True, False, 1)
+                mine.append((name, listing._replace(stamp=values.stamp)))
+                lazy.setdefault(name, values)
+                continue
             layout = layout_of(tensor)
             if not (holders := _holders(tensor, layout, in_mesh)) <= members:
                 outside.append(name)
@@ -98,7 +113,9 @@ def catalog_of(
         for name, (layout, holders) in given.items()
         if layout.is_first_replica and first_holders[name] in holders
     }
-    catalog = Catalog(listings, pieces, replicated, copies)
+    lazy = {name: each for name, each in lazy.items() if each.stamp == listings[name].stamp}
+    serves = frozenset(name for name in lazy if first_holders[name] == ranks.global_rank())
+    catalog = Catalog(listings, pieces, replicated, copies, lazy, serves)
     if compare_replicas:
         catalog.check_replicas(ranks)
     return catalog
@@ -120,7 +137,6 @@ def _state_as_tensors(model: nn.Module) -> dict[str, Tensor]:
             tensors[name] = value
         elif value is not None and is_extra_state(name):
             tensors[name + PICKLED_SUFFIX] = _pickled(value)
-    _check_values(tensors)
     return tensors
 
 
@@ -177,6 +193,10 @@ def _listing(tensor: Tensor, layout: Layout, first_name: str, ranks_per_copy: in
     return Listing(shape, tensor.dtype, first_name, is_plain, is_compared, ranks_per_copy)
 
 
+def _kind(listing: Listing) -> str:
+    return f"{'' if listing.stamp is None else 'deferred '}{listing.shape} {listing.dtype}"
+
+
 def _merged(
     mine: _Listings, ranks: Ranks
 ) -> tuple[dict[str, Listing], dict[str, int], dict[str, int]]:
@@ -188,10 +208,10 @@ def _merged(
     listings = {name: listing for name, (_, listing) in firsts.items()}
     first_holders = {name: rank for name, (rank, _) in firsts.items()}
     # Extra state may differ between replicas, as buffers do.
-    others = {n: each for n, each in mine if each[:2] != listings[n][:2] and not is_extra_state(n)}
+    others = {n: it for n, it in mine if _kind(it) != _kind(listings[n]) and not is_extra_state(n)}
     disputed = []
     for name, (rank, other) in ranks.merge(others).items():
-        kinds = " and ".join(f"{each.shape} {each.dtype}" for each in (listings[name], other))
+        kinds = f"{_kind(listings[name])} and {_kind(other)}"
         disputed.append(f"{name} ({kinds} on ranks {first_holders[name]} and {rank})")
     if disputed:
         raise different_tensors(disputed)

@@ -51,6 +51,7 @@ class Exchange(Source):
         self._prefetched: dict[str, dict[Chunk, Tensor]] = {}
         self._state: _State = "between rounds"
         self._has_started = False
+        self._serving = Reader()  # of the deferred tensors that other ranks ask for
 
     def tied_tensors(self) -> list[list[LazyTensor]]:
         """Return a list for each tensor, with a lazy tensor for each name that it is tied to."""
@@ -78,20 +79,24 @@ class Exchange(Source):
                 self._ranks.gather("failed")
             error = raised
         self._has_started, self._state = False, "between rounds"  # so that it can run again
-        with self._ranks.fail_together():
+        serving, self._serving = self._serving, Reader()
+        with self._ranks.fail_together(), serving:
             if error is not None:
                 raise error
 
     def read_many(self, reads: Sequence[Read], reader: Reader, progress: Progress) -> None:
         """Fetch, in one round, all the windows that `prefetch` has not brought here."""
-        missing = []
+        missing, computed = [], []
         for read in reads:
-            if (values := self._find_prefetched(read)) is None:
+            if (own := self.catalog.deferred.get(read.tensor.location)) is not None:
+                computed.append(read._replace(tensor=own))
+            elif (values := self._find_prefetched(read)) is None:
                 missing.append(read)
             else:
                 copy_(read.out, values)
         if missing:
             self._fetch(missing)
+        reader.read_many(computed)
         progress(sum(read.out.nbytes for read in reads))
 
     def prefetch(self, windows: Sequence[TensorWindow], reader: Reader) -> None:
@@ -100,7 +105,8 @@ class Exchange(Source):
         reads, room = [], _PREFETCH_BYTES
         largest_first = sorted(dict.fromkeys(windows), key=lambda w: -math.prod(w.window.shape))
         for tensor, (offsets, shape) in largest_first:
-            if (nbytes := math.prod(shape) * tensor.dtype.itemsize) <= room:
+            nbytes = math.prod(shape) * tensor.dtype.itemsize
+            if nbytes <= room and tensor.location not in self.catalog.deferred:
                 out = torch.empty(shape, dtype=tensor.dtype, device="cpu")
                 reads.append(Read(tensor, out, offsets))
                 room -= nbytes
@@ -168,6 +174,13 @@ class Exchange(Source):
 
     def _held(self, name: str, window: Chunk) -> Iterator[tuple[Chunk, Tensor]]:
         """Yield the parts of `window` that this rank gives, each of at most `SLICE_BYTES`."""
+        if name in self.catalog.serves:
+            lazy = self.catalog.deferred[name]
+            for part in chunks(window.shape, SLICE_BYTES // lazy.dtype.itemsize):
+                part = part.shifted(window.offsets)
+                values = torch.empty(part.shape, dtype=lazy.dtype, device="cpu")
+                self._serving.read_many([Read(lazy, values, part.offsets)])
+                yield part, values
         for piece in self.catalog.pieces.get(name, ()):
             if not has_plain_values(piece.tensor):
                 raise CheckpointError(

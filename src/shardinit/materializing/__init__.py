@@ -10,6 +10,7 @@ A call goes through these steps in order, and changes no meta tensor before the 
 `fill` knows no modules. Call it for tensors that another library allocates, as TorchRec's are.
 """
 
+from shardinit.materializing.agreement import agree_on_recipes
 from shardinit.materializing.allocation import check_device
 from shardinit.materializing.filling import fill
 from shardinit.materializing.live import live_tensors
@@ -29,4 +30,6 @@ from shardinit.materializing.rank_seeds import Spread
 from shardinit.materializing.report import Report, ReportEntry
 from shardinit.materializing.rows import before_row_writes, index_put_, init_rows_
 from shardinit.materializing.rules import Rules
+from shardinit.materializing.stand_ins import plan_with_stand_ins
 from shardinit.materializing.targets import meta_tensors
+from shardinit.materializing.unguarded import no_guard

@@ -1,7 +1,7 @@
 """A recipe is the steps that give one tensor its values. Nothing here knows of modules or ranks.
 
 - A *step* makes values: a constant, a literal, a saved tensor, a draw, a copy, or an op. An op is
-  elementwise, blockwise, or needs full tensors.
+  elementwise, blockwise, a lookup, or needs full tensors. Some of those last are *streamed*.
 - A *write* puts a step's values into a strided region of a storage, on top of the earlier writes.
   So the latest write is the *state* of the storage.
 - A *view* is a strided region of one state: a tensor as it was at one moment. Steps read views,
@@ -16,7 +16,7 @@ would overflow Python's stack. So its functions are generators that `yield` wher
 and `trampoline.py` runs them on a stack of its own.
 """
 
-from shardinit.recipe.blocks import blockwise
+from shardinit.recipe.blocks import step_for
 from shardinit.recipe.calls import run_on_full_tensors
 from shardinit.recipe.coverage import unwritten_parts
 from shardinit.recipe.jobs import (

@@ -7,16 +7,20 @@ blocks may sum in another order, which would change their bits.
 import dataclasses
 import itertools
 import math
+import operator
 from collections.abc import Iterator
 
-from shardinit._torch import map_leaves
 from shardinit.layout import Chunk, chunks
+from shardinit.recipe.lookups import lookup
+from shardinit.recipe.reductions import is_one_rank_statistic, is_streamed
 from shardinit.recipe.steps import (
     BlockwiseOp,
     Call,
     Constant,
     Copy,
-    TensorSpec,
+    Elementwise,
+    FullTensorOp,
+    OpStep,
     View,
     Write,
     reachable,
@@ -29,7 +33,18 @@ _MIN_COLUMNS = 64  # a narrower block would read a file in crumbs
 _MAX_RANK = 512
 
 
-def blockwise(call: Call) -> BlockwiseOp | None:
+def step_for(call: Call, index: int) -> OpStep:
+    """Return the step that gives result number `index` of `call` from the least of its inputs."""
+    if call.operator.is_elementwise and len(call.results) == 1:
+        return Elementwise(call)
+    if index == 0 and is_one_rank_statistic(call):
+        # Which of several equal values torch's index points to depends on its algorithm.
+        value_alone = dataclasses.replace(call, results=call.results[:1])
+        call = value_alone if is_streamed(value_alone) else call
+    return lookup(call) or _blockwise(call) or FullTensorOp(call, index)
+
+
+def _blockwise(call: Call) -> BlockwiseOp | None:
     """Return the step for `call`, unless it has to run on full tensors."""
     if len(call.results) != 1 or call.operator.written or call.operator.is_random:
         return None
@@ -39,23 +54,26 @@ def blockwise(call: Call) -> BlockwiseOp | None:
     return _reduction(call) if is_reduction and call.traits.is_saved else None
 
 
-def block_calls(step: BlockwiseOp, window: Chunk) -> Iterator[tuple[Chunk, Call]]:
-    """Yield each block that overlaps `window`, with the call that computes it."""
-    call, (shape, dtype) = step.call, step.call.results[0]
+def blocks_in(step: BlockwiseOp, window: Chunk) -> Iterator[Chunk]:
+    """Yield each block that overlaps `window`, in row-major order."""
+    shape = step.call.results[0].shape
     cuts = zip(window.slices, step.block, strict=True)
     for offsets in itertools.product(*(range(s.start - s.start % n, s.stop, n) for s, n in cuts)):
-        block = Chunk(offsets, step.block).overlap(Chunk((0,) * len(shape), shape))
-        sliced = {}
-        for view, follows in zip(call.inputs, step.follows, strict=True):
-            region = view.region
-            for dim, result_dim in enumerate(follows):
-                if result_dim is not None:
-                    cut = block.slices[result_dim]
-                    region = region.narrow(dim, cut.start, cut.stop)
-            sliced[view] = View(view.state, region)
-        arguments = map_leaves(call.arguments, View, sliced.__getitem__)
-        results = (TensorSpec(block.shape, dtype),)
-        yield block, dataclasses.replace(call, arguments=arguments, results=results)
+        yield Chunk(offsets, tuple(map(min, step.block, map(operator.sub, shape, offsets))))
+
+
+def input_windows(step: BlockwiseOp, block: Chunk) -> list[Chunk]:
+    """Return the window of each input that `block` of the result is computed from."""
+    return [
+        Chunk(
+            tuple(0 if dim is None else block.offsets[dim] for dim in follows),
+            tuple(
+                size if dim is None else block.shape[dim]
+                for dim, size in zip(follows, view.region.shape, strict=True)
+            ),
+        )
+        for view, follows in zip(step.call.inputs, step.follows, strict=True)
+    ]
 
 
 def _product(call: Call) -> BlockwiseOp | None:

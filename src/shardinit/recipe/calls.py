@@ -55,6 +55,12 @@ def run_on_full_tensors(
     return results
 
 
+def run_on_block(call: Call, inputs: Mapping[View, Tensor]) -> Tensor:
+    """Run a blockwise `call` on slices of its inputs."""
+    with _as_recorded(call):
+        return call.operator.run(map_leaves(call.arguments, View, inputs.__getitem__))[1][0]
+
+
 def run_elementwise(call: Call, inputs: Mapping[View, Tensor], size: int) -> Tensor:
     """Run `call` on flat inputs of `size` elements, which it leaves unchanged.
 

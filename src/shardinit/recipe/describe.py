@@ -5,6 +5,7 @@ import functools
 import itertools
 
 from shardinit.dtypes import dtype_name
+from shardinit.recipe.reductions import is_streamed
 from shardinit.recipe.steps import (
     BlockwiseOp,
     Constant,
@@ -57,7 +58,8 @@ def _step(write: Write, depth: int) -> str:
         case Copy():
             return f"{_input(write, depth)}, as {dtype_name(write.dtype)}"
         case Elementwise() | BlockwiseOp() | FullTensorOp():
-            op = f"{step.call.operator}{' (whole)' if isinstance(step, FullTensorOp) else ''}"
+            is_whole = isinstance(step, FullTensorOp) and not is_streamed(step.call)
+            op = f"{step.call.operator}{' (whole)' if is_whole else ''}"
             return f"{_input(write, depth)}, {op}" if write.inputs else op
     return "unwritten"
 

@@ -12,6 +12,7 @@ from shardinit.recipe.gather import gather_rows
 from shardinit.recipe.read_plans import ReadPlan, direct_source, plan_pieces
 from shardinit.recipe.recipe import Recipe, check_scratch
 from shardinit.recipe.replay import Replay, fill_plainly_
+from shardinit.recipe.results import Results, ResultsBySeed
 from shardinit.recipe.schedule import MAX_SCRATCH_BYTES
 from shardinit.recipe.steps import Constant, Draw, saved_in
 from shardinit.sources import LazyTensor, Progress, Read, Reader, Source, no_progress
@@ -29,11 +30,15 @@ class ReplayJob(NamedTuple):
 
 
 def replay_many_(
-    jobs: Sequence[ReplayJob], reader: Reader, progress: Progress = no_progress
+    jobs: Sequence[ReplayJob],
+    reader: Reader,
+    progress: Progress = no_progress,
+    kept: ResultsBySeed | None = None,
 ) -> None:
     """Make the direct reads of all `jobs` in one batch, then compute the rest of each in turn.
 
-    So a job that loads values must not share memory with another. No host syncs.
+    So a job that loads values must not share memory with another. No host syncs. `kept` is
+    for a caller that will ask for more windows of the same recipes.
     """
     plans = [_plan(job) for job in jobs]
     reader.read_many([read for plan in plans if plan for read in plan.reads], progress)
@@ -44,8 +49,9 @@ def replay_many_(
                     fill_plainly_(job.recipe.view.state, piece, job.seed)
                     progress(piece.tensor.nbytes)
             elif plan.steps:
+                results = Results(job.seed) if kept is None else kept[job.seed]
                 with torch.no_grad():
-                    Replay(job.seed, reader).compute_(plan)
+                    Replay(job.seed, reader, results, job.max_scratch_bytes).compute_(plan)
                 read_bytes = sum(read.out.nbytes for read in plan.reads)
                 progress(sum(piece.tensor.nbytes for piece in job.pieces) - read_bytes)
         except Exception as error:
@@ -80,7 +86,9 @@ def replay_rows(
     for dim, part in enumerate(columns):
         row = row.narrow(dim, *part.indices(row.shape[dim])[:2])
     with torch.no_grad(), Reader() as reader:
-        return gather_rows(recipe.view, rows, row, Replay(seed, reader))
+        return gather_rows(
+            recipe.view, rows, row, Replay(seed, reader, Results(seed), max_scratch_bytes)
+        )
 
 
 def lazy_replay(
@@ -116,7 +124,7 @@ class _Recipes(Source):
             piece = Piece(out, Window(tensor.shape, offsets))
             cast = recipe.cast(out.dtype)  # or a wider `out` would skip the recipe's own rounding
             jobs.append(ReplayJob(name, cast, [piece], seed, limit))
-        replay_many_(jobs, reader, progress)
+        replay_many_(jobs, reader, progress, reader.resource(ResultsBySeed))
 
 
 def _plan(job: ReplayJob) -> ReadPlan | None:

@@ -1,9 +1,10 @@
 """The order in which whole-tensor calls run, when their results are freed, and what that costs."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+from shardinit.recipe.reductions import is_streamed
 from shardinit.recipe.steps import Call, Write
 from shardinit.recipe.trampoline import Task, run_task
 
@@ -17,13 +18,19 @@ class Stage(NamedTuple):
     frees: list[Call]
 
 
-def schedule(writes: Iterable[Write]) -> list[Stage]:
-    """Put each write after the calls that it needs. Free a result after its last reader."""
+def schedule(
+    writes: Iterable[Write], is_known: Callable[[Call], bool] = lambda call: False
+) -> list[Stage]:
+    """Put each write after the calls that it needs. Free a result after its last reader.
+
+    A call whose results are known needs no others.
+    """
     stages: dict[Call | Write, Stage] = {}
     last_reader: dict[Call, Stage] = {}
 
     def add(work: Call | Write) -> Task[None]:
-        needed = sorted(work.traits.calls, key=lambda call: call.order)
+        is_done = isinstance(work, Call) and is_known(work)
+        needed = [] if is_done else sorted(work.traits.calls, key=lambda call: call.order)
         for call in needed:
             if call not in stages:
                 yield add(call)
@@ -42,12 +49,12 @@ def scratch_bytes(stages: Iterable[Stage]) -> dict[Call, int]:
     held, needs = 0, {}
     for work, frees in stages:
         if isinstance(work, Call):
-            held += _result_bytes(work)
-            inputs = sum(view.region.numel * view.dtype.itemsize for view in work.inputs)
-            needs[work] = held + inputs
-        held -= sum(map(_result_bytes, frees))
+            held += result_bytes(work)
+            whole = () if is_streamed(work) else work.inputs
+            needs[work] = held + sum(view.region.numel * view.dtype.itemsize for view in whole)
+        held -= sum(map(result_bytes, frees))
     return needs
 
 
-def _result_bytes(call: Call) -> int:
+def result_bytes(call: Call) -> int:
     return sum(math.prod(result.shape) * result.dtype.itemsize for result in call.results)

@@ -141,8 +141,16 @@ class BlockwiseOp:
 
 
 @dataclass(frozen=True, eq=False, slots=True)
+class Lookup(BlockwiseOp):
+    """A gather along one dim. It only moves values, so each window is a block of its own."""
+
+    block: tuple[int, ...] = ()
+    follows: tuple[tuple[int | None, ...], ...] = ()
+
+
+@dataclass(frozen=True, eq=False, slots=True)
 class FullTensorOp:
-    """Result number `index` of a call that needs all of each input."""
+    """Result number `index` of a call that needs all of each input, at once or streamed."""
 
     call: Call
     index: int

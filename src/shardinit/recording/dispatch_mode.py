@@ -30,12 +30,10 @@ from shardinit.recipe import (
     Copy,
     Draw,
     DrawName,
-    Elementwise,
-    FullTensorOp,
     TensorSpec,
-    blockwise,
     evaluate,
     run_on_full_tensors,
+    step_for,
 )
 from shardinit.recording.decompositions import DECOMPOSITIONS
 from shardinit.recording.histories import RANDOM_INTO_REAL, StorageHistories
@@ -84,13 +82,17 @@ class Recorder(EagerDispatchMode):
                 return special(self, op, arguments)
             if op.is_view:
                 return op.run(arguments)[0]
-            self.histories.has_drawn |= op.is_random
-            record = functools.partial(self._record, op, arguments, tensors)
-            result = seeded_op(self.histories, op, arguments, record) if op.is_random else record()
-            on_cpu = self.histories.on_cpu
-            if on_cpu and not op.written and any(s in on_cpu for s in _storages(tensors)):
-                on_cpu.update(_storages(result))
-            return result
+            return self._noted(op, arguments, tensors)
+
+    def _noted(self, op: Operator, arguments: Arguments, tensors: list[Tensor]) -> Any:
+        """Record `op`, with its draw, and whether its result belongs on the CPU."""
+        self.histories.has_drawn |= op.is_random
+        record = functools.partial(self._record, op, arguments, tensors)
+        result = seeded_op(self.histories, op, arguments, record) if op.is_random else record()
+        on_cpu = self.histories.on_cpu
+        if on_cpu and not op.written and any(s in on_cpu for s in _storages(tensors)):
+            on_cpu.update(_storages(result))
+        return result
 
     def _record(self, op: Operator, arguments: Arguments, tensors: list[Tensor]) -> Any:
         if op.returns_nothing:  # a check, which is skipped if it depends on the seed
@@ -145,10 +147,7 @@ class Recorder(EagerDispatchMode):
 
     def _note(self, call: Call, results: Sequence[Tensor]) -> None:
         for index, result in enumerate(results):
-            local = call.operator.is_elementwise and len(results) == 1
-            self.histories.write(
-                result, Elementwise(call) if local else blockwise(call) or FullTensorOp(call, index)
-            )
+            self.histories.write(result, step_for(call, index))
 
     def _run_now(self, op: Operator, arguments: Arguments) -> Any:
         """Run `op` on real values, and let the recording go on from its results."""
@@ -208,6 +207,20 @@ class Recorder(EagerDispatchMode):
         with no_modes():
             known = self.histories.is_known(index)
             return self.histories.compute(index, "indexing").tolist() if known else None
+
+    def _index(self, op: Operator, a: Arguments) -> Any:
+        """Turn a known mask over one dim of saved values into positions, so that they stay lazy."""
+        given = [(dim, index) for dim, index in enumerate(a["indices"]) if index is not None]
+        if len(given) == 1 and (source := a["self"]).is_meta:
+            ((dim, mask),) = given
+            if (
+                (mask.dtype, mask.shape) == (torch.bool, source.shape[dim : dim + 1])
+                and self.histories.read(source).traits.is_saved
+                and self.histories.is_known(mask)
+            ):
+                positions = self.histories.compute(mask, "indexing").nonzero().view(-1)
+                a = a | {"indices": [*[None] * dim, positions]}
+        return self._noted(op, a, list(leaves(a, Tensor)))
 
     def _fill(self, op: Operator, a: Arguments) -> Tensor:
         out, value = a["self"], a["value"]
@@ -294,6 +307,7 @@ _SPECIAL: dict[object, Callable[[Recorder, Operator, Arguments], Any]] = {
     aten.copy_: Recorder._copy,
     DRAW_OP.overloadpacket: Recorder._draw,
     aten.lift_fresh: Recorder._lift,
+    aten.index: Recorder._index,
     aten.equal: Recorder._equal,
     aten.native_batch_norm: Recorder._batch_norm,
     aten.set_: Recorder._set,

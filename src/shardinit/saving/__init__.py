@@ -2,7 +2,7 @@
 
 There is one writer, and every job reaches it in the same three steps:
 
-    tied = ...  # the state dict as lazy tensors: from ranks in `save`, from recipes in `export`
+    tied = ...  # the state dict as lazy tensors: from the ranks' shards, or from recipes
     folders = folders_for(model, tied)  # the library's keys, file names and configs
     write(folders, path, ranks=ranks)  # plan the files, stream them, and commit
 

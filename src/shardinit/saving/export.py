@@ -1,15 +1,16 @@
-"""`export`: write a deferred model's initial weights, straight from its recipes."""
+"""`export`: what `save` does for a deferred model, in the files of export format 1."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from torch import nn
 
 from shardinit.formats import FORMAT_KEY, FORMAT_VERSION
-from shardinit.materializing import plan_sources
 from shardinit.model import persistent_tensors
-from shardinit.recipe import lazy_replay
+from shardinit.ranks import Ranks
+from shardinit.recipe import MAX_SCRATCH_BYTES
+from shardinit.saving.deferred import deferred_tensors
 from shardinit.saving.file_plans import FilePlan
 from shardinit.saving.folders import TiedTensors, folders_for
 from shardinit.saving.writer import MAX_FILE_BYTES, write
@@ -23,6 +24,7 @@ def export(
     *,
     seed: int,
     max_file_bytes: int = MAX_FILE_BYTES,
+    max_scratch_bytes: int = MAX_SCRATCH_BYTES,
     force: bool = False,
     progress: Callable[[int, int], object] = lambda nbytes, total: None,
 ) -> FilePlan:
@@ -31,7 +33,8 @@ def export(
     docs/cli.md specifies the files. `progress` is given the bytes just written, and the total. The
     model stays deferred.
     """
-    (folder,) = folders_for(model, _tied_tensors(model, seed), is_export=True)
+    deferred = deferred_tensors([model], Ranks(), seed, max_scratch_bytes)
+    (folder,) = folders_for(model, _tied_tensors(model, deferred), is_export=True)
     metadata = {
         FORMAT_KEY: FORMAT_VERSION,
         "shardinit_stream": str(STREAM_VERSION),
@@ -47,13 +50,9 @@ def export(
     )
 
 
-def _tied_tensors(model: nn.Module, seed: int) -> TiedTensors:
-    planned = plan_sources(model, seed=seed).sources
-    recipes = {name: source.recipe for target, source in planned for name in target.names}
+def _tied_tensors(model: nn.Module, deferred: Mapping[int, LazyTensor]) -> TiedTensors:
     tied: dict[int, list[LazyTensor]] = {}
     for name, tensor in persistent_tensors(model).items():
-        lazy = (
-            lazy_replay(name, recipes[name], seed) if name in recipes else in_memory(name, tensor)
-        )
-        tied.setdefault(id(tensor), []).append(lazy)
+        lazy = deferred.get(id(tensor)) or in_memory(name, tensor)
+        tied.setdefault(id(tensor), []).append(replace(lazy, key=name))
     return list(tied.values())

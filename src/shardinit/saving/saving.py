@@ -1,4 +1,4 @@
-"""`save`: write a model that has values as the folder that its own library opens."""
+"""`save`: write a model, with values or deferred, as the folder that its own library opens."""
 
 import math
 import os
@@ -16,8 +16,10 @@ from shardinit.exchange import Exchange, catalog_of
 from shardinit.layout import ranks_of
 from shardinit.messages import listed
 from shardinit.ranks import Ranks
+from shardinit.recipe import MAX_SCRATCH_BYTES
 from shardinit.recording import is_recording
 from shardinit.redaction import redacted
+from shardinit.saving.deferred import deferred_tensors
 from shardinit.saving.folders import state_dict_folder, without_lost_state
 from shardinit.saving.rescue import rescue
 from shardinit.saving.stages import cast, library_folders, stages_of
@@ -32,6 +34,8 @@ def save(
     *,
     dtype: torch.dtype | None = None,
     as_state_dict: bool = False,
+    seed: int | None = None,
+    max_scratch_bytes: int = MAX_SCRATCH_BYTES,
     max_file_mb: float = 5000,
     force: bool = False,
     process_group: ProcessGroup | None = None,
@@ -42,15 +46,20 @@ def save(
     `save_pretrained`, a peft model its adapters alone, and any other plain safetensors. No rank
     holds the model, or even a whole tensor. The folder changes only once all is on the disk.
 
+    Deferred tensors are computed as they are written, with the bits that `materialize` would give
+    them. The model stays deferred.
+
     It first checks that the folder will reopen as this model. If not, it writes the state dict to
     a subfolder, which `load` opens, and raises an error that names both the subfolder and the fix.
 
     Args:
-        model: A model that has values. In a pipeline, this rank's stage, or a list of its stages.
+        model: The model. In a pipeline, this rank's stage, or a list of its stages.
         folder: Where to write. It is made if it does not exist.
         dtype: What floating-point tensors are written as, except those that their class keeps in
             float32. The config states it. The model stays as it is.
         as_state_dict: Write the whole state dict with no config, as for a model of no library.
+        seed: Required if a deferred tensor is random. The same on every rank.
+        max_scratch_bytes: The memory limit for deferred steps that need whole tensors, such as SVD.
         max_file_mb: The most that the tensors of one file take, in million bytes, unless there is
             only one. Each file has one writer, so smaller files put more ranks to work.
         force: Whether a folder that is not empty may be written to. The model in it and its
@@ -62,11 +71,12 @@ def save(
             model, the ranks disagree, or safetensors cannot hold a tensor. Also, after the weights
             are saved, if a module's extra state cannot be pickled. Like the others, it is raised
             on every rank.
-        UninitializedError: If the model is still deferred.
-        RecordingError: If this is called inside `defer`.
+        UninitializedError: If some elements of a deferred tensor would never be written.
+        RecordingError: If this is called inside `defer`, or `materialize` would raise it.
         TypeError: If an argument has the wrong type.
-        ValueError: If `max_file_mb` is not positive, `dtype` is no floating-point dtype of 16 bits
-            or more, or `process_group` lacks a rank that holds part of the model.
+        ValueError: If `seed` is needed and missing, `max_file_mb` is not positive, `dtype` is no
+            floating-point dtype of 16 bits or more, or `process_group` lacks a rank that holds part
+            of the model.
 
     Example:
         >>> import os
@@ -75,7 +85,7 @@ def save(
         ['model.safetensors']
     """
     if is_recording():
-        raise RecordingError("save cannot run inside defer. Call it after materialize.")
+        raise RecordingError("save cannot run inside defer. Call it on defer's result.")
     group = dist.group.WORLD if process_group is None and dist.is_initialized() else process_group
     ranks = ranks_of([], [group])
     members = dist.get_process_group_ranks(group) if group else [ranks.global_rank()]
@@ -85,7 +95,10 @@ def save(
     arguments = {"max_file_mb": max_file_mb, "dtype": dtype, "as_state_dict": as_state_dict}
     _check_same_arguments({"folder": str(path), **arguments}, ranks)
     with torch.inference_mode(False), torch.no_grad():
-        catalog = catalog_of(stages, ranks, frozenset(members), compare_replicas=False)
+        deferred = deferred_tensors(stages, ranks, seed, max_scratch_bytes)
+        catalog = catalog_of(
+            stages, ranks, frozenset(members), compare_replicas=False, deferred=deferred
+        )
         exchange = Exchange(catalog, ranks)
         if not (tied := exchange.tied_tensors()):
             name = type(stages[0]).__name__
@@ -100,6 +113,8 @@ def save(
             with ranks.fail_together():
                 check_clashes(path, (clash for each in folders for clash in each.clashes))
         except CheckpointError as refusal:
+            if all(each.stamp is not None for each in catalog.listings.values()):
+                raise  # all is deferred, so nothing is lost
             news = rescue(exchange, path, max_file_bytes, ranks)
             raise CheckpointError(f"{refusal}\n{news}") from refusal.__cause__
     kept, lost = without_lost_state(folders)
