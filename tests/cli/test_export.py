@@ -88,13 +88,17 @@ def test_the_files_are_those_that_format_1_specifies(tmp_path):
     assert invoke("export", "tests.cli.models:counting", tmp_path, "--seed", 3).code == 0
     origin = {"shardinit_format": "1", "shardinit_stream": "1", "shardinit_seed": "3"}
     name = "model-00001-of-00001.safetensors"
-    assert json.loads((tmp_path / "model.safetensors.index.json").read_text()) == {
+    index = json.loads((tmp_path / "model.safetensors.index.json").read_text())
+    origin["shardinit_save_id"] = index["metadata"]["shardinit_save_id"]
+    assert index == {
         "metadata": {"total_size": 16, **origin},
         "weight_map": {"weight": name, "bias": name},
     }
     content = (tmp_path / name).read_bytes()
     end = 8 + int.from_bytes(content[:8], "little")
-    assert json.loads(content[8:end]) == {
+    header = json.loads(content[8:end])
+    assert list(json.loads(header["__metadata__"].pop("shardinit_sums_v1"))) == ["weight", "bias"]
+    assert header == {
         "__metadata__": {"format": "pt", **origin},
         "weight": {"dtype": "F32", "shape": [1, 3], "data_offsets": [0, 12]},
         "bias": {"dtype": "F32", "shape": [1], "data_offsets": [12, 16]},

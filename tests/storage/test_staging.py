@@ -55,25 +55,44 @@ def die():
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-MOVES = 5 + 4  # the old files go aside, and the new ones come in
+def refuse(*_, **__):
+    raise OSError(errno.EOPNOTSUPP, "Operation not supported")
 
 
-@pytest.mark.parametrize("move", range(MOVES))
-def test_an_error_in_the_last_step_puts_the_old_files_back(tmp_path, move):
-    files = write(tmp_path, 1.0, small_files={"config.json": b"old"})
-    before = contents(tmp_path)
-    with pytest.raises(CheckpointError, match="No space"):
-        rewrite_failing_at(tmp_path, move, fill_the_disk)
-    assert contents(tmp_path) == before
-    assert sorted(os.listdir(tmp_path)) == sorted(files)
+@pytest.mark.parametrize("lacks", [(), ("link",), ("link", "symlink")])
+def test_an_error_in_the_last_step_leaves_the_old_model_or_is_no_failure(
+    tmp_path, lacks, monkeypatch
+):
+    for name in lacks:
+        monkeypatch.setattr(os, name, refuse)
+    failures = 0
+    for move in range(0, 22, 3):
+        files = write(folder := tmp_path / str(move), 1.0, small_files={"config.json": b"old"})
+        before = contents(folder)
+        try:
+            rewrite_failing_at(folder, move, fill_the_disk)
+        except CheckpointError:
+            failures += 1
+            assert contents(folder) == before
+            assert sorted(os.listdir(folder)) == sorted(files)
+            assert not any(path.is_symlink() for path in folder.iterdir())
+        else:
+            assert (folder / "config.json").read_bytes() == b"new"
+            assert open_checkpoint(folder).tensors["w1"].read()[0] == 2
+    assert 3 <= failures < 8
 
 
-@pytest.mark.parametrize("move", [2, 7])
-def test_a_kill_in_the_last_step_loses_no_old_file(tmp_path, move):
+def rewrite_without_links_and_die(folder, move):
+    os.symlink = refuse
+    rewrite_failing_at(folder, move, die)
+
+
+@pytest.mark.parametrize("move", [3, 8])
+def test_without_links_a_kill_in_the_last_step_loses_no_old_file(tmp_path, move):
     write(tmp_path, 1.0, small_files={"config.json": b"old"})
     before = contents(tmp_path)
     with pytest.raises(AssertionError, match="-9"):
-        run_alone(rewrite_failing_at, tmp_path, move, die)
+        run_alone(rewrite_without_links_and_die, tmp_path, move)
     with pytest.raises(CheckpointError):
         open_checkpoint(tmp_path)
     (previous,) = tmp_path.glob(".shardinit-previous-*")
@@ -82,16 +101,62 @@ def test_a_kill_in_the_last_step_loses_no_old_file(tmp_path, move):
     assert sorted(os.listdir(tmp_path)) == sorted(files)
 
 
+def test_links_to_old_files_elsewhere_are_replaced_and_their_targets_stay(tmp_path):
+    files = write(tmp_path / "blobs", 1.0)
+    before = contents(tmp_path / "blobs")
+    (folder := tmp_path / "snapshot").mkdir()
+    for name in files:
+        (folder / name).symlink_to(f"../blobs/{name}")
+    write(folder, 2.0, force=True)
+    assert load_file(folder / files[0])["w0"][0] == 2
+    assert contents(tmp_path / "blobs") == before
+
+
+def test_a_new_volume_that_reports_no_size_takes_a_model(tmp_path, monkeypatch):
+    (tmp_path / "lost+found").mkdir()
+    no_size = os.statvfs_result((512, 512, 0, 0, 0, 0, 0, 0, 0, 255))
+    monkeypatch.setattr(os, "statvfs", lambda _: no_size)
+    assert sorted([*write(tmp_path, 1.0), "lost+found"]) == sorted(os.listdir(tmp_path))
+
+
+def test_a_mount_without_rename_is_refused_before_any_weight_is_read(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "replace", refuse)
+    read = []
+    with pytest.raises(CheckpointError, match=r"cannot rename.*local disk"):
+        write(tmp_path / "new", 1.0, progress=read.append)
+    assert not read
+    assert not os.listdir(tmp_path)
+
+
+def test_a_folder_that_nfs_remembers_as_not_found_opens(tmp_path, monkeypatch):
+    write(folder := tmp_path / "run", 1.0)
+    not_found, real_stat, real_scandir = {str(folder)}, os.stat, os.scandir
+
+    def stat(path, **options):
+        if str(path) in not_found:
+            raise FileNotFoundError(errno.ENOENT, "No such file or directory", str(path))
+        return real_stat(path, **options)
+
+    def scandir(path):
+        not_found.difference_update([p for p in not_found if os.path.dirname(p) == str(path)])
+        return real_scandir(path)
+
+    monkeypatch.setattr(os, "stat", stat)
+    monkeypatch.setattr(os, "scandir", scandir)
+    assert not os.path.exists(folder)
+    assert open_checkpoint(folder).tensors["w0"].read()[0] == 1
+
+
 def test_a_lone_file_beside_the_same_config_is_replaced_in_one_step(tmp_path, monkeypatch):
     def put(weights):
         with staging_in(tmp_path, 0, force=True) as staging:
             staged(staging, "config.json").write_text("same")
             staged(staging, "weights").write_text(weights)
-            publish(staging, ["config.json", "weights"], {"weights": ["weights"]})
+            publish(staging, ["config.json", "weights"], {"weights": ["weights"]}, force=True)
 
     put("old")
     real, moves = Path.replace, []
     monkeypatch.setattr(Path, "replace", lambda *a: moves.append(real(*a)))
     put("new")
-    assert moves == [tmp_path / "weights"]
+    assert [move for move in moves if move.parent == tmp_path] == [tmp_path / "weights"]
     assert contents(tmp_path) == {"config.json": b"same", "weights": b"new"}

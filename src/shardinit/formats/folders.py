@@ -7,7 +7,7 @@ from shardinit.errors import CheckpointError
 from shardinit.formats.index import weight_map
 from shardinit.formats.safetensors_reader import INDEX_NAME, SINGLE_NAME
 from shardinit.messages import listed
-from shardinit.storage import AccessDeniedError, AnyPath, HubFiles, Url
+from shardinit.storage import AccessDeniedError, AnyPath, HubFiles, Url, is_placeholder
 
 PICKLE_NAME, PICKLE_INDEX_NAME = "pytorch_model.bin", "pytorch_model.bin.index.json"
 _DCP_NAME = ".metadata"
@@ -79,12 +79,16 @@ def rank_metadata(names: Sequence[str]) -> list[str]:
 def _names_in(folder: AnyPath) -> list[str]:
     """List `folder`. If a server hides the listing or a hidden file, ask for the usual names."""
     try:
-        names = sorted(path.name for path in folder.iterdir())
+        names = sorted(path.name for path in folder.iterdir() if not _is_absent(path))
     except (FileNotFoundError, AccessDeniedError):
         if names := _probed(folder):
             return names
         raise
     return names if any(map(is_file_name, names)) else names + _probed(folder)
+
+
+def _is_absent(path: AnyPath) -> bool:
+    return not isinstance(path, Url) and is_placeholder(path)
 
 
 def _probed(folder: AnyPath) -> list[str]:

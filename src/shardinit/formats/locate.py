@@ -6,6 +6,7 @@ import logging
 import os
 from collections.abc import Iterator, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from shardinit.errors import CheckpointError
@@ -26,7 +27,16 @@ from shardinit.formats.save_ids import checked, marked_if_mixed
 from shardinit.formats.small_files import read_config
 from shardinit.messages import listed
 from shardinit.redaction import redacted
-from shardinit.storage import AnyPath, Url, as_path, download, is_repository_name, open_file
+from shardinit.storage import (
+    AnyPath,
+    Url,
+    as_path,
+    download,
+    is_repository_name,
+    is_url,
+    open_file,
+    refresh,
+)
 
 _logger = logging.getLogger("shardinit")
 
@@ -52,6 +62,8 @@ def _open_any(checkpoint: str | os.PathLike[str]) -> Checkpoint:
         raise TypeError(f"checkpoint must be a path or a hub name, not {type(checkpoint).__name__}")
     if checkpoint == "":
         raise CheckpointError("checkpoint is an empty string. Pass None to load nothing.")
+    if not is_url(os.fspath(checkpoint)):
+        refresh(Path(checkpoint).expanduser())  # another machine may just have written it
     is_hub = isinstance(checkpoint, str) and is_hub_name(checkpoint)
     path = download(str(checkpoint), HUB_WEIGHTS) if is_hub else as_path(checkpoint)
     with _opening(path):

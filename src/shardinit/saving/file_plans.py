@@ -24,11 +24,13 @@ class FilePlan:
     weights: list[WeightsFile] = field(default_factory=list)
     indexes: dict[str, list[WeightsFile]] = field(default_factory=dict)  # what each one lists
     stems: dict[str, str] = field(default_factory=dict)  # of the weights' files and indexes
+    adapter_configs: set[str] = field(default_factory=set)  # a loader looks for these, not weights
 
     @property
     def names(self) -> list[str]:
         """All paths, in the order in which they appear: what a loader looks for comes last."""
-        return [*self.small_files, *(file.name for file in self.weights), *self.indexes]
+        names = [*self.small_files, *(file.name for file in self.weights), *self.indexes]
+        return sorted(names, key=self.adapter_configs.__contains__)
 
     @property
     def tensors(self) -> list[LazyTensor]:
@@ -57,6 +59,8 @@ def plan_files(folders: Iterable[Folder], max_file_bytes: int) -> FilePlan:
         plan.weights.extend(files)
         for name, content in folder.small_files.items():
             plan.small_files[posixpath.join(folder.subfolder, name)] = content
+            if folder.is_adapter and name.startswith("adapter_"):
+                plan.adapter_configs.add(posixpath.join(folder.subfolder, name))
         plan.stems.update(dict.fromkeys([index, *(file.name for file in files)], stem))
     return plan
 

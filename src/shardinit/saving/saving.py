@@ -38,6 +38,7 @@ def save(
     max_scratch_bytes: int = MAX_SCRATCH_BYTES,
     max_file_mb: float = 5000,
     force: bool = False,
+    verify: bool = True,
     process_group: ProcessGroup | None = None,
 ) -> None:
     """Write a model, sharded or not, as the folder that its own library opens.
@@ -64,6 +65,7 @@ def save(
             only one. Each file has one writer, so smaller files put more ranks to work.
         force: Whether a folder that is not empty may be written to. The model in it and its
             configs are replaced, with their permissions kept. Its other files stay.
+        verify: Whether the saved weights that a deferred model reads must match their checksums.
         process_group: The ranks that call `save`, and hold the model between them. By default, all.
 
     Raises:
@@ -118,7 +120,15 @@ def save(
             news = rescue(exchange, path, max_file_bytes, ranks)
             raise CheckpointError(f"{refusal}\n{news}") from refusal.__cause__
     kept, lost = without_lost_state(folders)
-    write(kept, path, force=force, max_file_bytes=max_file_bytes, ranks=ranks, exchange=exchange)
+    write(
+        kept,
+        path,
+        force=force,
+        verify=verify,
+        max_file_bytes=max_file_bytes,
+        ranks=ranks,
+        exchange=exchange,
+    )
     if lost:  # only now, so that it does not cost the weights
         raise CheckpointError(
             f"The weights are saved in {path}, but without {listed(lost)}: torch.save cannot "

@@ -18,7 +18,7 @@ from shardinit.saving.file_plans import FilePlan, index_of, plan_files, replaced
 from shardinit.saving.folders import Folder
 from shardinit.saving.weights_files import WeightsFile, finish_header, header_of, write_weights
 from shardinit.sources import Progress, Tallies, no_progress, verify_reads
-from shardinit.storage import check_clashes, create_staged, publish, staging_in, writing
+from shardinit.storage import check_clashes, create_staged, publish, refresh, staging_in, writing
 
 MAX_FILE_BYTES = 5 * 10**9
 # A chunk that comes from other ranks is also held in their messages. A recipe's is not, and a
@@ -71,6 +71,7 @@ def write(
                 check_clashes(path, (clash for folder in folders for clash in folder.clashes))
                 name = stack.enter_context(staging_in(path, plan.nbytes, force=force)).name
         staging = path / ranks.gather(name)[0][1]
+        refresh(staging)
         mine = _own_share(plan.weights, ranks, can_write=is_first or os.access(staging, os.W_OK))
         sums: dict[str, dict[str, int]] = {}
         tallies: Tallies | None = {} if verify and not ranks.is_fake else None
@@ -92,7 +93,9 @@ def write(
                 finish_header(staging, file, sums[file.name], save_id)
         with ranks.fail_together(), stack:
             if is_first:
-                _commit(plan, staging, save_id)
+                _commit(plan, staging, save_id, force)
+    for subfolder in {folder.subfolder for folder in folders}:
+        refresh(path / subfolder)  # so that this rank can open it at once, with any library
     return plan
 
 
@@ -127,15 +130,16 @@ def _save_id(
     return digest_of(json.dumps(digests).encode())
 
 
-def _commit(plan: FilePlan, staging: Path, save_id: str) -> None:
+def _commit(plan: FilePlan, staging: Path, save_id: str, force: bool) -> None:
     """Add the small files and indexes to the staged weights, and move all into place."""
     path = staging.parent
+    refresh(staging)  # other ranks have written there
     indexes = {name: index_of(files, save_id) for name, files in plan.indexes.items()}
     for name, content in (plan.small_files | indexes).items():
         with create_staged(staging, name) as stream:
             stream.write(content)
     with writing(path):
         replaced = replaced_by(plan, path)
-    publish(staging, plan.names, replaced)
+    publish(staging, plan.names, replaced, force=force)
     sizes = len(plan.tensors), plan.nbytes
     logger.info("Wrote %d tensors (%d bytes) to %s: %s.", *sizes, path, listed(plan.names))

@@ -20,7 +20,7 @@ from shardinit.messages import listed
 
 SKIP_ADVICE = (
     "If a tool has changed the weights and kept their old metadata, pass verify=False (after "
-    "from_pretrained, to materialize; on the command line, --no-verify)."
+    "from_pretrained, to materialize or save; on the command line, --no-verify)."
 )
 
 

@@ -18,6 +18,7 @@ from shardinit.storage.hub import (
     hub_failure,
     is_repository_name,
 )
+from shardinit.storage.mounts import refresh
 from shardinit.storage.reads import in_files
 from shardinit.storage.staging import (
     RESCUE_PREFIX,
@@ -30,6 +31,7 @@ from shardinit.storage.staging import (
     writing,
 )
 from shardinit.storage.stored import Index, InOneFile, Parts, Position, Stored, span
+from shardinit.storage.switching import is_placeholder
 from shardinit.storage.urls import (
     AccessDeniedError,
     AnyPath,

@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import filecmp
+import json
 import logging
 import os
 import re
@@ -15,12 +16,16 @@ from urllib.parse import quote
 
 from shardinit.errors import CheckpointError
 from shardinit.messages import listed
+from shardinit.storage.mounts import check_rename, check_room, refresh, sync_folder
 from shardinit.storage.permissions import inherit_permissions, open_privately
+from shardinit.storage.switching import SWITCH, is_placeholder, settle, switch
 
 _HIDDEN = ".shardinit-"
 _PARTIAL = f"{_HIDDEN}partial-"  # new files
-_PREVIOUS = f"{_HIDDEN}previous-"  # the files that they replace, while the two change places
+_PREVIOUS = f"{_HIDDEN}previous-"  # the files that they replace, where there are no links
+_UNFINISHED = f"{_HIDDEN}unfinished"  # lists what a write into an empty folder is publishing
 RESCUE_PREFIX = "rescued-state-dict-"  # of what a refused save wrote. It keeps no later one out.
+_NO_CONTENT = _PARTIAL, _UNFINISHED, SWITCH, RESCUE_PREFIX, "lost+found", ".nfs"
 _LOCK = "lock"
 _URL_AS_PATH = re.compile(r"(\w+::)*[A-Za-z][\w+.-]+:/")  # `Path` makes one slash of the two
 
@@ -36,9 +41,7 @@ def check_destination(folder: Path, *, force: bool) -> None:
     if folder.exists() and not folder.is_dir():
         raise CheckpointError(f"{folder} is a file. Name a folder.")
     if folder.exists() and not force:
-        names = sorted(
-            p.name for p in folder.iterdir() if not p.name.startswith((_PARTIAL, RESCUE_PREFIX))
-        )
+        names = _foreign_names(folder)
         if names:
             raise CheckpointError(
                 f"{folder} is not empty ({listed(names)}). To replace its weights, pass force=True "
@@ -71,7 +74,9 @@ def staging_in(folder: Path, nbytes: int, *, force: bool) -> Iterator[Path]:
     It lies inside `folder`, so on its file system even if `folder` is a mount point.
     """
     with contextlib.ExitStack() as stack:
+        last_of_all = stack.enter_context(contextlib.ExitStack())
         with writing(folder):
+            refresh(folder)
             check_destination(folder, force=force)
             if not folder.exists():
                 folder.mkdir(parents=True, exist_ok=True)
@@ -83,11 +88,17 @@ def staging_in(folder: Path, nbytes: int, *, force: bool) -> Iterator[Path]:
                 for other in set(folder.glob(f"{_PARTIAL}*")) - {staging}:
                     _remove_leftover(other)
             check_destination(folder, force=force)  # another process may just have finished
-            if (free := shutil.disk_usage(folder).free) < nbytes:
-                raise CheckpointError(
-                    f"The weights take {nbytes:,} bytes, but {folder} has only {free:,} free."
-                )
-        yield staging
+            settle(folder)
+            check_room(folder, nbytes)
+            check_rename(staging)
+            is_retry = (folder / _UNFINISHED).exists()
+        try:
+            yield staging
+        except BaseException:
+            if not is_retry:
+                _remove_file(folder / _UNFINISHED)
+            raise
+        last_of_all.callback(_remove_file, folder / _UNFINISHED)  # until then, a retry is welcome
 
 
 def staged(staging: Path, name: str) -> Path:
@@ -115,33 +126,40 @@ def overwrite_start(staging: Path, name: str, data: bytes) -> None:
         os.fsync(stream.fileno())
 
 
-def publish(staging: Path, names: Sequence[str], replaces: Mapping[str, Sequence[str]]) -> None:
-    """Move the staged files into the folder, in the order of `names`, or change nothing.
+def publish(
+    staging: Path, names: Sequence[str], replaces: Mapping[str, Sequence[str]], *, force: bool
+) -> None:
+    """Move the staged files into the folder, or change nothing.
 
-    `replaces` has the old weights that a name stands in for. Those step aside first, and then the
-    files of the same names. So old and new files never mix, and no old one is deleted until every
-    new one is in place.
+    `replaces` has the old weights that a name stands in for. Those and the files of the same names
+    give way to the new files in one step. Where nothing gives way, the files appear in the order of
+    `names`. Without `force`, what a killed call has published gives way too.
     """
     folder = staging.parent
     with writing(folder):
         if taken := [name for name in names if (folder / name).is_dir()]:
             raise CheckpointError(f"{folder / taken[0]} is a folder. Move it away.")
-        old_weights = list(dict.fromkeys(name for old in replaces.values() for name in old))
-        # A config that has not changed stays, so that replacing a lone weights file is one step.
-        new = [name for name in names if name in old_weights or not _is_unchanged(staging, name)]
-        old = [name for name in dict.fromkeys(old_weights + new) if os.path.lexists(folder / name)]
+        outdated = [name for old in replaces.values() for name in old]
+        outdated += [] if force else sorted(_unfinished_files(folder).keys() - {*names})
+        # A config that has not changed stays, so that replacing a lone weights file is one rename.
+        new = [name for name in names if name in outdated or not _is_unchanged(staging, name)]
+        old = [name for name in dict.fromkeys(outdated + new) if os.path.lexists(folder / name)]
         for name in new:
             is_there = (folder / name).exists()
             models = [folder / each for each in ([name] if is_there else replaces.get(name, ()))]
             # The lock has the permissions that the system gives any new file.
             inherit_permissions(staged(staging, name), models, staged(staging, _LOCK))
-        moves = [(staged(staging, name), folder / name) for name in new]
-        if len(new) > 1 or old != new:
+        files = {name: staged(staging, name) for name in new}
+        if not force:
+            _note_unfinished(staging, files)
+        moves = [(file, folder / name) for name, file in files.items()]
+        if not old or (len(new) == 1 and old == new):
+            _move_all(moves)
+        elif not switch(folder, old, files):  # the old files step aside first, so none mix
             previous = folder / staging.name.replace(_PARTIAL, _PREVIOUS)
-            moves[:0] = [(folder / name, previous / name) for name in old]
-        _move_all(moves)
+            _move_all([(folder / name, previous / name) for name in old] + moves)
     for parent in {(folder / name).parent for name in new}:
-        _sync_folder(parent)
+        sync_folder(parent)
     for replaced in folder.glob(f"{_PREVIOUS}*"):
         shutil.rmtree(replaced, ignore_errors=True)
         if replaced.name != staging.name.replace(_PARTIAL, _PREVIOUS):
@@ -150,6 +168,53 @@ def publish(staging: Path, names: Sequence[str], replaces: Mapping[str, Sequence
         logger.info("Replaced in %s: %s.", folder, ", ".join(overwritten))
     if deleted := [name for name in old if name not in new]:
         logger.info("Deleted from %s: %s.", folder, ", ".join(deleted))
+
+
+def _foreign_names(folder: Path) -> list[str]:
+    """Return the names of all in `folder` that keeps a write without `force` out."""
+    noted, ours = _noted(folder), _unfinished_files(folder)
+
+    def is_foreign(path: Path) -> bool:
+        name = path.relative_to(folder).as_posix()
+        if any(each.startswith(f"{name}/") for each in noted) and path.is_dir():
+            return any(map(is_foreign, path.iterdir()))
+        return name not in ours and not is_placeholder(path)
+
+    ignored = (*_NO_CONTENT, _PREVIOUS) if noted else _NO_CONTENT
+    return sorted(
+        p.name for p in folder.iterdir() if not p.name.startswith(ignored) and is_foreign(p)
+    )
+
+
+def _note_unfinished(staging: Path, files: Mapping[str, Path]) -> None:
+    """Write down that `files` are about to be published, so that a retry may replace them."""
+    folder = staging.parent
+    versions = {name: [version] for name, version in _unfinished_files(folder).items()}
+    for name, file in files.items():
+        versions.setdefault(name, []).append(_version(file))
+    with create_staged(staging, _UNFINISHED) as stream:
+        stream.write(json.dumps(versions).encode())
+    staged(staging, _UNFINISHED).replace(folder / _UNFINISHED)
+
+
+def _noted(folder: Path) -> dict[str, list[list[int]]]:
+    try:
+        return dict(json.loads((folder / _UNFINISHED).read_bytes()))
+    except (OSError, ValueError):  # then no file may be replaced
+        return {}
+
+
+def _unfinished_files(folder: Path) -> dict[str, list[int]]:
+    """Return the version of each file that a killed call published, and nobody changed since."""
+    noted = _noted(folder)
+    inside = (name for name in noted if not os.path.isabs(name) and ".." not in Path(name).parts)
+    versions = {name: _version(folder / name) for name in inside if (folder / name).is_file()}
+    return {name: version for name, version in versions.items() if version in noted[name]}
+
+
+def _version(file: Path) -> list[int]:
+    status = file.stat()
+    return [status.st_size, status.st_mtime_ns]
 
 
 def _is_unchanged(staging: Path, name: str) -> bool:
@@ -197,15 +262,11 @@ def _remove_leftover(staging: Path) -> None:
         logger.info("Deleted %s, which a killed process left.", staging)
 
 
+def _remove_file(file: Path) -> None:
+    with contextlib.suppress(OSError):
+        file.unlink()
+
+
 def _remove_if_empty(folder: Path) -> None:
     with contextlib.suppress(OSError):
         folder.rmdir()
-
-
-def _sync_folder(folder: Path) -> None:
-    with contextlib.suppress(OSError):  # not every file system can
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
