@@ -13,7 +13,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
 import shardinit
-from shardinit.parallel import first_replica
+from shardinit.exchange import broadcasts
 from tests.checks.collectives import count_collectives
 from tests.support.ranks import run_ranks
 
@@ -72,7 +72,7 @@ def _by_shard():
         shardinit.materialize(model, seed=0)
         yield name, same(model[1], live_parts(0)) and not shardinit.audit(model)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(first_replica, "_BUCKET_BYTES", 32)
+        patch.setattr(broadcasts, "BUCKET_BYTES", 32)
         model = shardinit.shard(live_parts(dist.get_rank()), CONFIGS["HSDP"])
         yield "all live, in many buckets", same(model, live_parts(0))
 

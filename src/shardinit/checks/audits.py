@@ -133,9 +133,9 @@ def _order_mismatches(model: nn.Module, everyone: Ranks) -> Iterator[Finding]:
     # Pipeline stages share only some names, or none. So each name is placed by the first rank that
     # has it, and also by the first rank with the same names, if those ranks differ.
     names = identify(sorted(mine))
-    disputed = everyone.differences({f"{names}": identify(mine)}, same_keys=False)
+    disputed = everyone.differences({names: identify(mine)}, same_keys=False)
     rank, _ = everyone.merge({identify(mine): None})[identify(mine)]
-    scopes = [None, names] if f"{names}" in disputed else [None]
+    scopes = [None, names] if names in disputed else [None]
     places = everyone.merge({(scope, name): i for scope in scopes for i, name in enumerate(mine)})
     for scope in reversed(scopes):
         shared: dict[int, list[str]] = {}

@@ -6,7 +6,10 @@ while it runs, any rank can read any window, and the ranks that hold the values 
     exchange = Exchange(catalog_of(model, ranks, members), ranks)
     tensors = [names[0] for names in exchange.tied_tensors()]
     exchange.run(lambda: ...)  # on every rank; each reads what it wants, or nothing
+
+Where one rank has what all others of a group want, `broadcast_` sends it.
 """
 
+from shardinit.exchange.broadcasts import Sent, broadcast_, buffer_for
 from shardinit.exchange.catalog import Catalog, catalog_of
 from shardinit.exchange.rounds import Exchange

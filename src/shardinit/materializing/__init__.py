@@ -4,7 +4,8 @@ A call goes through these steps in order, and changes no meta tensor before the 
 
 1. `plan.py` chooses a recipe for each tensor, and raises for all that needs no memory to be known.
 2. `fill` (`filling.py`) has the ranks agree on the recipes (`agreement.py`), asks its caller for
-   the pieces to write (for a model, `allocation.py`), and writes them. The ranks fail together.
+   the pieces to write (for a model, `allocation.py`), and writes them. Copies of a checkpoint are
+   compared (`same_files.py`), replicas read once (`replicas.py`), and the ranks fail together.
 3. `committing.py` puts the new memory into the model's own tensor objects.
 
 `fill` knows no modules. Call it for tensors that another library allocates, as TorchRec's are.

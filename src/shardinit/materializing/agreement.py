@@ -1,16 +1,20 @@
 """Make sure that all ranks are about to fill in parts of one and the same model."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardinit.errors import RecordingError
 from shardinit.materializing.rank_seeds import RankSeeds, Spread, from_first_ranks
-from shardinit.materializing.same_files import check_same_files
 from shardinit.messages import listed
 from shardinit.ranks import Ranks, identify
-from shardinit.recipe import Recipe, saved_in
+from shardinit.recipe import Recipe
 
 _SEED, _ORDER = "<seed>", "<order>"
+
+
+class Agreed(NamedTuple):
+    recipes: Mapping[str, Recipe]  # in which each tensor has its first rank's seeds
+    is_loading: bool  # whether any rank reads saved values
 
 
 def agree_on_recipes(
@@ -20,11 +24,10 @@ def agree_on_recipes(
     spread_of: Callable[[str], Spread],
     order: Sequence[str],
     same_tensors: bool,
-) -> Mapping[str, Recipe]:
-    """Raise on every rank if they differ in the seed, a recipe or a file. See `fill` for the rest.
+) -> Agreed:
+    """Raise on every rank if they differ in the seed or a recipe. See `fill` for the rest.
 
-    Ranks may differ in the seeds that the recorded code set. Return `recipes` itself, or a copy in
-    which each tensor has its first rank's seeds.
+    Ranks may differ in the seeds that the recorded code set.
     """
     with ranks.fail_together() as shared:
         seeded = {name: (r, spread_of(name)) for name, r in recipes.items() if r.seeded()}
@@ -33,6 +36,7 @@ def agree_on_recipes(
             mine[_SEED] = seed
         mine[order_key := f"{_ORDER}{identify(sorted(order))}"] = identify(tuple(order))
         seeds = RankSeeds.of(seeded)
+        shared.is_set = any(recipe.view.traits.is_saved for recipe in recipes.values())
         shared.compare((sorted(mine.items()), seeds.summary))
     reseeded = {}
     if shared.differs:
@@ -43,10 +47,7 @@ def agree_on_recipes(
             own = {order_key: tuple(order)} if order_key == orders[0] else {}
             _refuse_orders(ranks.differences(own, same_keys=False))
         reseeded = from_first_ranks(seeded, seeds, ranks)
-    read = [tensor for recipe in recipes.values() for tensor in saved_in(recipe.view)]
-    if read or not same_tensors:  # another stage may read some
-        check_same_files(read, ranks)
-    return {**recipes, **reseeded} if reseeded else recipes
+    return Agreed({**recipes, **reseeded} if reseeded else recipes, shared.is_set)
 
 
 def _refuse_disputed(disputed: dict[str, dict[Any, int]]) -> None:

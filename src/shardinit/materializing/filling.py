@@ -1,15 +1,17 @@
 """`fill`: the one way from named recipes to the memory that each rank holds."""
 
 import contextlib
-import sys
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from shardinit.materializing.agreement import agree_on_recipes
+from shardinit.materializing.progress import progress_bar
 from shardinit.materializing.rank_seeds import Spread
+from shardinit.materializing.replicas import Replicas
+from shardinit.materializing.same_files import check_same_files
 from shardinit.ranks import Ranks
 from shardinit.recipe import Recipe, ReplayJob, replay_many_, saved_in
-from shardinit.sources import Progress, Reader, Tallies, no_progress, verify_reads
+from shardinit.sources import Reader, Tallies, verify_reads
 
 Place = Callable[[Mapping[str, Recipe]], contextlib.AbstractContextManager[Sequence[ReplayJob]]]
 """Takes the agreed recipes, finds or allocates this rank's pieces, and yields their jobs.
@@ -33,7 +35,8 @@ def fill(
 ) -> None:
     """Check that all ranks have the same recipes, then write each rank's pieces of them.
 
-    Every rank calls it. If it raises on one rank, it raises on all.
+    Every rank calls it. If it raises on one rank, it raises on all. Replicas divide the reading
+    of saved values among them.
 
     Args:
         recipes: The global values of each tensor, by name.
@@ -46,26 +49,46 @@ def fill(
         order: Names that must come in the same order on all ranks that have them.
         same_tensors: False if ranks may have different names, as pipeline stages do.
         progress: Whether rank 0 shows a bar. By default it does after a second, on a terminal.
-        verify: Whether saved tensors that the ranks read whole must match their checksums.
+        verify: Whether saved tensors that the ranks read whole must match their checksums,
+            and whether their copies of the files are compared.
     """
+    is_loading_together = False
     if ranks.groups:
-        recipes = agree_on_recipes(recipes, ranks, seed, spread_of, order, same_tensors)
-    once_agreed()
-    # All jobs are made first: after a fill, which empties the processor's caches, Python is slow.
+        recipes, is_loading = agree_on_recipes(recipes, ranks, seed, spread_of, order, same_tensors)
+        is_loading_together = is_loading and not ranks.is_fake
     tallies: Tallies | None = {} if verify and not ranks.is_fake else None
-    with ranks.fail_together() as has_checksums:
-        saved = [] if tallies is None else [t for r in recipes.values() for t in saved_in(r.view)]
-        for tensor in saved:
-            tensor.check_headers()
-        with place(recipes) as jobs:
-            _write_all(jobs, progress, tallies)
-        has_checksums.is_set = bool(tallies)
+    saved = [] if tallies is None else [t for r in recipes.values() for t in saved_in(r.view)]
+    if is_loading_together:
+        check_same_files(saved, ranks, progress)
+    once_agreed()
+    with contextlib.ExitStack() as placed:
+
+        def make_jobs() -> Sequence[ReplayJob]:
+            # All at once: after a fill, which empties the processor's caches, Python is slow.
+            for tensor in saved:
+                tensor.check_headers()
+            return placed.enter_context(place(recipes))
+
+        if is_loading_together:
+            with ranks.fail_together():
+                replicas = Replicas(make_jobs(), files_are_compared=verify)
+            with ranks.fail_together():
+                _write_all(replicas.divide(ranks), progress, tallies)
+        with ranks.fail_together() as has_checksums, placed:
+            if is_loading_together:
+                replicas.pass_on()
+            else:
+                _write_all(make_jobs(), progress, tallies)
+            has_checksums.is_set = bool(tallies)
     if has_checksums.is_set:
         verify_reads(tallies or {}, ranks, saved)
 
 
 def _write_all(jobs: Sequence[ReplayJob], progress: bool | None, tallies: Tallies | None) -> None:
-    with _progress_bar(jobs, progress) as advance, Reader(tallies) as reader:
+    def total() -> int:
+        return sum(piece.tensor.nbytes for job in jobs for piece in job.pieces)
+
+    with progress_bar("materialize", total, progress) as advance, Reader(tallies) as reader:
         for batch in _batches(jobs):
             replay_many_(batch, reader, advance)
 
@@ -83,19 +106,3 @@ def _batches(jobs: Sequence[ReplayJob]) -> Sequence[Sequence[ReplayJob]]:
         else:
             batches[0].append(job)
     return batches
-
-
-@contextlib.contextmanager
-def _progress_bar(jobs: Sequence[ReplayJob], wanted: bool | None) -> Iterator[Progress]:
-    shown = sys.stderr is not None and (sys.stderr.isatty() if wanted is None else wanted)
-    if not shown or Ranks.global_rank() != 0:
-        yield no_progress
-        return
-    from tqdm import tqdm
-
-    total = sum(piece.tensor.nbytes for job in jobs for piece in job.pieces)
-    delay = 0 if wanted else 1
-    with tqdm(
-        desc="materialize", total=total, unit="B", unit_scale=True, unit_divisor=1024, delay=delay
-    ) as bar:
-        yield bar.update

@@ -5,11 +5,10 @@ rank's own generator. The ranks compare checksums, and send only the tensors tha
 """
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
@@ -30,13 +29,10 @@ from shardinit._torch import (
 from shardinit.checks import window_sum
 from shardinit.dtypes import as_bits
 from shardinit.errors import RecordingError
-from shardinit.layout import Chunk, chunks
+from shardinit.exchange import Sent, broadcast_, buffer_for
 from shardinit.messages import listed
 from shardinit.model import Slot, named_modules, own_slots, parents, registered_slots, ties
 from shardinit.ranks import Ranks
-
-_BUCKET_BYTES = 32 * 2**20
-_ALIGNMENT = 16  # the largest itemsize
 
 
 class Replica(NamedTuple):
@@ -95,7 +91,7 @@ def take_first_replica_(replicas: Sequence[Replica], ranks: Ranks) -> None:
     """Overwrite each tensor with the first rank's, on one group of `ranks` after the other.
 
     Every rank calls it, even with no `replicas`. It makes one small all-reduce on each group.
-    Where ranks differ, it adds three small collectives, and a broadcast for each 32 MiB to send.
+    Where ranks differ, it adds a few small collectives, and a broadcast for each 32 MiB to send.
     """
     with torch.inference_mode(), no_subclass_functions():  # that mode may write to any tensor
         for group in ranks.groups:
@@ -175,31 +171,10 @@ def _take_first_(held: Mapping[_Part, Tensor], ranks: Ranks) -> None:
             "plain attributes, not in buffers."
         )
     (group,) = ranks.groups
-    for size, bucket in _buckets(sent):
-        buffer = torch.empty(size, dtype=torch.uint8, device=ranks.device_for(group))
-        pairs = [
-            (held[part][chunk.slices], buffer[place].view(held[part].dtype).view(chunk.shape))
-            for part, chunk, place in bucket
-            if part in held
-        ]
-        for values, packed in pairs if group.rank() == 0 else ():
-            packed.copy_(values)
-        dist.broadcast(buffer, group=group, group_src=0)
-        for values, packed in pairs if group.rank() != 0 else ():
-            values.copy_(packed)
-
-
-def _buckets(parts: Iterable[_Part]) -> Iterator[tuple[int, list[tuple[_Part, Chunk, slice]]]]:
-    """Yield the size of each broadcast in bytes, and the chunks in it with their places."""
-    size = 0
-    bucket: list[tuple[_Part, Chunk, slice]] = []
-    for part in parts:
-        for chunk in chunks(part.shape, _BUCKET_BYTES // part.dtype.itemsize):
-            nbytes = torch.Size(chunk.shape).numel() * part.dtype.itemsize
-            if bucket and size + nbytes > _BUCKET_BYTES:
-                yield size, bucket
-                size, bucket = 0, []
-            bucket.append((part, chunk, slice(size, size + nbytes)))
-            size += -(-nbytes // _ALIGNMENT) * _ALIGNMENT
-    if bucket:
-        yield size, bucket
+    tensors = [Sent(part.shape, part.dtype, held.get(part)) for part in sent]
+    with ranks.fail_together():
+        buffer = buffer_for(tensors, ranks.device_for(group))
+    error = broadcast_(tensors, group, 0, buffer)
+    with ranks.fail_together():
+        if error is not None:
+            raise error

@@ -186,8 +186,8 @@ class Ranks:
         return self.differences(mine, same_keys=same_keys)
 
     def differences(
-        self, mine: Mapping[str, T], *, same_keys: bool = True
-    ) -> dict[str, dict[T | None, int]]:
+        self, mine: Mapping[K, T], *, same_keys: bool = True
+    ) -> dict[K, dict[T | None, int]]:
         """Return each key on whose value the ranks differ: two values, each with its first rank.
 
         With `same_keys`, a rank that lacks a key has None.

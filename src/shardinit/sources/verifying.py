@@ -28,7 +28,7 @@ def verify_reads(tallies: Tallies, ranks: Ranks, expected: Iterable[LazyTensor] 
     """
     known = {tensor.checksum for tensor in expected if tensor.checksum} | tallies.keys()
     mine = {identify(c.save_id, c.key, c.shape, c.total): c for c in known}
-    names = _united(sorted(mine), ranks)
+    names = sorted(mine if ranks.all_equal(sorted(mine)) else ranks.merge(dict.fromkeys(mine)))
     checksums = [mine.get(name) for name in names]
     own = [tallies[c][1] if c in tallies else Tally() for c in checksums]
     # Groups of several meshes count each rank several times. The last row tells how often.
@@ -49,16 +49,6 @@ def verify_reads(tallies: Tallies, ranks: Ranks, expected: Iterable[LazyTensor] 
         highest = ranks.max(torch.tensor(bids, device="cpu")).tolist()
         with ranks.fail_together():
             _read_whole([tensor for n, tensor in uneven.items() if bids[n] == highest[n]])
-
-
-def _united(names: list[int], ranks: Ranks) -> list[int]:
-    """Return the names that any rank has. Of the ranks with equal lists, only one sends its own."""
-    digest = identify(names)
-    if ranks.all_equal(digest):
-        return names
-    sender = next(rank for rank, theirs in ranks.gather(digest) if theirs == digest)
-    lists = ranks.gather(names if sender == ranks.global_rank() else [])
-    return sorted({name for _, theirs in lists for name in theirs})
 
 
 def _may_be_whole_but_uneven(tally: Tally, shape: tuple[int, ...], repeats: int) -> bool:
