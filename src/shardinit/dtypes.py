@@ -43,6 +43,13 @@ def to_device(values: Tensor, device: torch.device) -> Tensor:
     """Move values without making the host wait, where the device allows that."""
     if values.device == device:
         return values
+    if 0 in values.stride() and values.numel():  # expanded, as scales are: each crosses once
+        once = [
+            1 if stride == 0 else size
+            for size, stride in zip(values.shape, values.stride(), strict=True)
+        ]
+        if once != list(values.shape):
+            return to_device(values.as_strided(once, values.stride()), device).expand(values.shape)
     if device.type == "cuda":
         return values.contiguous().pin_memory().to(device, non_blocking=True)
     return values.to(device)

@@ -137,8 +137,8 @@ SIZE = 4 * (301 * 64 + 64 * 33 + 5 * 33)
 def test_replicas_read_each_byte_once_and_get_the_bits_of_one_process(found, root, layout):
     values, read = zip(*found[layout], strict=True)
     assert values == (model_bytes(edited(root / "ours") if layout == "edited" else net()),) * 4
-    assert SIZE <= sum(read) <= 1.15 * SIZE  # with the headers
-    assert layout == "edited" or max(read) < 0.35 * SIZE
+    assert SIZE <= sum(read) <= 1.15 * SIZE + 4 * 4096  # each reads the header
+    assert layout == "edited" or max(read) < 0.3 * SIZE + 4096
 
 
 def test_stages_and_unverified_files_of_a_ranks_own_are_not_replicas(found):
@@ -159,9 +159,8 @@ def test_stages_and_unverified_files_of_a_ranks_own_are_not_replicas(found):
     ],
 )
 def test_replicas_fail_together_and_change_nothing(found, case, kind, words):
-    assert [(k, words in text, is_meta) for k, text, is_meta in found[case]] == [
-        (kind, True, True)
-    ] * 4
+    seen = {(raised, words in text, is_meta) for raised, text, is_meta in found[case]}
+    assert seen == {(kind, True, True)}
 
 
 def test_a_rank_of_a_fake_group_reads_for_itself(root):

@@ -96,7 +96,7 @@ class Replicas:
 def _values_of(job: ReplayJob, files_are_compared: bool) -> int | None:
     """Return a number for the job's global values, or None if each rank must make its own.
 
-    Mere draws are not sent. Seeds that the code set, and tensors in memory, may differ between ranks.
+    Draws are not sent. Seeds that the code set, and tensors in memory, may differ between ranks.
     """
     saved = saved_in(job.recipe.view)
     if not saved or not all(tensor.stamp for tensor in saved) or job.recipe.seeded():
