@@ -54,7 +54,15 @@ def overwrite_keeping_times(path):
 
 
 @pytest.mark.parametrize(
-    "change", [replace, os.unlink, lambda p: p.chmod(0o400), lambda p: os.link(p, f"{p}.backup")]
+    "change",
+    [
+        replace,
+        os.unlink,
+        lambda p: p.chmod(0o400),
+        lambda p: p.chmod(p.stat().st_mode),
+        lambda p: os.chown(p, os.getuid(), os.getgid()),
+        lambda p: os.link(p, f"{p}.backup"),
+    ],
 )
 def test_an_open_file_keeps_its_values(path, change):
     model = loaded(path)
@@ -72,6 +80,19 @@ def test_a_file_that_is_written_to_is_refused(path, change):
     with pytest.raises(CheckpointError, match="changed while it was being loaded"):
         shardinit.materialize(model)
     assert shardinit.is_deferred(model)
+
+
+def test_files_of_equal_size_time_and_header_are_one_copy(tmp_path):
+    """So is one file on a FUSE mount, which has another inode and ctime on each node."""
+
+    def stamp(name, middle="m", time=1):
+        keys = [f"a{n}" for n in range(200)] + [middle] + [f"z{n}" for n in range(200)]
+        save_file({key: torch.zeros(4) for key in keys}, path := tmp_path / f"{name}.safetensors")
+        os.utime(path, (time, time))
+        return open_checkpoint(path).tensors["a0"].stamp
+
+    assert stamp("first") == stamp("copy")
+    assert len({stamp("first"), stamp("later", time=2), stamp("renamed", middle="n")}) == 3
 
 
 def test_a_write_between_two_reads_is_refused(path):

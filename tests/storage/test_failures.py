@@ -10,7 +10,7 @@ import fsspec
 import pytest
 import torch
 from fsspec.implementations.memory import MemoryFileSystem
-from huggingface_hub import constants, hf_api
+from huggingface_hub import constants
 from safetensors.torch import save
 from torch import nn
 
@@ -19,6 +19,7 @@ from shardinit import CheckpointError, RecordingError
 from shardinit.formats import is_hub_name, open_checkpoint
 from tests.formats.test_locating import STATE, Ranges, assert_loads, serving, write_file
 from tests.support.needs import needs
+from tests.support.servers import use_hub
 
 SECRET = "hunter2hunter2"
 
@@ -98,8 +99,9 @@ def test_a_link_to_a_disk_that_is_not_mounted_is_no_hub_name(tmp_path, monkeypat
 
 
 @pytest.mark.integration
-def test_only_a_404_means_that_a_file_is_absent(tmp_path):
+def test_only_a_404_means_that_a_file_is_absent(tmp_path, monkeypatch):
     needs("aiohttp")
+    monkeypatch.setattr("shardinit.storage.retries.MAX_ATTEMPTS", 2)
     (tmp_path / "run").mkdir()
     write_file(tmp_path / "run", "model.safetensors")
     torch.save({key: -value for key, value in STATE.items()}, tmp_path / "run/pytorch_model.bin")
@@ -148,13 +150,7 @@ def test_a_hub_that_fails_does_not_choose_the_cached_pickle(tmp_path, monkeypatc
         do_HEAD = do_GET
 
     with serving(tmp_path, Forbidding) as address:
-        template = address + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "ENDPOINT", address)
-        monkeypatch.setattr(hf_api.api, "endpoint", address)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        use_hub(address, tmp_path, monkeypatch.setattr)
         monkeypatch.setenv("DISABLE_SAFETENSORS_CONVERSION", "1")
         assert "403" in refusal(open_checkpoint, "someone/tiny")
         opening = shardinit.defer, type(model).from_pretrained, "someone/tiny"

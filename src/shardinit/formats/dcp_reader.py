@@ -72,8 +72,7 @@ class _DataFile:
     def part(self, key: str, chunk: Chunk, item: Item) -> LazyTensor | None:
         """Find one part. A data file is many files of `torch.save`, or one of safetensors."""
         if self._safetensors is None:
-            stream = self.file.stream(item.start)
-            if is_pickle(stream.read(9)):
+            if is_pickle(self.file.read(item.start, 9)):
                 pickled = Pickled(self.file, item.start, item.length)
                 is_tensor = isinstance(pickled.content, Tensor)
                 return pickled.lazy_tensor(key, pickled.content) if is_tensor else None

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from shardinit.errors import CheckpointError
 from shardinit.formats.index import weight_map
 from shardinit.formats.safetensors_reader import INDEX_NAME, SINGLE_NAME
+from shardinit.formats.torch_checkpointing import METADATA_NAME, is_torch_checkpointing
 from shardinit.messages import listed
 from shardinit.storage import AccessDeniedError, AnyPath, HubFiles, Url, is_placeholder
 
@@ -59,6 +60,11 @@ def files_to_open(folder: AnyPath) -> list[AnyPath]:
         _usual(folder, names, SINGLE_NAME, INDEX_NAME)
         or [name for name in names if name == _DCP_NAME]
         or rank_metadata(names)
+        or [
+            name
+            for name in names
+            if name == METADATA_NAME and is_torch_checkpointing(folder / name)
+        ]
         or _only(folder, "indexes", _ending(visible, ".safetensors.index.json"))
         or _complete(folder, _ending(visible, ".safetensors"))
         or _usual(folder, names, PICKLE_NAME, PICKLE_INDEX_NAME)
@@ -93,7 +99,12 @@ def _is_absent(path: AnyPath) -> bool:
 
 def _probed(folder: AnyPath) -> list[str]:
     """Return the usual names of the best format that exists behind a URL."""
-    formats = (SINGLE_NAME, INDEX_NAME), (_DCP_NAME,), (PICKLE_NAME, PICKLE_INDEX_NAME)
+    formats = [
+        (SINGLE_NAME, INDEX_NAME),
+        (_DCP_NAME,),
+        (METADATA_NAME,),
+        (PICKLE_NAME, PICKLE_INDEX_NAME),
+    ]
     for names in formats if isinstance(folder, Url) else ():
         if found := [name for name in names if (folder / name).exists()]:
             return found

@@ -1,6 +1,5 @@
 """A checkpoint in several files, with or without an index that lists them."""
 
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import PureWindowsPath
@@ -8,6 +7,7 @@ from typing import TypeVar
 
 from shardinit.errors import CheckpointError
 from shardinit.formats.checkpoints import Checkpoint
+from shardinit.formats.limits import check_key, read_json
 from shardinit.formats.pickle_reader import is_pickle, read_pickle
 from shardinit.formats.safetensors_reader import (
     STATE_DICT_METADATA,
@@ -74,12 +74,14 @@ def _read_index(index: AnyPath) -> tuple[dict[str, str], Mapping[str, str]]:
             "MiB. If it holds weights, give it the extension of their format."
         )
     try:
-        content = json.loads(file.read(0, file.size))
+        content = read_json(file, 0, file.size, b"", b'":', 1)
+        names = content.get("weight_map") if isinstance(content, dict) else None
+        for key in names if isinstance(names, dict) else ():
+            check_key(key)
     except (ValueError, RecursionError) as error:
         raise CheckpointError(
-            f"{index} is not valid JSON: {error}. Copy or download it again."
+            f"{index} is not valid JSON for an index: {error}. Copy or download it again."
         ) from error
-    names = content.get("weight_map") if isinstance(content, dict) else None
     if not (names and isinstance(names, dict) and all(isinstance(n, str) for n in names.values())):
         raise CheckpointError(
             f'{index} is not an index of weights: it has no "weight_map" from keys to file names. '
@@ -92,7 +94,7 @@ def _read_index(index: AnyPath) -> tuple[dict[str, str], Mapping[str, str]]:
 def open_listed(index: AnyPath, name: str, *, open_now: bool = True) -> File:
     """Open the file that `index` calls `name`. It may be a link, as in the hub's cache."""
     as_typed = PureWindowsPath(name)  # knows both separators, and drives
-    if as_typed.anchor or ".." in as_typed.parts or "\0" in name:
+    if as_typed.anchor or ".." in as_typed.parts or not name.isprintable():
         raise CheckpointError(
             f"{index} points outside its folder, at {name!r}. Move that file into the folder, "
             "and list it by its name alone."

@@ -25,6 +25,7 @@ from shardinit.formats.pickle_reader import Convert, Pickled, with_pickled_extra
 from shardinit.formats.safetensors_reader import read_safetensors
 from shardinit.formats.save_ids import checked, marked_if_mixed
 from shardinit.formats.small_files import read_config
+from shardinit.formats.torch_checkpointing import is_torch_checkpointing, open_torch_checkpointing
 from shardinit.messages import listed
 from shardinit.redaction import redacted
 from shardinit.storage import (
@@ -73,6 +74,8 @@ def _open_any(checkpoint: str | os.PathLike[str]) -> Checkpoint:
                 names = rank_metadata([beside.name for beside in path.parent.iterdir()])
                 paths = [path.parent / name for name in names] or paths
             opened = open_dcp(paths)
+        elif is_torch_checkpointing(paths[0]):
+            opened = open_torch_checkpointing(paths[0])
         else:
             opened = open_index(paths[0]) if is_index(paths[0].name) else open_files(paths)
     _log_opened(paths, opened)

@@ -1,5 +1,6 @@
 """Find the tensors in a file of `torch.save`, with torch's `weights_only` unpickler."""
 
+import contextlib
 import copy
 import io
 import pickle
@@ -16,6 +17,14 @@ from torch import Tensor
 from shardinit._torch import is_strided, is_wrapper, no_modes, unpickle_weights_only
 from shardinit.errors import CheckpointError
 from shardinit.formats.checkpoints import Checkpoint, ExtraState
+from shardinit.formats.limits import (
+    MAX_DEPTH,
+    MAX_KEY_LENGTH,
+    SPARE_VALUES,
+    LimitError,
+    check_pickle,
+    check_shape,
+)
 from shardinit.messages import listed
 from shardinit.model import PICKLED_SUFFIX, is_extra_state
 from shardinit.sources import LazyTensor, unreadable
@@ -24,6 +33,7 @@ from shardinit.storage import File, Index, InOneFile, Position, Stored, in_files
 Convert = Callable[[LazyTensor, Tensor], Any]
 
 ZIP_MAGIC = b"PK\x03\x04"
+_MAX_INFLATED = 2**20  # bytes. Torch compresses nothing, but another zip tool may have.
 _LOCAL_HEADER = struct.Struct("<4s22xHH")  # the magic, and the lengths of a name and of padding
 
 
@@ -80,6 +90,7 @@ class Pickled:
 
     def __init__(self, file: File, start: int = 0, length: int | None = None) -> None:
         self._file, self._start = file, start
+        self.length = 0  # of its pickles, in bytes
         self._storages: dict[str, tuple[torch.UntypedStorage, int]] = {}
         stream = file.stream(start, length)
         try:
@@ -97,13 +108,36 @@ class Pickled:
         """Return a copy of `content` with `convert(lazy, meta)` in place of each meta tensor."""
         results: dict[object, Any] = {}
         replacements = {}
-        for key, tensor in _tensors_in(content, prefix, set()):
+        with _within_limits(self._file):
+            tensors = list(_tensors_in(content, prefix, set(), 0))
+        for key, tensor in tensors:
             lazy = self.lazy_tensor(key, tensor)
             view = lazy.location, lazy.shape, type(tensor), tensor.requires_grad
             if view not in results:
                 results[view] = convert(lazy, tensor)
             replacements[id(tensor)] = results[view]
         return copy.deepcopy(content, replacements)
+
+    def entries(self) -> list[tuple[str, object]]:
+        """Return the tensors and the extra state in `content`, by their dotted keys."""
+        found: list[tuple[str, object]] = []
+        spare = SPARE_VALUES + self.length
+
+        def visit(value: object, key: str, depth: int) -> None:
+            nonlocal spare
+            if isinstance(value, Tensor) or is_extra_state(key):
+                found.append((key, value))
+                spare -= 16  # a reference takes 2 bytes, and its lazy tensor far more
+            elif isinstance(value, Mapping | list | tuple):
+                for name, child in _children(value, key, depth):
+                    spare -= 4 + len(name) // 64 if isinstance(child, Mapping | list | tuple) else 1
+                    visit(child, name, depth + 1)
+            if spare < 0:
+                raise LimitError(f"it repeats its values over {SPARE_VALUES:,} times")
+
+        with _within_limits(self._file):
+            visit(self.content, "", 0)
+        return found
 
     def read(self, content: Any, prefix: str = "") -> Any:
         """Return a copy of `content` whose tensors have their values."""
@@ -112,6 +146,8 @@ class Pickled:
     def lazy_tensor(self, key: str, tensor: Tensor) -> LazyTensor:
         """Return the lazy tensor with the values of `tensor`, a meta tensor in `content`."""
         shape = () if tensor.is_nested else tuple(tensor.shape)
+        with _within_limits(self._file):
+            check_shape(key, shape)
         if problem := self._problem(tensor):
             return unreadable(key, shape, f"{self._file.name}: {key!r} {problem}.")
         record, offset = self._records[tensor.untyped_storage()], int(tensor.storage_offset())
@@ -138,15 +174,21 @@ class Pickled:
         def note(key: str, storage: torch.UntypedStorage) -> None:
             self._storages[key] = storage, storage.nbytes()  # before a view can grow it
 
+        self.length += check_pickle(stream)
         return unpickle_weights_only(stream, note)
 
     def _read_zip(self, stream: IO[bytes]) -> tuple[Any, dict[str, _Record]]:
         with zipfile.ZipFile(stream) as archive:
             entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
 
+            checksums = repr([entry.CRC for entry in entries.values()]).encode()
+
             def read(name: str) -> bytes:
+                if entries[name].file_size > max(entries[name].compress_size, _MAX_INFLATED):
+                    raise self._unsupported("compressed", "torch.load(path)")
                 entries[name].CRC = None  # type: ignore[assignment]  # torch may not compute it
-                return archive.read(entries[name])
+                with archive.open(entries[name]) as entry:
+                    return entry.read(entries[name].file_size)
 
             if "constants.pkl" in entries:
                 raise self._unsupported(
@@ -154,7 +196,8 @@ class Pickled:
                 )
             if "byteorder" in entries and read("byteorder") != b"little":
                 raise self._unsupported("from a big-endian machine", "torch.load(path)")
-            content = self._unpickle(io.BytesIO(read("data.pkl")))
+            self._file.add_to_stamp(checksums + (header := read("data.pkl")))
+            content = self._unpickle(io.BytesIO(header))
         records = {}
         for key, (_, nbytes) in self._storages.items():
             entry = entries[f"data/{key}"]
@@ -190,7 +233,7 @@ def read_pickle(file: File) -> Checkpoint:
     pickled = Pickled(file)
     tensors: dict[str, LazyTensor] = {}
     extra_state = {}
-    for key, value in _entries(pickled.content, ""):
+    for key, value in pickled.entries():
         if key in tensors:
             raise CheckpointError(f"{file.name} has two tensors at {key!r}. Save only one of them.")
         if isinstance(value, Tensor):
@@ -224,33 +267,46 @@ def _unpickle(tensor: LazyTensor, key: str) -> object:
     return pickled.read(pickled.content, key)
 
 
-def _entries(value: object, key: str) -> Iterator[tuple[str, object]]:
-    if isinstance(value, Mapping | list | tuple) and not is_extra_state(key):
-        for name, child in _children(value, key):
-            yield from _entries(child, name)
-    else:
-        yield key, value
+@contextlib.contextmanager
+def _within_limits(file: File) -> Iterator[None]:
+    try:
+        yield
+    except LimitError as error:
+        raise _beyond_limits(file, error) from error
 
 
-def _tensors_in(value: object, key: str, seen: set[int]) -> Iterator[tuple[str, Tensor]]:
+def _beyond_limits(file: File, error: LimitError) -> CheckpointError:
+    return CheckpointError(
+        f"{file.name} is damaged, or is no usual state dict: {error}. Copy or download it again, "
+        "or save only its tensors."
+    )
+
+
+def _tensors_in(
+    value: object, key: str, seen: set[int], depth: int
+) -> Iterator[tuple[str, Tensor]]:
     if id(value) in seen:
         return
     seen.add(id(value))
     if isinstance(value, Tensor):
         yield key or "tensor", value
         return
-    for name, child in _children(value, key):
-        yield from _tensors_in(child, name, seen)
+    for name, child in _children(value, key, depth):
+        yield from _tensors_in(child, name, seen, depth + 1)
 
 
-def _children(value: object, key: str) -> list[tuple[str, object]]:
+def _children(value: object, key: str, depth: int) -> Iterator[tuple[str, object]]:
+    if depth > MAX_DEPTH:
+        raise LimitError(f"a container is inside itself, or nested more than {MAX_DEPTH} deep")
     if isinstance(value, Mapping):
         items = list(value.items())
     elif isinstance(value, list | tuple | set | frozenset):
         items = list(enumerate(value))
     else:  # a class that the user has allowed
         items = [] if isinstance(value, type) else list(getattr(value, "__dict__", {}).items())
-    return [(f"{key}.{name}" if key else str(name), child) for name, child in items]
+    # A key that is cut here is still too long for a tensor.
+    key = key[: MAX_KEY_LENGTH + 1]
+    return ((f"{key}.{name}" if key else str(name), child) for name, child in items)
 
 
 def _forbidden_classes(stream: IO[bytes]) -> list[str]:
@@ -264,6 +320,8 @@ def _forbidden_classes(stream: IO[bytes]) -> list[str]:
 
 def _refusal(file: File, stream: IO[bytes], error: Exception) -> CheckpointError:
     file.check_unchanged()
+    if isinstance(error, LimitError):
+        return _beyond_limits(file, error)
     if isinstance(error, pickle.UnpicklingError) and (names := _forbidden_classes(stream)):
         return CheckpointError(
             f"{file.name} holds a {listed(names)}, and pickles are read only with "

@@ -12,6 +12,7 @@ import torch
 
 from shardinit.errors import CheckpointError
 from shardinit.formats.checkpoints import Checkpoint
+from shardinit.formats.limits import MAX_DIMS, check_shape, read_json
 from shardinit.formats.save_ids import with_checksums
 from shardinit.layout import Chunk, StridedRegion
 from shardinit.sources import LazyTensor, unreadable
@@ -55,8 +56,7 @@ def read_safetensors(file: File, start: int = 0, head: bytearray | None = None) 
     try:
         if length > _MAX_HEADER_BYTES or data > file.size:
             raise ValueError("it has no complete header")
-        text = head[8 : 8 + length] + file.read(start + len(head), 8 + length - len(head))
-        header = json.loads(text)
+        header = read_json(file, start + 8, length, head[8:], b'"data_offsets"', MAX_DIMS + 8)
         metadata = header.pop("__metadata__", None) or {}
         _check_version(file, metadata)
         tensors = {key: _tensor(file, data, key, entry) for key, entry in header.items()}
@@ -80,9 +80,12 @@ def part_offsets(checkpoint: Checkpoint) -> dict[str, Index]:
     """Return the global offsets of the parts in a file that one rank wrote through torch."""
     try:
         noted = json.loads(checkpoint.metadata.get(_OFFSETS_KEY, "{}"))
-        return {key: tuple(map(int, entry["saved_offsets"])) for key, entry in noted.items()}
-    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        offsets = {key: tuple(entry["saved_offsets"]) for key, entry in noted.items()}
+        for key, at in offsets.items():
+            check_shape(key, at)
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise CheckpointError(f"A file's {_OFFSETS_KEY} is damaged. Save it again.") from error
+    return offsets
 
 
 def joined(files: Iterable[Checkpoint], folder: str, stamp: bytes) -> Checkpoint:
@@ -104,7 +107,7 @@ def _whole(key: str, parts: Mapping[Chunk, LazyTensor], folder: str, stamp: byte
     for part, tensor in parts.items():
         if not isinstance(tensor.location, Stored):
             return tensor  # torch has no dtype for it
-        if (tensor.dtype, len(part.offsets)) != (first.dtype, len(first.shape)):
+        if tensor.dtype != first.dtype or {*map(len, part)} != {len(first.shape)}:
             raise _two_saves(folder, key)
         locations[part] = tensor.location
     shape = tuple(max(p.slices[dim].stop for p in parts) for dim in range(len(first.shape)))
@@ -127,7 +130,8 @@ def _check_version(file: File, metadata: Mapping[str, str]) -> None:
 
 def _tensor(file: File, data: int, key: str, entry: dict[str, Any]) -> LazyTensor:
     code, shape, (first, last) = entry["dtype"], tuple(entry["shape"]), entry["data_offsets"]
-    if not all(type(number) is int and number >= 0 for number in (*shape, first, last - first)):
+    check_shape(key, shape)
+    if type(first) is not int or type(last) is not int or not 0 <= first <= last < 2**63:
         raise ValueError(f"{key!r} has a size that is no count")
     if code not in DTYPES or (code == "F4" and (not shape or shape[-1] % 2)):
         return unreadable(key, shape, f"{file.name}: torch has no dtype for {key!r} ({code}).")

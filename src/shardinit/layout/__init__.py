@@ -26,5 +26,5 @@ from shardinit.layout.pieces import (
     register_kind,
 )
 from shardinit.layout.regions import CopyRequest, StridedRegion, split, translate
-from shardinit.layout.splits import runs_held, splits_by_dim
+from shardinit.layout.splits import Split, in_order_applied, runs_held, splits_by_dim
 from shardinit.layout.windows import as_windows, direct_out

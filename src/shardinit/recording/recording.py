@@ -125,6 +125,11 @@ class Recording:
         """Raise a `RecordingError` now, and again at the end in case the code swallows it."""
         self._histories.refuse(message)
 
+    def raise_if_refused(self) -> None:
+        """Raise a refusal that the code has swallowed, before it starts some long work in vain."""
+        if self._histories.refusal is not None:
+            raise self._histories.refusal
+
     # What the code has left, for the time after `active`.
 
     @property

@@ -12,7 +12,9 @@ A *run* is a range of bytes in a file. A *request* is the runs that one thread f
 
 from shardinit.storage.files import File, stamp_of
 from shardinit.storage.hub import (
+    HubBusyError,
     HubFiles,
+    ask_hub,
     download,
     download_beside,
     hub_failure,
@@ -30,7 +32,16 @@ from shardinit.storage.staging import (
     staging_in,
     writing,
 )
-from shardinit.storage.stored import Index, InOneFile, Parts, Position, Stored, span
+from shardinit.storage.stored import (
+    Index,
+    InFiles,
+    InOneFile,
+    Parts,
+    Position,
+    Stored,
+    WindowRead,
+    span,
+)
 from shardinit.storage.switching import is_placeholder
 from shardinit.storage.urls import (
     AccessDeniedError,

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from shardinit.dtypes import copy_
 from shardinit.kernels import allocate
-from shardinit.storage.stored import BUFFER_BYTES, Request
+from shardinit.storage.stored import Request
 
 _ALL_MEMORY = ctypes.c_char * 2**46
 
@@ -43,8 +43,8 @@ class Buffer:
 class Ring:
     """At most `size` buffers, made on demand. Only the thread that owns it may use it."""
 
-    def __init__(self, size: int, *, is_pinned: bool) -> None:
-        self._unmade, self._is_pinned = size, is_pinned
+    def __init__(self, size: int, nbytes: int, *, is_pinned: bool) -> None:
+        self._unmade, self._nbytes, self._is_pinned = size, nbytes, is_pinned
         self._free: deque[Buffer] = deque()
 
     def take(self) -> Buffer:
@@ -54,13 +54,17 @@ class Ring:
             self._unmade -= 1
             if self._is_pinned:
                 return Buffer(
-                    torch.empty(BUFFER_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True)
+                    torch.empty(self._nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
                 )
-            return Buffer(allocate((BUFFER_BYTES,), torch.uint8, "cpu"))
+            return Buffer(allocate((self._nbytes,), torch.uint8, "cpu"))
         buffer = self._free.popleft()
         if buffer.copied:
             buffer.copied.synchronize()
         return buffer
+
+    @property
+    def has_buffer(self) -> bool:
+        return bool(self._free or self._unmade)
 
     def give_back(self, buffer: Buffer) -> None:
         self._free.append(buffer)

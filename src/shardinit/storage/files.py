@@ -18,6 +18,7 @@ from shardinit.errors import CheckpointError
 
 _HUB_BLOB = re.compile(r".*/blobs/([0-9a-f]{64})")
 _SECOND = 10**9
+_SMALL_PAGE = 4096
 
 
 class File(abc.ABC):
@@ -25,9 +26,10 @@ class File(abc.ABC):
 
     name: str
     size: int
-    stamp: bytes  # if two files have the same, so do their bytes, even on two machines
+    stamp: bytes  # files that have the same count as one copy, even on two machines
     page: int  # bytes that cost no more to fetch than to skip
     max_read: int  # bytes in one request
+    max_buffered = 2**20  # the same, for values that go through a buffer
 
     @abc.abstractmethod
     def read_into(self, buffer: memoryview, offset: int) -> None:
@@ -40,6 +42,10 @@ class File(abc.ABC):
     def prefetch(self, offset: int, count: int) -> None:  # noqa: B027 (only a hint)
         """Start fetching bytes that will soon be read, if the system has a cache for them."""
 
+    def add_to_stamp(self, header: bytes | bytearray) -> None:
+        """Make the stamp depend on `header`, which a format's reader has parsed."""
+        self.stamp = hashlib.blake2b(self.stamp + header, digest_size=16).digest()
+
     def read(self, offset: int, count: int) -> bytearray:
         """Return `count` bytes, or fewer at the end of the file."""
         data = bytearray(max(0, min(count, self.size - offset)))
@@ -50,7 +56,8 @@ class File(abc.ABC):
     def stream(self, start: int = 0, length: int | None = None) -> IO[bytes]:
         """Return a range of the file as a file object, for parsers that make many small reads."""
         stop = self.size if length is None else start + length
-        return io.BufferedReader(_Range(self, start, stop), 512)
+        page = self.page if length is None else _SMALL_PAGE  # around a part lie others' values
+        return io.BufferedReader(_Range(self, start, min(stop, self.size), page), 512)
 
     def changed(self) -> CheckpointError:
         return CheckpointError(
@@ -88,8 +95,9 @@ class LocalFile(File):
         if descriptor:
             _keep_open(self, descriptor)
         self.size = self._status.st_size
-        self.stamp = repr(_hub_checksum(path) or _identity(self._status)).encode()
         _outwait_clock_tick(self._status)
+        self._ends = self._digest_of_ends(descriptor) if descriptor else None
+        self.stamp = repr(_hub_checksum(path) or (_version(self._status), self._ends)).encode()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "descriptor": None, "_opening": None}
@@ -115,19 +123,33 @@ class LocalFile(File):
 
     def check_unchanged(self) -> None:
         try:
-            descriptor = self.descriptor
-            now = os.fstat(descriptor.number) if descriptor else os.stat(self.name)
+            is_unchanged = self._is_unchanged(self.descriptor)
         except OSError as error:
             raise self._unreadable(error) from error
-        if not _is_unchanged(self._status, now):
+        if not is_unchanged:
             raise self.changed()
+
+    def _is_unchanged(self, descriptor: "_Descriptor | None") -> bool:
+        then, now = self._status, os.fstat(descriptor.number) if descriptor else os.stat(self.name)
+        if _version(then) != _version(now):
+            return False
+        if self._ends is None or (then.st_ino, then.st_ctime_ns) == (now.st_ino, now.st_ctime_ns):
+            return True
+        # A chmod moves ctime, and a mount may renumber a file. So does a write that restores mtime.
+        return self._digest_of_ends(descriptor or _Descriptor(self.name)) == self._ends
+
+    def _digest_of_ends(self, descriptor: "_Descriptor") -> bytes:
+        """Return a digest of the first and the last page."""
+        starts = 0, max(0, self.size - _SMALL_PAGE)
+        pages = b"".join(os.pread(descriptor.number, _SMALL_PAGE, start) for start in starts)
+        return hashlib.blake2b(pages, digest_size=16).digest()
 
     def _reopen(self) -> "_Descriptor":
         with self._opening:
             if descriptor := self.descriptor:
                 return descriptor
             descriptor = _Descriptor(self.name)
-            if not _is_unchanged(self._status, os.fstat(descriptor.number)):
+            if not self._is_unchanged(descriptor):
                 raise self.changed()
             _keep_open(self, descriptor)
             return descriptor
@@ -168,23 +190,13 @@ def _keep_open(file: LocalFile, descriptor: _Descriptor) -> None:
             oldest.descriptor = None
 
 
-def _identity(status: os.stat_result) -> tuple[int, ...]:
-    """Return what tells versions apart. Machines number a shared device differently: omit it."""
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-
-def _is_unchanged(then: os.stat_result, now: os.stat_result) -> bool:
-    # A writer can put mtime back, but not ctime, which a new link, mode or owner also moves.
-    is_relabelled = any(
-        getattr(then, field) != getattr(now, field)
-        for field in ("st_nlink", "st_mode", "st_uid", "st_gid")
-    )
-    compared = 3 if is_relabelled else 4
-    return _identity(then)[:compared] == _identity(now)[:compared]
+def _version(status: os.stat_result) -> tuple[int, int]:
+    """Return what all machines see alike. A FUSE mount has its own inodes and ctimes on each."""
+    return status.st_size, status.st_mtime_ns
 
 
 def _outwait_clock_tick(status: os.stat_result) -> None:
-    """Sleep until the file system's clock has moved on, so that any later write changes ctime."""
+    """Sleep until the file system's clock has moved on, so that any later write changes mtime."""
     tick = _SECOND // 100 if status.st_ctime_ns % _SECOND else _SECOND
     if 0 <= (age := time.time_ns() - status.st_ctime_ns) < tick:
         time.sleep((tick - age) / _SECOND)
@@ -201,7 +213,8 @@ def _hub_checksum(path: Path) -> str | None:
 class _Range(io.RawIOBase):
     """A range of a file as a raw stream. Small reads share cached pages; a large one is direct."""
 
-    def __init__(self, file: File, start: int, stop: int) -> None:
+    def __init__(self, file: File, start: int, stop: int, page: int) -> None:
+        self._page = page
         self._file, self._start, self._stop, self._at = file, start, stop, start
         self._pages: dict[int, bytearray] = {}
 
@@ -219,7 +232,7 @@ class _Range(io.RawIOBase):
         return at - self._start
 
     def readinto(self, buffer: Any) -> int:
-        wanted, size = memoryview(buffer)[: max(0, self._stop - self._at)], self._file.page
+        wanted, size = memoryview(buffer)[: max(0, self._stop - self._at)], self._page
         if len(wanted) > size:
             self._file.read_into(wanted, self._at)
             count = len(wanted)

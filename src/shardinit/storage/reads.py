@@ -16,7 +16,14 @@ import torch
 from shardinit.sources import LazyTensor, Progress, Read, Reader, Source, Tally, TensorWindow
 from shardinit.storage.buffers import Buffer, Ring, memory_at
 from shardinit.storage.files import File
-from shardinit.storage.stored import Index, InFiles, Request
+from shardinit.storage.stored import (
+    LARGE_BUFFER_BYTES,
+    LARGE_STREAMS,
+    SMALL_BUFFER_BYTES,
+    Index,
+    InFiles,
+    Request,
+)
 from shardinit.storage.workers import Workers
 
 _SPARE_BUFFERS = 8  # on their way to a GPU
@@ -57,8 +64,13 @@ class _FileReader:
     def __init__(self) -> None:
         self._files: dict[File, None] = {}
         self._workers = Workers()
+        counts = {
+            SMALL_BUFFER_BYTES: self._workers.streams + _SPARE_BUFFERS,
+            LARGE_BUFFER_BYTES: LARGE_STREAMS,
+        }
         self._rings = {
-            is_pinned: Ring(self._workers.streams + _SPARE_BUFFERS, is_pinned=is_pinned)
+            (nbytes, is_pinned): Ring(count, nbytes, is_pinned=is_pinned)
+            for nbytes, count in counts.items()
             for is_pinned in (False, True)
         }
 
@@ -89,7 +101,7 @@ class _FileReader:
             request, buffer, fetched = buffered.popleft()
             fetched.result()
             buffer.deliver(request)
-            self._rings[request.out.is_cuda].give_back(buffer)
+            self._ring_for(request).give_back(buffer)
             progress(request.out.nbytes)
 
         try:
@@ -100,15 +112,23 @@ class _FileReader:
                     if len(direct) >= _MAX_QUEUED:
                         self._fetch_into_place(direct, progress)
                     continue
-                while buffered and (len(buffered) >= streams or buffered[0][2].done()):
+                ring = self._ring_for(request)
+                while buffered and (
+                    len(buffered) >= streams or not ring.has_buffer or buffered[0][2].done()
+                ):
                     deliver_oldest()
-                buffer = self._rings[request.out.is_cuda].take()
+                buffer = ring.take()
                 buffered.append((request, buffer, self._workers.submit(buffer.fetch, request)))
             while buffered:
                 deliver_oldest()
             self._fetch_into_place(direct, progress)
         finally:
             wait([fetched for _, _, fetched in buffered])
+
+    def _ring_for(self, request: Request) -> Ring:
+        is_small = request.nbytes <= SMALL_BUFFER_BYTES
+        nbytes = SMALL_BUFFER_BYTES if is_small else LARGE_BUFFER_BYTES
+        return self._rings[nbytes, request.out.is_cuda]
 
     def _fetch_into_place(self, requests: deque[Request], progress: Progress) -> None:
         reporting = threading.Lock()

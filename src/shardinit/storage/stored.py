@@ -21,7 +21,10 @@ from shardinit.storage.files import File
 Index = tuple[int, ...]
 Position = tuple[str, int]  # a file's name, and a byte in it
 
-BUFFER_BYTES = 2**20
+SMALL_BUFFER_BYTES = 2**20
+LARGE_BUFFER_BYTES = 8 * 2**20  # for remote stores, where each request has a price
+LARGE_STREAMS = 8  # such requests in flight
+_MAX_CORNER_DIMS = 6  # a box has 2**dims corners
 _MAX_RUNS = 64  # one thread reads them in turn
 
 
@@ -129,8 +132,7 @@ class Stored(InOneFile):
                 add = tally and self._adder(tally, start + at, [length // itemsize], [1], [1])
                 yield Request(self.file, (start + at,), length, out, address + at, None, add)
             return
-        # Half, because a server's answer is in memory twice: as it came, and in the buffer.
-        limit = min(BUFFER_BYTES, self.file.max_read // 2) // itemsize
+        limit = min(self.file.max_buffered, self.file.max_read) // itemsize
         block = _block(shape, strides, limit, self.file.page // itemsize)
         ordered = out.permute(dims)
         for chunk in chunks_of_shape(shape, block.shape):
@@ -247,6 +249,10 @@ def _covers_once(parts: Sequence[Chunk], window: Chunk) -> bool:
     Boxes add up to another box exactly if their corners do, counted with alternating signs.
     """
     cut = [d for d, size in enumerate(window.shape) if any(p.shape[d] != size for p in parts)]
+    if len(cut) > _MAX_CORNER_DIMS:
+        volume = sum(math.prod(part.shape) for part in parts)
+        pairs = itertools.combinations(parts, 2)
+        return volume == math.prod(window.shape) and not any(itertools.starmap(_intersect, pairs))
     corners: Counter[Index] = Counter()
     for box, sign in [(window, -1), *((part, 1) for part in parts)]:
         for is_far in itertools.product((0, 1), repeat=len(cut)):

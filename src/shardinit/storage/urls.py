@@ -9,12 +9,15 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from http.client import IncompleteRead
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
 from shardinit.errors import CheckpointError
 from shardinit.redaction import redacted
 from shardinit.storage.files import File, LocalFile
+from shardinit.storage.retries import is_transient, retried, retry_after, status_of
+from shardinit.storage.stored import LARGE_BUFFER_BYTES, LARGE_STREAMS, SMALL_BUFFER_BYTES
 
 T = TypeVar("T")
 
@@ -27,6 +30,8 @@ _VERSION_FIELDS = frozenset(
     "size etag content-md5 digest last-modified lastmodified last_modified versionid generation "  # noqa: SIM905
     "mtime created updated blob_id".split()
 )
+# Each request in flight holds its answer in memory.
+_LARGE_READS = threading.BoundedSemaphore(LARGE_STREAMS)
 
 
 class AccessDeniedError(CheckpointError):
@@ -81,9 +86,21 @@ class Url:
     def info(self) -> dict[str, Any]:
         return dict(self._ask_afresh(lambda: self.system.info(self.path)))
 
-    def read(self, start: int, end: int) -> bytes:
-        # By keyword: s3fs takes a version before the range.
-        return bytes(self._ask(lambda: self.system.cat_file(self.path, start=start, end=end)))
+    def read(self, start: int, end: int, check: Callable[[bytes], None]) -> bytes:
+        """Return a range of the file. If `check` finds the answer cut short, it is asked again."""
+        from fsspec import AbstractFileSystem
+
+        # fsspec's default opens the file, and reads a block of 5 MiB beyond the range.
+        cat_file = self.system.cat_file
+        is_default = getattr(cat_file, "__func__", None) is AbstractFileSystem.cat_file
+        options = {"block_size": 64} if is_default else {}
+
+        def request() -> bytes:
+            # By keyword: s3fs takes a version before the range.
+            check(data := bytes(cat_file(self.path, start=start, end=end, **options)))
+            return data
+
+        return self._ask(request)
 
     def _split(self) -> tuple[str, str]:
         """Return the path, and its query or fragment. In a bucket, `#` is an ordinary letter."""
@@ -152,7 +169,7 @@ class RemoteFile(File):
     """A file behind a URL. Until the server is known to honour ranges, reads take turns."""
 
     page = 2**16
-    max_read = 2**20  # each request in flight holds its answer in memory
+    max_read = max_buffered = LARGE_BUFFER_BYTES
 
     def __init__(self, url: Url) -> None:
         self.name, self._url = url.without_query, url
@@ -172,11 +189,12 @@ class RemoteFile(File):
         vars(self).update(state, _first_read=threading.Lock())
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
-        with contextlib.nullcontext() if self._has_ranges else self._first_read:
-            data = self._fetch(offset, len(buffer))
-        if len(data) != len(buffer):
-            raise self.changed()
-        buffer[:] = data
+        with _LARGE_READS if len(buffer) > SMALL_BUFFER_BYTES else contextlib.nullcontext():
+            with contextlib.nullcontext() if self._has_ranges else self._first_read:
+                data = self._fetch(offset, len(buffer))
+            if len(data) != len(buffer):
+                raise self.changed()
+            buffer[:] = data
 
     def check_unchanged(self) -> None:
         try:
@@ -186,9 +204,14 @@ class RemoteFile(File):
             raise self.changed() from error
 
     def _fetch(self, offset: int, count: int) -> bytes:
+        def check(data: bytes) -> None:
+            if len(data) not in (count, self.size):
+                self.check_unchanged()
+                raise IncompleteRead(data, count - len(data))
+
         if self._copy is None:
             try:
-                data = self._url.read(offset, offset + count)
+                data = self._url.read(offset, offset + count, check)
             except FileNotFoundError as error:
                 raise self.changed() from error
             if not count < len(data) == self.size:
@@ -208,7 +231,9 @@ class RemoteFile(File):
 def _answer(request: Callable[[], T], name: str, given: str) -> T:
     """Return the result of a call of fsspec. Only a real "not found" raises FileNotFoundError."""
     try:
-        return request()
+        return retried(request, name)
+    except CheckpointError:
+        raise
     except Exception as error:  # each file system has exceptions of its own
         failure = _translated(error, name, given)
     raise failure  # out here it is not chained to `error`, which may show the URL's secrets
@@ -222,8 +247,14 @@ def _translated(error: BaseException, name: str, given: str) -> Exception:
         if cause is None or not _is_failure(cause, is_web=bool(_WEB.search(given))):
             return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), name)
         error = cause
-    message = f"Cannot read {name}: {type(error).__name__}: {redacted(error, given)}"
-    if isinstance(error, PermissionError) or _status(error) in _DENIED:
+    status, text = status_of(error), redacted(error, given)
+    if status is not None and str(status) not in text:
+        text = f"{text} (status {status})"
+    message = f"Cannot read {name}: {type(error).__name__}: {text}"
+    if is_transient(error):
+        wait = f"in {seconds:.0f} s, as it asks" if (seconds := retry_after(error)) else "later"
+        return CheckpointError(f"{message}\nThe store stays busy or faulty. Try again {wait}.")
+    if isinstance(error, PermissionError) or status in _DENIED:
         return AccessDeniedError(
             f"{message}\nCheck the credentials. If you may read files there but not list them, a "
             "store such as S3 also denies those that do not exist: then pass the URL of the "
@@ -234,14 +265,6 @@ def _translated(error: BaseException, name: str, given: str) -> Exception:
 
 def _is_failure(cause: BaseException, *, is_web: bool) -> bool:
     """Return whether a FileNotFoundError hides another failure, as fsspec's do over HTTP."""
-    if (status := _status(cause)) is not None:
+    if (status := status_of(cause)) is not None:
         return status not in _ABSENT
     return is_web or isinstance(cause, OSError)
-
-
-def _status(error: BaseException) -> int | None:
-    """Return the HTTP status, from wherever aiohttp, Azure or the hub keeps it."""
-    response = getattr(error, "response", None)
-    places = (error, "status"), (error, "status_code"), (response, "status_code")
-    found = (getattr(owner, name, None) for owner, name in places)
-    return next((status for status in found if isinstance(status, int)), None)

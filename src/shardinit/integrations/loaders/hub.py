@@ -1,17 +1,47 @@
-"""Keep libraries from taking a file that the hub failed to give for absent."""
+"""Have one rank ask the hub for all, and keep libraries from taking a failure for absence."""
 
 from collections.abc import Callable
 from typing import Any
 
 from shardinit.integrations.loaders.gates import bound, refuse
-from shardinit.integrations.loaders.internals import DOWNLOAD, KNOWN_AS_ABSENT
-from shardinit.storage import hub_failure
+from shardinit.integrations.loaders.internals import (
+    DOWNLOAD,
+    KNOWN_AS_ABSENT,
+    LIST_TREE,
+    MODEL_INFO,
+)
+from shardinit.internals import Target
+from shardinit.recording import current_recording
+from shardinit.storage import HubBusyError, ask_hub, hub_failure
+
+
+def model_info(original: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+    """Return a repository's revision, as the first rank to ask was told."""
+    return _asked_once(MODEL_INFO, original, args, options, lambda info: info)
+
+
+def list_tree(original: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+    """Return a repository's files, as the first rank to ask was told."""
+    return iter(_asked_once(LIST_TREE, original, args, options, list))
+
+
+def _asked_once(
+    target: Target, original: Callable[..., Any], args: Any, options: Any, keep: Callable[..., Any]
+) -> Any:
+    asked = bound(target, original, args, options, "self", "repo_id").arguments
+    question = {name: asked[name] for name in asked.keys() - {"self", "token", "timeout"}}
+    endpoint, call = asked["self"].endpoint, original.__name__
+    try:
+        return ask_hub(endpoint, call, question, lambda: keep(original(*args, **options)))
+    except HubBusyError as error:
+        return refuse(f"the hub did not say what {asked['repo_id']} holds. {error}")
 
 
 def download(original: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
     """Call `hf_hub_download`, and refuse a failure that is not a real "not found"."""
     from huggingface_hub.errors import LocalEntryNotFoundError
 
+    current_recording().raise_if_refused()
     try:
         return original(*args, **options)
     except LocalEntryNotFoundError as error:

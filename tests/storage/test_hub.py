@@ -1,0 +1,94 @@
+"""One rank asks the hub for a revision, and one on each node downloads."""
+
+import os
+from collections import Counter
+
+import pytest
+import torch
+import torch.distributed as dist
+from huggingface_hub import constants
+from safetensors.torch import save
+from torch import nn
+
+import shardinit
+from shardinit import CheckpointError, RecordingError
+from shardinit.ranks import once_per_job
+from tests.support.needs import needs
+from tests.support.ranks import run_ranks
+from tests.support.servers import Answer, Hub, answering, use_hub
+
+STATE = {"weight": torch.arange(6.0).view(2, 3), "bias": torch.ones(2)}
+FILES = {"model.safetensors": save(STATE)}
+
+
+def loaded(name):
+    return shardinit.load(shardinit.defer(nn.Linear, 3, 2), name)
+
+
+def requests(hub, method, part):
+    return Counter(each.path for each in hub.asked if each.method == method and part in each.path)
+
+
+def load_on_two_nodes(address, root):
+    rank = dist.get_rank()
+    use_hub(address, root / f"node{rank // 2}")
+    shardinit.materialize(model := loaded("someone/all"))
+    torch.testing.assert_close(dict(model.state_dict()), STATE)
+    if rank == 2:  # no other rank comes
+        loaded("someone/last")
+    with pytest.raises(CheckpointError, match=r"(?s)429.*throttling.*900 s"):
+        loaded("someone/throttled")
+    with pytest.raises(CheckpointError, match=r"(?s)403.*is gated.*HF_TOKEN"):
+        loaded("someone/gated")
+    constants.HF_HUB_OFFLINE = True  # as the errors advise
+    loaded("someone/all")
+
+    # Rank 0 is asking, and does not answer until the others have stopped waiting.
+    if rank:
+        dist.barrier()
+    answer = once_per_job("slow", lambda: rank or dist.barrier() or dist.barrier(), OSError, 0.01)
+    if rank:
+        dist.barrier()
+    return answer
+
+
+def test_ranks_share_one_revision_and_each_node_downloads_once(tmp_path):
+    hub, busy = Hub({f"someone/{name}": FILES for name in ("all", "last", "gated")}), [Answer(503)]
+
+    def answer(asked):
+        return busy.pop() if busy and "someone" in asked.path else hub(asked)
+
+    with answering(answer) as address:
+        answers = run_ranks(3, load_on_two_nodes, address, tmp_path)
+    assert answers in ([1, 1, 1], [2, 2, 2])
+    for name, nodes in {"all": 2, "last": 1}.items():
+        assert requests(hub, "GET", f"/api/models/someone/{name}").total() == 1
+        for method in ("HEAD", "GET"):
+            assert list(requests(hub, method, f"{name}/resolve/").values()) == [nodes]
+
+
+def from_pretrained_on_two_nodes(address, root):
+    os.environ["HF_ENDPOINT"], os.environ["DISABLE_SAFETENSORS_CONVERSION"] = address, "1"
+    use_hub(address, root / f"node{dist.get_rank() // 2}")
+    from transformers import AutoModel
+
+    shardinit.materialize(model := shardinit.defer(AutoModel.from_pretrained, "someone/tiny"))
+    with pytest.raises(RecordingError, match="throttling"):
+        shardinit.defer(AutoModel.from_pretrained, "someone/throttled")
+    with pytest.raises(OSError, match="gated"):
+        shardinit.defer(AutoModel.from_pretrained, "someone/gated")
+    return shardinit.fingerprint(model)
+
+
+@pytest.mark.integration
+def test_from_pretrained_asks_once_for_all_ranks(tmp_path):
+    transformers = needs("transformers")
+    sizes = {"n_layer": 1, "n_head": 1, "n_embd": 4, "vocab_size": 8, "n_positions": 4}
+    model = transformers.GPT2Model(transformers.GPT2Config(**sizes))
+    model.save_pretrained(tmp_path / "saved", max_shard_size=600)
+    files = {path.name: path.read_bytes() for path in (tmp_path / "saved").iterdir()}
+    with answering(hub := Hub({"someone/tiny": files, "someone/gated": files})) as address:
+        prints = run_ranks(3, from_pretrained_on_two_nodes, address, tmp_path)
+    assert set(prints) == {shardinit.fingerprint(model)}
+    assert list(requests(hub, "GET", "/api/models/someone/tiny").values()) == [1, 1]  # and its tree
+    assert list(requests(hub, "GET", "tiny/resolve/").values()) == [2] * len(files)
