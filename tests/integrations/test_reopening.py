@@ -69,6 +69,20 @@ def test_an_adapter_holds_a_new_frozen_head(base, tmp_path):
     assert torch.equal(logits(opened), logits(model))
 
 
+def test_a_base_that_needs_a_field_of_its_own_is_not_refused(base, tmp_path):
+    class Scaled(transformers.Qwen2ForCausalLM):
+        def __init__(self, config):
+            super().__init__(config)
+            self.scale = config.scale
+
+    config = transformers.AutoConfig.from_pretrained(base)
+    config.scale = 2.0
+    model = trained(peft.get_peft_model(Scaled.from_pretrained(base, config=config), lora()))
+    shardinit.save(model, tmp_path)
+    opened = peft.PeftModel.from_pretrained(Scaled.from_pretrained(base, config=config), tmp_path)
+    assert torch.equal(logits(opened), logits(model))
+
+
 def test_an_adapter_holds_running_statistics(tmp_path):
     def build():
         torch.manual_seed(0)

@@ -82,7 +82,12 @@ def _published_config(base: Any, name: str) -> Any:
         found, _ = cls.get_config_dict(name, local_files_only=True)
     except OSError:
         return base.config
-    return cls.from_dict(found) if found.get("model_type") == cls.model_type else base.config
+    if found.get("model_type") != cls.model_type:
+        return base.config
+    published = cls.from_dict(found)
+    for field, value in vars(base.config).items():  # a subclass may need fields of the user's own
+        vars(published).setdefault(field, value)
+    return published
 
 
 def _new_heads(base: Any, published: Any, names: Collection[str]) -> list[str]:
