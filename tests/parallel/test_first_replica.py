@@ -141,6 +141,7 @@ def _sparse_and_quantised():
         "coo": Tensor.to_sparse,
         "csr": Tensor.to_sparse_csr,
         "scaled": lambda dense: torch.quantize_per_tensor(dense, dense.max(), 0, torch.qint8),
+        "negated": lambda dense: torch.complex(dense, dense).conj().imag,
         "nested": lambda dense: torch.nested.nested_tensor([dense[0], dense[1, :2]]),
     }
 

@@ -128,7 +128,7 @@ def _parts(
     elif is_wrapper(tensor):
         for number, inner in enumerate(inner_tensors(tensor)):
             yield from _parts(f"{name}.{number}", inner, shard)
-    elif not is_strided(tensor):  # the sizes of its components may differ between ranks
+    elif not is_strided(tensor) or tensor.is_neg():  # only its checksums are compared
         sums = [window_sum(each) % 2**63 for each in _components(tensor.detach())]
         yield _Part(name, (), tensor.dtype, shard, False), torch.tensor(sums, device="cpu")
     elif tensor.numel():
@@ -141,6 +141,8 @@ def _parts(
 
 def _components(tensor: Tensor) -> list[Tensor]:
     """Return plain tensors that together say what a sparse, quantised or nested tensor holds."""
+    if is_strided(tensor):  # with its sign bit set, as after `conj().imag`
+        return [tensor]
     if tensor.is_quantized:
         return [tensor.dequantize()]
     if tensor.is_nested:
