@@ -12,14 +12,14 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from shardinit._torch import EXTRA_STATE_KEY, no_modes
+from shardinit._torch import no_modes
 from shardinit.dtypes import raw_bytes
 from shardinit.errors import CheckpointError
 from shardinit.formats import Checkpoint, ExtraState
 from shardinit.layout import chunks
 from shardinit.materializing.loading.keys import KeyMap, renamed
 from shardinit.messages import listed
-from shardinit.model import ModelTensor, named_modules
+from shardinit.model import ModelTensor, is_extra_state, named_modules
 from shardinit.recipe import Recipe, direct_source, lazy_replay, saved_in
 from shardinit.recording import tensor_of, view_of
 from shardinit.sources import LazyTensor, Read, Reader, computed
@@ -86,10 +86,6 @@ def converted_for(
     for convert in CONVERTERS:
         conversion = convert(model, conversion, wanted - ready.keys())
     return replace(conversion, tensors={**conversion.tensors, **ready})
-
-
-def is_extra_state(key: str) -> bool:
-    return key.rpartition(".")[2] == EXTRA_STATE_KEY
 
 
 def with_ties_compared(

@@ -13,12 +13,7 @@ from shardinit.deferred import Attributes
 from shardinit.errors import CheckpointError
 from shardinit.formats import Checkpoint, CheckpointLike, open_checkpoint
 from shardinit.materializing.live import check_writable
-from shardinit.materializing.loading.conversion import (
-    Conversion,
-    converted_for,
-    is_extra_state,
-    with_ties_compared,
-)
+from shardinit.materializing.loading.conversion import Conversion, converted_for, with_ties_compared
 from shardinit.materializing.loading.edits import check_earlier_edits
 from shardinit.materializing.loading.hooks import HookResults, record_load_state_dict
 from shardinit.materializing.loading.keys import KeyMap
@@ -28,7 +23,7 @@ from shardinit.materializing.loading.mismatches import (
     shape_message,
     unplaced_message,
 )
-from shardinit.model import ModelTensor, match_tensors, persistent_tensors
+from shardinit.model import ModelTensor, is_extra_state, match_tensors, persistent_tensors
 from shardinit.recipe import Recipe, View, check_written, name_draws, saved_in
 from shardinit.recording import Recording, current_recording, is_recording, view_of
 
