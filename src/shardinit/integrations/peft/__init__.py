@@ -1,4 +1,7 @@
-"""peft's adapter folders. Importing this does not import peft."""
+"""peft's adapter folders. Importing this does not import peft.
+
+Users call nothing here: `save` and `shard` reach it through the lists in `shardinit.integrations`.
+"""
 
 from shardinit.integrations.peft.bases import changes_base_unrepeatably, trained_names
 from shardinit.integrations.peft.experts import adapted_experts

@@ -1,5 +1,7 @@
 """TorchRec: sharded embedding tables whose values do not depend on the sharding plan.
 
+    model = distribute(shardinit.defer(Model), seed=0)  # in place of DistributedModelParallel
+
 A *collection* is a module that holds tables. A zero-collision-hash (ZCH) table also has an *id
 map*: the buffers that say which id has which row. TorchRec is imported with the first public name.
 """

@@ -1,4 +1,8 @@
-"""transformers' checkpoint layouts and configs. Importing this does not import transformers."""
+"""transformers' checkpoint layouts and configs. Importing this does not import transformers.
+
+Users import only `TrainerMixin`. `defer`, `load`, `shard` and `save` reach the rest through the
+lists in `shardinit.integrations`.
+"""
 
 from shardinit.integrations.transformers.configs import builder_from_config
 from shardinit.integrations.transformers.distributed import shard_by_config
