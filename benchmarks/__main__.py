@@ -16,6 +16,7 @@ NAMES = (
     "reading",
     "stores",
     "saving",
+    "checksums",
     "kernels",
     "recording",
     "models",

@@ -11,6 +11,7 @@ rank summarises its own pieces, and ranks exchange the summaries. `window_sum` i
 
 from shardinit.checks.allocation import deterministic, empty
 from shardinit.checks.audits import Finding, audit
+from shardinit.checks.differences import Difference, comparable_bytes, differing_tensors
 from shardinit.checks.fingerprints import DESCRIBES_LAYOUT, fingerprint
 from shardinit.checks.syncs import Sync, detect_syncs, forbid_syncs
 from shardinit.kernels import window_sum

@@ -1,5 +1,6 @@
 """The commands and their options. Each one's work is in a module of its own."""
 
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import Annotated
@@ -7,7 +8,7 @@ from typing import Annotated
 import torch
 import typer
 
-from shardinit.cli import export, plan, selftest, verify
+from shardinit.cli import convert, diff, export, plan, selftest, verify
 from shardinit.cli.models import DTYPES, ModelChoice, parse_dtype
 from shardinit.cli.output import run
 from shardinit.recipe import MAX_SCRATCH_BYTES
@@ -30,6 +31,10 @@ _Dtype = Annotated[
     typer.Option(
         "--dtype", parser=parse_dtype, metavar="|".join(DTYPES), help="Instead of the model's own."
     ),
+]
+_CHECKPOINT_HELP = "A file, a folder, a URL or a hub name."
+_Prefix = Annotated[
+    str, typer.Option(help="Take only the keys under this name, without it.", show_default=False)
 ]
 _Seed = Annotated[int, typer.Option("--seed", help="The seed of the draws.")]
 _Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
@@ -107,6 +112,50 @@ def _export(
     """Stream MODEL's initial weights to safetensors files, in bounded memory."""
     choice, limits = ModelChoice(model, dtype), (max_file_mb * 10**6, max_scratch_bytes)
     run(lambda: export.export(choice, folder, seed, *limits, force=force), export.show, as_json)
+
+
+@app.command("convert")
+def _convert(
+    checkpoint: Annotated[str, typer.Argument(metavar="CHECKPOINT", help=_CHECKPOINT_HELP)],
+    folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="Where the files go.")],
+    model: Annotated[
+        str | None,
+        typer.Option(metavar="MODEL", help=f"{_MODEL_HELP} By default, the checkpoint's config."),
+    ] = None,
+    prefix: _Prefix = "",
+    dtype: _Dtype = None,
+    max_file_mb: Annotated[
+        int, typer.Option(min=1, help="A file is larger only if it holds a single tensor.")
+    ] = MAX_FILE_BYTES // 10**6,
+    force: Annotated[bool, typer.Option("--force", help="Replace the weights in FOLDER.")] = False,
+    verify: Annotated[bool, typer.Option(help="Check the checkpoint's stored checksums.")] = True,
+    as_json: _Json = False,
+) -> None:
+    """Stream CHECKPOINT to the folder that its library opens, in bounded memory."""
+    work = partial(
+        convert.convert,
+        checkpoint,
+        folder,
+        model=model,
+        prefix=prefix,
+        dtype=dtype,
+        max_file_bytes=max_file_mb * 10**6,
+        force=force,
+        verify=verify,
+    )
+    run(work, convert.show, as_json)
+
+
+@app.command("diff")
+def _diff(
+    a: Annotated[str, typer.Argument(metavar="A", help=_CHECKPOINT_HELP)],
+    b: Annotated[str, typer.Argument(metavar="B", help="Another one, in any format.")],
+    prefix_a: _Prefix = "",
+    prefix_b: _Prefix = "",
+    as_json: _Json = False,
+) -> None:
+    """Show how two checkpoints differ, tensor by tensor, in bounded memory."""
+    run(lambda: diff.diff(a, b, prefix_a, prefix_b), diff.show, as_json)
 
 
 @app.command("selftest")

@@ -3,12 +3,11 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from rich import progress
 from rich.console import Console
 
 from shardinit import saving
 from shardinit.cli.models import ModelChoice
-from shardinit.cli.output import console, size
+from shardinit.cli.output import ProgressBar, size
 from shardinit.materializing import plan_sources
 from shardinit.storage import check_destination
 
@@ -36,7 +35,7 @@ def export(
 ) -> Export:
     check_destination(folder, force=force)  # before the model, which may take a while to build
     model = choice.deferred()
-    with _Progress() as bar:
+    with ProgressBar() as bar:
         plan = saving.export(
             model,
             folder,
@@ -50,29 +49,6 @@ def export(
     random = sum(target.is_persistent and chosen.recipe.is_random for target, chosen in planned)
     sizes = len(plan.tensors), plan.nbytes, random
     return Export(True, choice.text, seed, str(folder), plan.names, *sizes)
-
-
-class _Progress(progress.Progress):
-    """Shows a bar on a terminal. In a log, it prints a line for each tenth."""
-
-    def __init__(self) -> None:
-        errors = console(stderr=True)
-        super().__init__(
-            progress.BarColumn(),
-            progress.DownloadColumn(binary_units=True),
-            progress.TransferSpeedColumn(),
-            progress.TimeRemainingColumn(),
-            console=errors,
-            transient=True,
-            disable=not errors.is_terminal,
-        )
-        self._task, self._done = self.add_task("", total=None), 0
-
-    def add(self, nbytes: int, total: int) -> None:
-        before, self._done = self._done, self._done + nbytes
-        self.update(self._task, completed=self._done, total=total)
-        if self.disable and 10 * self._done // total > 10 * before // total:
-            self.console.print(f"{self._done / total:4.0%} of {size(total)}")
 
 
 def show(result: Export, console: Console) -> None:

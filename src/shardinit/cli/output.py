@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar, Protocol, TypeVar
 
 import typer
-from rich import box
+from rich import box, progress
 from rich.console import Console
 from rich.table import Column, Table
 
@@ -55,6 +55,29 @@ def console(*, stderr: bool = False) -> Console:
     if not result.is_terminal:
         result.width = UNLIMITED
     return result
+
+
+class ProgressBar(progress.Progress):
+    """Shows a bar on a terminal. In a log, it prints a line for each tenth."""
+
+    def __init__(self) -> None:
+        errors = console(stderr=True)
+        super().__init__(
+            progress.BarColumn(),
+            progress.DownloadColumn(binary_units=True),
+            progress.TransferSpeedColumn(),
+            progress.TimeRemainingColumn(),
+            console=errors,
+            transient=True,
+            disable=not errors.is_terminal,
+        )
+        self._task, self._done = self.add_task("", total=None), 0
+
+    def add(self, nbytes: int, total: int) -> None:
+        before, self._done = self._done, self._done + nbytes
+        self.update(self._task, completed=self._done, total=total)
+        if self.disable and 10 * self._done // total > 10 * before // total:
+            self.console.print(f"{self._done / total:4.0%} of {size(total)}")
 
 
 def table(*headers: str, numbers: tuple[str, ...] = ()) -> Table:

@@ -10,6 +10,7 @@ float8 and FP4 codes with their scales into plain tensors.
 
 from shardinit.formats.checkpoints import Checkpoint, CheckpointLike, ExtraState
 from shardinit.formats.index import weight_map
+from shardinit.formats.keys import under_prefix, with_extra_state_as_tensors
 from shardinit.formats.locate import (
     is_hub_name,
     open_all_safetensors,

@@ -20,6 +20,7 @@ from shardinit.integrations import (
     transformers,
     wrappers,
 )
+from shardinit.integrations.converting import converted_folders
 from shardinit.integrations.mixins import FSDP2Mixin, WeightInitMixin
 
 model.PATH_UNMANGLERS.append(transformers.plain_module_path)

@@ -26,7 +26,7 @@ from shardinit.materializing.loading import (
 )
 from shardinit.materializing.loading.loading import load
 from shardinit.materializing.materializing import materialize
-from shardinit.materializing.plan import TIES_IN_INIT, Init, plan_sources
+from shardinit.materializing.plan import TIES_IN_INIT, Init, Plan, plan_sources
 from shardinit.materializing.rank_seeds import Spread
 from shardinit.materializing.report import Report, ReportEntry
 from shardinit.materializing.rows import before_row_writes, index_put_, init_rows_

@@ -14,19 +14,22 @@ Each tensor is read in the dtype that its `LazyTensor` states.
 """
 
 from shardinit.saving.configs import Fields, Rebuilt, Shapes, fitted_config, list_lengths, shapes_of
-from shardinit.saving.export import export
+from shardinit.saving.export import export, replayed_state_dict
 from shardinit.saving.folders import (
     FLOAT32_KEEPERS,
     FOLDER_MAKERS,
     OR_STATE_DICT,
     Folder,
     TiedTensors,
+    folders_for,
+    in_dtype,
     state_dict_folder,
     without_lost_state,
 )
 from shardinit.saving.saving import save
 from shardinit.saving.stages import (
     UNWRAPPERS,
+    cast,
     library_folders,
     library_folders_or_state_dict,
     stages_of,

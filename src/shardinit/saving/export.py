@@ -1,6 +1,6 @@
 """`export`: what `save` does for a deferred model, in the files of export format 1."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -33,8 +33,8 @@ def export(
     docs/cli.md specifies the files. `progress` is given the bytes just written, and the total. The
     model stays deferred.
     """
-    deferred = deferred_tensors([model], Ranks(), seed, max_scratch_bytes)
-    (folder,) = folders_for(model, _tied_tensors(model, deferred), is_export=True)
+    tied = replayed_state_dict(model, seed, max_scratch_bytes)
+    (folder,) = folders_for(model, tied, is_export=True)
     metadata = {
         FORMAT_KEY: FORMAT_VERSION,
         "shardinit_stream": str(STREAM_VERSION),
@@ -50,7 +50,11 @@ def export(
     )
 
 
-def _tied_tensors(model: nn.Module, deferred: Mapping[int, LazyTensor]) -> TiedTensors:
+def replayed_state_dict(
+    model: nn.Module, seed: int | None, max_scratch_bytes: int = MAX_SCRATCH_BYTES
+) -> TiedTensors:
+    """Return the parameters and persistent buffers of a deferred model, in one process."""
+    deferred = deferred_tensors([model], Ranks(), seed, max_scratch_bytes)
     tied: dict[int, list[LazyTensor]] = {}
     for name, tensor in persistent_tensors(model).items():
         lazy = deferred.get(id(tensor)) or in_memory(name, tensor)
