@@ -27,9 +27,11 @@ from shardinit.materializing import Report, ReportEntry, index_put_, init_rows_,
 from shardinit.parallel import ShardConfig, clip_grad_norm_, shard
 from shardinit.saving import save
 from shardinit.stream import Key, Window
+from shardinit.training import Checkpoints
 
 __all__ = [
     "CheckpointError",
+    "Checkpoints",
     "ConfigError",
     "Error",
     "FSDP2Mixin",

@@ -11,5 +11,5 @@ Where one rank has what all others of a group want, `broadcast_` sends it.
 """
 
 from shardinit.exchange.broadcasts import Sent, broadcast_, buffer_for
-from shardinit.exchange.catalog import Catalog, catalog_of
+from shardinit.exchange.catalog import Catalog, catalog_of, has_plain_values
 from shardinit.exchange.rounds import Exchange

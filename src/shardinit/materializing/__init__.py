@@ -14,7 +14,7 @@ A call goes through these steps in order, and changes no meta tensor before the 
 from shardinit.materializing.agreement import agree_on_recipes
 from shardinit.materializing.allocation import check_device
 from shardinit.materializing.filling import fill
-from shardinit.materializing.live import live_tensors
+from shardinit.materializing.live import live_tensors, reshard
 from shardinit.materializing.loading import (
     CONVERTERS,
     SETTINGS_READERS,

@@ -20,7 +20,7 @@ from shardinit.storage.hub import (
     hub_failure,
     is_repository_name,
 )
-from shardinit.storage.mounts import refresh
+from shardinit.storage.mounts import refresh, sync_folder
 from shardinit.storage.reads import in_files
 from shardinit.storage.staging import (
     RESCUE_PREFIX,

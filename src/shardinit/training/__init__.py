@@ -1,0 +1,18 @@
+"""`Checkpoints`: stop a run, and resume it in any layout. docs/steps.md specifies the files.
+
+- A *step* is a folder: the model as `save` writes it, and a *state folder* with all the rest.
+- A `State` stands for one thing that a run keeps, such as an optimiser. It lists its *entries*:
+  plain data under a path. An entry that is equal on all ranks is stored once, any other by rank.
+- A *snapshot* is a copy in host memory, which a thread writes while training goes on.
+
+To support another kind of optimiser, subclass `State` and add a maker to `STATE_KINDS`. A state
+folder also stands alone, for trainers that keep the weights themselves:
+
+    save_state(folder, model, {"optimizer": optimizer})
+    load_state(folder, model, {"optimizer": optimizer})  # in any layout
+"""
+
+from shardinit.training.checkpoints import Checkpoints
+from shardinit.training.encoding import SavedTensor
+from shardinit.training.state_folders import has_state, load_state, save_state
+from shardinit.training.states import STATE_KINDS, Entry, SavedEntries, Sharing, State

@@ -1,0 +1,100 @@
+"""Choose each object's kind of `State`, and save or load a state folder that stands alone."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed import ProcessGroup
+
+from shardinit.layout import ranks_of
+from shardinit.ranks import Ranks
+from shardinit.saving import stages_of
+from shardinit.training.optimizers import optimizer_state
+from shardinit.training.snapshots import NoCopies, Snapshots
+from shardinit.training.state_reading import SavedState
+from shardinit.training.state_writing import FORMAT_FILE, capture, layout_digest, state_files
+from shardinit.training.states import STATE_KINDS, ObjectState, State
+
+Model = nn.Module | Sequence[nn.Module]
+
+
+def states_of(state: Mapping[str, object], stages: Sequence[nn.Module]) -> dict[str, State]:
+    """Return a `State` for each of the user's objects."""
+    if not isinstance(state, Mapping):
+        raise TypeError(
+            'state must map names to objects, as {"optimizer": optimizer} does, '
+            f"not be a {type(state).__name__}."
+        )
+    states = {}
+    for name, value in state.items():
+        if not isinstance(name, str) or not name or name.startswith("_") or "/" in name:
+            raise ValueError(
+                f"A name in state must be a string with no slash and no leading underscore, such "
+                f"as 'optimizer', not {name!r}."
+            )
+        if not all(callable(getattr(value, m, None)) for m in ("state_dict", "load_state_dict")):
+            raise TypeError(
+                f"state[{name!r}] is a {type(value).__name__}, which has no state_dict and "
+                "load_state_dict. Wrap it in an object that has both. For a DataLoader, use "
+                "torchdata's StatefulDataLoader."
+            )
+        kinds = (make(value, stages) for make in (*STATE_KINDS, optimizer_state))
+        states[name] = next(filter(None, kinds), None) or ObjectState(value)
+    return states
+
+
+def calling_ranks(process_group: ProcessGroup | None) -> Ranks:
+    """Return the ranks of `process_group`: by default all, or this one if there are no others."""
+    is_default = process_group is None and dist.is_initialized()
+    return ranks_of([], [dist.group.WORLD if is_default else process_group])
+
+
+def place_among(ranks: Ranks) -> tuple[int, int]:
+    """Return this rank's number in the order of global ranks, and how many there are."""
+    members = sorted(dist.get_process_group_ranks(ranks.groups[0])) if ranks.groups else None
+    return (members.index(ranks.global_rank()), len(members)) if members else (0, 1)
+
+
+def has_state(folder: Path) -> bool:
+    """Return whether `folder` is a state folder."""
+    return (folder / FORMAT_FILE).is_file()
+
+
+def save_state(
+    folder: Path,
+    model: Model,
+    state: Mapping[str, object],
+    *,
+    process_group: ProcessGroup | None = None,
+) -> None:
+    """Write `state`, and no weights, as a state folder. Every rank calls it, and waits for it."""
+    ranks = calling_ranks(process_group)
+    with torch.inference_mode(False), torch.no_grad():
+        with ranks.fail_together():
+            stages = stages_of(model)
+            captured, layout = capture(states_of(state, stages), NoCopies()), layout_digest(stages)
+        files = state_files(captured, layout, source := Snapshots(ranks), ranks)
+        source.write(files.folders, folder, files.pieces)
+
+
+def load_state(
+    folder: Path,
+    model: Model,
+    state: Mapping[str, object],
+    *,
+    process_group: ProcessGroup | None = None,
+) -> None:
+    """Restore `state` from a state folder. Every rank calls it, once `model` has values."""
+    ranks = calling_ranks(process_group)
+    with torch.inference_mode(False), torch.no_grad():
+        with ranks.fail_together():
+            stages = stages_of(model)
+            states = states_of(state, stages)
+            saved = SavedState(folder, *place_among(ranks), layout_digest(stages))
+        saved.check(states, ranks)
+        loads = saved.read(states, ranks)
+        with ranks.fail_together():
+            for load in loads:
+                load()
