@@ -17,6 +17,7 @@ NAMES = (
     "stores",
     "saving",
     "checksums",
+    "resuming",
     "kernels",
     "recording",
     "models",

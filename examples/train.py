@@ -2,6 +2,8 @@
 
 torchrun --nproc-per-node 4 examples/train.py llama examples/dense.yaml
 torchrun --nproc-per-node 4 examples/train.py mixtral examples/moe.yaml
+
+Its steps go to runs/llama or runs/mixtral. Run it again with more --steps, in any layout, to go on.
 """
 
 import argparse
@@ -20,6 +22,7 @@ parser.add_argument("model_type", choices=["llama", "mixtral"])
 parser.add_argument("config", help="a sharding config")
 parser.add_argument("--steps", type=int, default=20)
 parser.add_argument("--seed", type=int, default=0)
+parser.add_argument("--folder", help="where the steps go; by default runs/MODEL_TYPE")
 args = parser.parse_args()
 
 device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
@@ -41,24 +44,28 @@ config = AutoConfig.for_model(
 )
 model = shardinit.defer(AutoModelForCausalLM.from_config, config)
 shardinit.shard(model, args.config)
-shardinit.materialize(model, seed=args.seed)
-fingerprint = shardinit.fingerprint(model)
-if rank == 0:
-    print(f"initial weights: {fingerprint}")
-
 optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
-data = torch.Generator().manual_seed(args.seed)
-for step in range(args.steps):
-    starts = torch.randint(VOCABULARY, (BATCH, 1), generator=data).chunk(world_size)[rank]
-    tokens = ((starts + torch.arange(LENGTH)) % VOCABULARY).to(device)  # the model learns to count
-    loss = model(tokens, labels=tokens).loss
-    loss.backward()
-    shardinit.clip_grad_norm_(model.parameters(), 1.0)
-    optimizer.step()
-    optimizer.zero_grad()
-    mean = loss.detach() / world_size
-    dist.all_reduce(mean)
+
+folder = args.folder or f"runs/{args.model_type}"
+with shardinit.Checkpoints(folder, model, {"optimizer": optimizer}, keep=2) as run:
+    start = run.resume(seed=args.seed)  # the newest step, or else the first weights
+    fingerprint = shardinit.fingerprint(model)
     if rank == 0:
-        print(f"step {step}: loss {mean.item():.3f}")
+        print(f"weights at step {start}: {fingerprint}")
+    for step in range(start, args.steps):
+        data = torch.Generator().manual_seed(args.seed + step)
+        starts = torch.randint(VOCABULARY, (BATCH, 1), generator=data).chunk(world_size)[rank]
+        tokens = ((starts + torch.arange(LENGTH)) % VOCABULARY).to(device)  # it learns to count
+        loss = model(tokens, labels=tokens).loss
+        loss.backward()
+        shardinit.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        mean = loss.detach() / world_size
+        dist.all_reduce(mean)
+        if rank == 0:
+            print(f"step {step}: loss {mean.item():.3f}")
+        if (step + 1) % 10 == 0 or step + 1 == args.steps:
+            run.save(step + 1)
 
 dist.destroy_process_group()

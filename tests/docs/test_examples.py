@@ -22,10 +22,12 @@ def test_the_example_trains_on_two_ranks_as_on_one(tmp_path, model_type, name):
     (tmp_path / "empty.yaml").touch()
     command = "train.py", "--steps=4", model_type
     weights, losses = run_example(tmp_path, 2, *command, ROOT / f"examples/{name}.yaml")
-    expected_weights, expected = run_example(tmp_path, 1, *command, tmp_path / "empty.yaml")
+    alone = tmp_path / "empty.yaml", "--folder=alone"
+    expected_weights, expected = run_example(tmp_path, 1, *command, *alone)
     assert weights == expected_weights
     assert losses == pytest.approx(expected, abs=0.01)
     assert losses[3] < losses[0] - 0.1
+    assert (tmp_path / f"runs/{model_type}/step-00000004/config.json").exists()
 
 
 @pytest.mark.integration

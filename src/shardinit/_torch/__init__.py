@@ -130,6 +130,7 @@ from shardinit._torch.tensors import (
     is_view_without_grad,
     is_wrapper,
     plain_like,
+    sparse_parts,
     take_history_,
     unprofiled,
     version,

@@ -113,3 +113,8 @@ def unprofiled() -> Iterator[None]:
     with undoing(lambda: torch._C._autograd._enable_record_function(True)):
         torch._C._autograd._enable_record_function(False)
         yield
+
+
+def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """Return a COO tensor's indices and values. The public way coalesces, which rounds."""
+    return tensor._indices(), tensor._values()

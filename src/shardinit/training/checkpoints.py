@@ -266,8 +266,10 @@ class Checkpoints:
         ranks, folder = self._ranks, self._run.step(step)
         states = {name: state for name, state in self._states.items() if name not in skipped}
         with _naming_the_step_before(step, earlier), ranks.fail_together():
-            layout = layout_digest(self._stages)
-            saved = SavedState(folder / STATE_FOLDER, self._number, self._size, layout)
+            layout, verify = layout_digest(self._stages), options.get("verify", True)
+            saved = SavedState(
+                folder / STATE_FOLDER, self._number, self._size, layout, verify=verify
+            )
             opened = self._weights.open(folder, saved)
         self._weights.check(folder, saved.document["weights"], ranks)
         saved.check(states, ranks)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from shardinit._torch import sparse_parts
 from shardinit.dtypes import dtype_name
 from shardinit.errors import CheckpointError
 from shardinit.layout import is_distributed
@@ -116,8 +117,7 @@ def encoded(value: Any, key: str, tensors: dict[str, Tensor]) -> Json:
 
 def _encoded_tensor(tensor: Tensor, key: str, tensors: dict[str, Tensor]) -> Json:
     if tensor.layout == torch.sparse_coo:  # as SGD's momentum for a sparse embedding
-        merged = tensor.detach().coalesce()
-        parts = [merged.indices(), merged.values(), list(merged.shape)]
+        parts = [*sparse_parts(tensor), list(tensor.shape), tensor.is_coalesced()]
         return {"type": "sparse tensor", "value": encoded(parts, key, tensors)}
     while key in tensors:  # as for the keys 1 and "1"
         key += "'"
@@ -156,6 +156,8 @@ def decoded(node: Json, tensor_for: Callable[[Json, Any], Any], like: Any = None
         return result
     items = decoded(value, tensor_for, like)
     if name == "sparse tensor":  # it shares the memory of its parts, which are filled later
-        is_placed = isinstance(items[0], Tensor)
-        return torch.sparse_coo_tensor(*items, check_invariants=False) if is_placed else items
+        *parts, is_coalesced = items
+        if not isinstance(parts[0], Tensor):  # the caller only looks at the entry
+            return items
+        return torch.sparse_coo_tensor(*parts, is_coalesced=is_coalesced, check_invariants=False)
     return deque(items, node["maxlen"]) if name == "deque" else (_SEQUENCES | _SETS)[name](items)

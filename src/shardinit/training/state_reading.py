@@ -28,10 +28,11 @@ from shardinit.training.state_writing import (
 from shardinit.training.states import SavedEntries, State, in_new_memory
 
 
-def open_stem(stem: Path) -> Mapping[str, LazyTensor]:
+def open_stem(stem: Path, *, verify: bool = True) -> Mapping[str, LazyTensor]:
     """Return the tensors of `STEM.safetensors`, or of the files that its index lists."""
     index = stem.with_name(f"{stem.name}.safetensors.index.json")
-    return open_checkpoint(index if index.exists() else Path(f"{stem}.safetensors")).tensors
+    path = index if index.exists() else Path(f"{stem}.safetensors")
+    return open_checkpoint(path, verify=verify).tensors
 
 
 class SavedState:
@@ -40,10 +41,14 @@ class SavedState:
     `layout` is this rank's `layout_digest`.
     """
 
-    def __init__(self, folder: Path, number: int, size: int, layout: str) -> None:
+    def __init__(
+        self, folder: Path, number: int, size: int, layout: str, *, verify: bool = True
+    ) -> None:
         _check_format(folder / FORMAT_FILE)
-        self.folder, self.number, self.size = folder, number, size
-        self.stems = {stem: open_stem(folder / stem) for stem in (SHARED_STEM, BY_RANK_STEM)}
+        self.folder, self.number, self.size, self.verify = folder, number, size, verify
+        self.stems = {
+            stem: open_stem(folder / stem, verify=verify) for stem in (SHARED_STEM, BY_RANK_STEM)
+        }
         self.document = self._document(SHARED_STEM, DOCUMENT_KEY)
         self.own: Json = None
         self.has_same_layout = False
@@ -59,10 +64,11 @@ class SavedState:
     def checked(self, tensors: Mapping[str, LazyTensor], key: str) -> LazyTensor:
         """Return `tensors[key]`, or raise unless it was written together with this folder."""
         own = self.stems[SHARED_STEM].get(DOCUMENT_KEY)
-        if key not in tensors or own is None or own.checksum is None:
+        if key not in tensors or own is None:
             raise CheckpointError(f"The files of {self.folder} are damaged: {key} is missing.")
         checksum = tensors[key].checksum
-        if checksum is None or checksum.save_id != own.checksum.save_id:
+        is_same_save = checksum and own.checksum and checksum.save_id == own.checksum.save_id
+        if self.verify and not is_same_save:
             raise CheckpointError(
                 f"{key} was not saved together with {self.folder}: its file is damaged, was "
                 "rewritten, or is from another step."

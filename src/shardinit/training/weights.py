@@ -143,7 +143,7 @@ class Weights:
         """Return what the step has for each stage. Only headers are read."""
         document = saved.document["weights"]
         places = [*document["copies"].values(), *document["converted"]]
-        stems = {stem: open_stem(step / stem) for stem in {place[0] for place in places}}
+        stems = {s: open_stem(step / s, verify=saved.verify) for s in {each[0] for each in places}}
         result = []
         for stage in self._stages:
             names = state_dict_tensors(stage).keys()
