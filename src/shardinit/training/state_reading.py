@@ -16,6 +16,7 @@ from shardinit.messages import did_you_mean
 from shardinit.ranks import Ranks
 from shardinit.recipe import Load, Recipe, ReplayJob, View
 from shardinit.sources import LazyTensor
+from shardinit.storage import refresh
 from shardinit.training.encoding import Json, Place, SavedTensor, decoded
 from shardinit.training.state_writing import (
     BY_RANK_STEM,
@@ -44,6 +45,7 @@ class SavedState:
     def __init__(
         self, folder: Path, number: int, size: int, layout: str, *, verify: bool = True
     ) -> None:
+        refresh(folder)
         _check_format(folder / FORMAT_FILE)
         self.folder, self.number, self.size, self.verify = folder, number, size, verify
         self.stems = {
