@@ -8,7 +8,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -89,7 +89,8 @@ class OptimizerState(State):
     def restore(self, saved: SavedEntries) -> Callable[[], object]:
         optimizer = self._optimizer
         paths, groups = self._matched(saved)
-        states, packed_groups = {}, []
+        states: dict[Tensor, Any] = {}
+        packed_groups = []
         for at, (number, parameters) in enumerate(groups):
             now = self._whole.param_groups[at] if at < len(optimizer.param_groups) else {}
             options = _options(now)
@@ -208,13 +209,13 @@ def _may_be_a_shard(tensor: Tensor) -> bool:
     return tensor.ndim > 0 and not is_distributed(tensor)
 
 
-def _fits(like: object, saved: SavedTensor, dtype: torch.dtype) -> bool:
+def _fits(like: object, saved: SavedTensor, dtype: torch.dtype) -> TypeGuard[Tensor]:
     if not isinstance(like, Tensor) or like.layout != torch.strided or has_no_values(like):
         return False
     return (like.shape, like.dtype) == (saved.values.shape, dtype)
 
 
-def _in_place_if_possible(saved: SavedTensor, like: Any) -> Tensor:
+def _in_place_if_possible(saved: SavedTensor, like: object) -> Tensor:
     return like if _fits(like, saved, saved.values.dtype) else in_new_memory(saved)
 
 
@@ -222,7 +223,9 @@ def _stayed_on_the_host(device: str, facts: Mapping[str, Any]) -> bool:
     return device == "cpu" and facts["device"] != "cpu"
 
 
-def _beside(parameter: Tensor, entry: Mapping[str, Any], saved: SavedTensor, like: Any) -> Tensor:
+def _beside(
+    parameter: Tensor, entry: Mapping[str, Any], saved: SavedTensor, like: object
+) -> Tensor:
     """Return the memory for one tensor of the state of `parameter`, in its present layout."""
     facts, shape, dtype = entry["parameter"], saved.values.shape, saved.values.dtype
     if shape and dtype_name(dtype) == facts["dtype"]:
@@ -230,7 +233,7 @@ def _beside(parameter: Tensor, entry: Mapping[str, Any], saved: SavedTensor, lik
     if like is parameter:
         return parameter
     if _fits(like, saved, dtype):  # so that a live optimiser's state is not held twice
-        return like  # type: ignore[no-any-return]
+        return like
     was_plain = saved.split_dims is None
     if was_plain and (not shape or _stayed_on_the_host(saved.device, facts)):
         return in_new_memory(saved)

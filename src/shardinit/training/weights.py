@@ -101,7 +101,8 @@ class Weights:
             with generators_unchanged():
                 self._folders = library_folders_or_state_dict(self._stages, tied, ranks)
             self._planned_for = source, catalog.listings, trained
-        folders, base = list(self._folders), {}
+        folders = list(self._folders)
+        base: dict[str, int] = {}
         has_adapters = any(folder.is_adapter for folder in folders)
         if has_adapters:
             base, changed = self._base(catalog, ranks)
