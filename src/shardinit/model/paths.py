@@ -8,6 +8,7 @@ from torch import nn
 from shardinit._torch import WRAPPER_ATTRIBUTES, child_dict
 
 DATA_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+_IN_DATA_PARALLEL = {*WRAPPER_ATTRIBUTES, "module"}
 _INDEX = re.compile(r"(?<![^.])[0-9]+(?![^.])")
 
 
@@ -62,13 +63,12 @@ def _walk(
     name: str, module: nn.Module, above: set[int], found: list[tuple[str, nn.Module]]
 ) -> None:
     above.add(id(module))
+    prefix = f"{name}." if name else ""
+    wrapped = _IN_DATA_PARALLEL if isinstance(module, DATA_PARALLEL) else WRAPPER_ATTRIBUTES
     for part, child in child_dict(module).items():
         if child is not None and id(child) not in above:  # a child may refer back to its parent
-            found.append((path := name if _wraps(module, part) else join(name, part), child))
+            path = name if part in wrapped else prefix + part
+            found.append((path, child))
             if child_dict(child):
                 _walk(path, child, above, found)
     above.remove(id(module))
-
-
-def _wraps(module: nn.Module, part: str) -> bool:
-    return part in WRAPPER_ATTRIBUTES or (part == "module" and isinstance(module, DATA_PARALLEL))

@@ -78,7 +78,10 @@ class Recipe:
         return Recipe(View.of(Copy(self.view), self.shape, dtype), self.on_cpu)
 
     def draws(self) -> list[DrawName]:
-        writes = reachable(self.view) if self.view.traits.is_random else ()
+        view = self.view
+        if isinstance(step := view.state.step, Draw) and view.live == (view.state,):  # as most are
+            return [step.key] if isinstance(step.key, DrawName) else []
+        writes = reachable(view) if view.traits.is_random else ()
         return [name for write in writes if (name := write.draw_name) is not None]
 
     def seeded(self) -> list[Seeded]:
