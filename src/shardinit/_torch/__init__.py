@@ -76,6 +76,7 @@ from shardinit._torch.modes import (
     no_autocast,
     no_function_modes,
     no_modes,
+    no_modes_again,
     no_python_dispatch,
     reset_mode_flags,
     without_overrides,

@@ -57,6 +57,17 @@ def no_modes() -> Iterator[None]:
             _push_mode(mode)
 
 
+def no_modes_again() -> contextlib.AbstractContextManager[None]:
+    """Return `no_modes()`, for code that mostly runs inside it already. There, this is free."""
+    is_needed = (
+        torch._C._len_torch_dispatch_stack()
+        or not torch._C._is_torch_function_all_disabled()
+        or torch.is_grad_enabled()
+        or torch._C._is_any_autocast_enabled()
+    )
+    return no_modes() if is_needed else contextlib.nullcontext()
+
+
 def reset_mode_flags() -> None:
     """Tell torch that no dispatch mode is on, if this thread has none.
 

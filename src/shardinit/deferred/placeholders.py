@@ -13,6 +13,7 @@ from shardinit._torch import (
     is_strided,
     is_wrapper,
     no_function_modes,
+    no_modes,
     parameter_dict,
     plain_like,
     undoing,
@@ -29,7 +30,7 @@ Attributes = list[tuple[nn.Module | Tensor, str, Any]]
 
 def adopt(recording: Recording, found: Iterable[Slot]) -> None:
     """Start each plain meta tensor from its recipe, or from nothing if it has none."""
-    with no_function_modes():
+    with no_modes():
         plain = [slot for slot in found if slot.tensor.is_meta and not is_wrapper(slot.tensor)]
         for tied in ties(plain):
             tensor = tied[0].tensor

@@ -17,6 +17,8 @@ from shardinit._torch import (
     interrupt_safe_context,
     no_function_modes,
     no_modes,
+    no_modes_again,
+    no_python_dispatch,
     reset_mode_flags,
     undoing,
     with_subclass_functions,
@@ -87,19 +89,19 @@ class Recording:
 
     def tensor(self, view: View) -> Tensor:
         """Return a new contiguous recorded tensor with the values of `view`."""
-        with no_modes():
+        with no_function_modes(), no_python_dispatch():
             tensor = torch.empty(view.region.shape, dtype=view.dtype, device="meta")
             self._histories.start_from(tensor, view)
         return tensor
 
     def view(self, tensor: Tensor) -> View:
         """Return the values that `tensor` has now. Later writes do not change the result."""
-        with no_modes():
+        with no_modes_again():
             return self._histories.read(tensor)
 
     def assign(self, tensor: Tensor, values: View | Step) -> None:
         """Overwrite `tensor` with a copy of a view, or with the result of a step."""
-        with no_modes():
+        with no_modes_again():
             self._histories.write(tensor, Copy(values) if isinstance(values, View) else values)
 
     def adopt(self, tensor: Tensor, view: View | None = None) -> None:
@@ -107,7 +109,7 @@ class Recording:
 
         Without `view`, it keeps the values that an earlier recording gave it, if any.
         """
-        with no_modes():
+        with no_modes_again():
             self._histories.adopt(tensor, view)
 
     def compute(self, tensor: Tensor, purpose: str) -> Tensor:
