@@ -76,14 +76,14 @@ def _least(
 def run() -> Iterator[Result]:
     peer = "meta + `fully_shard` + `to_empty` + `init_weights()`"
     for name, build, small, target, rounds in [
-        ("Llama 405B", functools.partial(llama, **LLAMA_405B), llama, 4, 4),
+        ("Llama 405B", functools.partial(llama, **LLAMA_405B), llama, 6.5, 4),
         ("DeepSeek-V3", _deepseek, functools.partial(_deepseek, num_hidden_layers=1), 2.5, 2),
     ]:
         ours, usual = _least([_ours_as_a_rank, _usual_as_a_rank], build, small, rounds)
         yield Result(f"{name} as one of 1,024 ranks", ours, "s", peer, usual, faster=target)
 
     peer = "meta + `to_empty` + `reset_parameters()`"
-    for count, rounds in ((10_000, 8), (100_000, 2)):
+    for count, rounds, within in ((10_000, 8, 1), (100_000, 2, 1.3)):
         build, small = (functools.partial(_layers, n) for n in (count, 2))
         ours, usual = _least([_ours, _usual], build, small, rounds)
-        yield Result(f"{count:,} small tensors", ours, "s", peer, usual, within=1.3)
+        yield Result(f"{count:,} small tensors", ours, "s", peer, usual, within=within)

@@ -19,6 +19,7 @@ from unittest import mock
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, DeepseekV3Config
@@ -31,7 +32,7 @@ from benchmarks.timing import best_times, threads, warm_free_memory
 from shardinit.kernels import allocate
 from shardinit.materializing.filling import _write_all
 from shardinit.storage import workers
-from tests.support.memory import MiB
+from tests.support.memory import MiB, peak_growth
 from tests.support.models import LLAMA_405B, llama, on_meta
 from tests.support.ranks import fake_rank
 
@@ -49,12 +50,21 @@ _ONE_GB = {
     "vocab_size": 32000,
     "tie_word_embeddings": False,
 }
+_EXPERTS = {
+    "n_routed_experts": 384,
+    "first_k_dense_replace": 0,
+    "hidden_size": 1024,
+    "moe_intermediate_size": 1024,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 8,
+    "vocab_size": 4096,
+}
 
 
 def run() -> Iterator[Result]:
     # Not in /tmp, which may be memory: there, nothing is ever cold.
     with threads(1), tempfile.TemporaryDirectory(dir=Path(__file__).parent) as folder:
-        for rows in (_one_gigabyte, _one_of_1024_ranks, _many_small_tensors):
+        for rows in (_one_gigabyte, _one_of_1024_ranks, _many_experts, _many_small_tensors):
             yield from rows(Path(tempfile.mkdtemp(dir=folder)))
 
 
@@ -74,8 +84,8 @@ def _one_gigabyte(folder: Path) -> Iterator[Result]:
     times = dict(zip(rivals, map(min, zip(*rounds, strict=True)), strict=True))
     for name in ways:
         work = f"1 GB as one of 8 ranks, by {name}"
-        yield Result(work, times[name], "s", peer, times[peer], faster=1.1)
-    for cache, within in {"warm": 2, "cold": 1.5}.items():
+        yield Result(work, times[name], "s", peer, times[peer], faster=1.3)
+    for cache, within in {"warm": 1.5, "cold": 1.5}.items():
         rounds = [
             [
                 _forked(_read_seconds, prepare, folder, cache)
@@ -113,7 +123,7 @@ def _by_from_pretrained(folder: Path) -> nn.Module:
 
 
 def _by_transformers(folder: Path) -> nn.Module:
-    config = DistributedConfig(fsdp_size=8)
+    config = DistributedConfig(fsdp_size=dist.get_world_size())
     return AutoModelForCausalLM.from_pretrained(folder, distributed_config=config)
 
 
@@ -202,6 +212,40 @@ def _one_of_1024_ranks(folder: Path) -> Iterator[Result]:
         work = f"{name} as one of 1,024 ranks"
         yield Result(f"{work}: brought in", brought, "MiB", "its shard", shard, within=1.1)
         yield Result(f"{work}: opened", opens, "files", "the checkpoint", len(paths), within=1)
+
+
+def _many_experts(folder: Path, layers: int = 60) -> Iterator[Result]:
+    """The tensors are small, so the cost is that of the checkpoint's keys."""
+    config = DeepseekV3Config(num_hidden_layers=layers, dtype="bfloat16", **_EXPERTS)
+    config.save_pretrained(folder)
+    _forked(_write_indexed_holes, folder)
+    ours, theirs = (
+        _forked(_seconds_and_scratch, load, folder)
+        for load in (_by_from_pretrained, _by_transformers)
+    )
+    work = f"{layers} layers of 384 experts as one of 1,024 ranks, by `defer(from_pretrained)`"
+    peer = "`from_pretrained(distributed_config=...)`"
+    yield Result(f"{work}: time", ours[0], "s", peer, theirs[0], faster=1.6)
+    yield Result(f"{work}: extra memory", ours[1], "MiB", peer, theirs[1], limit=160)
+
+
+def _write_indexed_holes(folder: Path) -> None:
+    shapes = _published(on_meta(partial(_from_config, folder)))
+    paths = _write_holes(folder, shapes, count=61)
+    places = {key: paths[number % len(paths)].name for number, key in enumerate(shapes)}
+    index = {"metadata": {}, "weight_map": places}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+
+
+def _seconds_and_scratch(load: Callable[[Path], nn.Module], folder: Path) -> tuple[float, float]:
+    """Return the processor time of a load, and the MiB by which its peak exceeds the shard."""
+    with fake_rank(RANK, 1024), peak_growth() as growth:
+        start = time.process_time()
+        shards = [parameter.to_local() for parameter in load(folder).parameters()]
+        for shard in shards:
+            _touch(shard)
+        seconds = time.process_time() - start
+    return seconds, (growth.bytes - sum(shard.nbytes for shard in shards)) / MiB
 
 
 def _published(model: nn.Module) -> dict[str, torch.Size]:

@@ -1,6 +1,7 @@
 """Cut a tensor into chunks, so that work on it needs bounded scratch."""
 
 import itertools
+import math
 import operator
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -27,7 +28,7 @@ class Chunk(NamedTuple):
 
     def overlap(self, other: "Chunk") -> "Chunk":
         starts = tuple(map(max, self.offsets, other.offsets))
-        stops = (min(a.stop, b.stop) for a, b in zip(self.slices, other.slices, strict=True))
+        stops = map(min, map(operator.add, *self), map(operator.add, *other))
         return Chunk(starts, tuple(map(operator.sub, stops, starts)))
 
     def within(self, outer: "Chunk") -> "Chunk":
@@ -37,6 +38,8 @@ class Chunk(NamedTuple):
 
 def chunks(shape: Sequence[int], max_numel: int) -> Iterator[Chunk]:
     """Cover `shape` in row-major order, with chunks of at most `max_numel` elements."""
+    if 0 < math.prod(shape) <= max_numel:
+        return iter([Chunk((0,) * len(shape), tuple(shape))])
     strides = contiguous_strides(shape)
     return chunks_of_shape(shape, [max(1, max_numel // stride) for stride in strides])
 

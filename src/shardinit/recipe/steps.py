@@ -195,11 +195,11 @@ class Write:
 
     @property
     def inputs(self) -> tuple["View", ...]:
-        if isinstance(self.step, OpStep):
-            return self.step.call.inputs
-        if isinstance(self.step, Wrapped):
-            return tuple(self.step.inner.values())
-        return (self.step.source,) if isinstance(self.step, Copy) else ()
+        if isinstance(step := self.step, Copy):
+            return (step.source,)
+        if isinstance(step, OpStep):
+            return step.call.inputs
+        return tuple(step.inner.values()) if isinstance(step, Wrapped) else ()
 
     @property
     def draw_name(self) -> DrawName | None:
@@ -301,9 +301,10 @@ def reachable(
     found = dict.fromkeys(queue)
     for write in queue:
         for source in write.inputs:
-            fresh = [earlier for earlier in writes_of(source) if earlier not in found]
-            found.update(dict.fromkeys(fresh))
-            queue += fresh
+            for earlier in writes_of(source):
+                if earlier not in found:
+                    found[earlier] = None
+                    queue.append(earlier)
     return queue
 
 

@@ -36,7 +36,7 @@ def in_files(
     key: str, shape: Index, dtype: torch.dtype, location: InFiles, stamp: bytes
 ) -> LazyTensor:
     """Return the lazy tensor whose elements lie at `location`."""
-    return LazyTensor(key, shape, dtype, _Files(), location, stamp)
+    return LazyTensor(key, shape, dtype, _FILES, location, stamp)
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,9 @@ class _Files(Source):
         for request in reader.resource(_FileReader).requests_for(reads, {}):
             for start in request.starts:
                 request.file.prefetch(start, request.length)
+
+
+_FILES = _Files()
 
 
 class _FileReader:
