@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 
 from shardinit import CheckpointError
 from shardinit.formats import open_checkpoint
-from shardinit.formats.limits import MAX_DEPTH, MAX_DIMS, MAX_KEY_LENGTH, check_pickle
+from shardinit.formats.limits import MAX_DEPTH, MAX_DIMS, MAX_KEY_LENGTH, check_pickle, skim_pickle
 from tests.formats.test_locating import entry, write_header, write_shards
 from tests.support.memory import MiB, peak_growth
 from tests.support.ranks import run_alone
@@ -53,6 +53,7 @@ def malformed_files():
         *(pickle.dumps({"a": each}, 2) for each in (loop, doubled, wide)),
         b"\x80\x02})" + b"\x85" * 10**6 + b"Ns.",  # hashing this key would overflow the C stack
         b"\x80\x02Nr\xff\xff\xff\x0f.",  # a place in the memo
+        b"\x80\x04X\0\0\x10\0" + bytes(MiB) + b"r\xff\xff\xff\x0f.",  # the same, further in
         b"\x80\x02X\xff\xff\xff\x7f.",  # the length of a text
         b"\x80\x02c__builtin__\nbytearray\nJ\xff\xff\xff\x7f\x85R.",
     ):
@@ -87,6 +88,7 @@ def test_files_at_the_limits_open(tmp_path):
     for protocol in range(2, pickle.HIGHEST_PROTOCOL + 1):
         data = pickle.dumps([bytearray(3), frozenset("ab"), b"a" * 300, range(3), 1.5], protocol)
         assert check_pickle(io.BytesIO(data + b"more")) == len(data)
+        skim_pickle(pickle.dumps([[str(n) * 99, n, range(n)] for n in range(1000)], protocol))
 
 
 def mutated(data, generator):

@@ -47,6 +47,7 @@ def save_in_each_layout(root):
     from torch_checkpointing.default_resharder import DefaultResharder
     from torch_checkpointing.metadata_manager import DefaultMetadataManager
     from torch_checkpointing.schema import ItemSpec
+    from torch_checkpointing.storage.filesystem import LocalFileSystemStorageConfig
 
     DefaultMetadataManager._all_gather_pickled_data = gather_over_gloo  # its own needs CUDA
 
@@ -68,6 +69,7 @@ def save_in_each_layout(root):
         manager = CheckpointManager.Config(
             items={"model": ItemSpec(resharder=DefaultResharder(), layout=layout)},
             save=SyncCheckpointSaverConfig(writer_config=writer),
+            storage_config=LocalFileSystemStorageConfig(use_direct_io=False),
         ).build()
         manager.save(str(root / name), {"model": state, "step": 3})
         dist.barrier()

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from shardinit.errors import CheckpointError
-from shardinit.formats.limits import MAX_DEPTH, SPARE_VALUES, check_key, check_pickle, check_shape
+from shardinit.formats.limits import MAX_DEPTH, SPARE_VALUES, check_key, check_shape, skim_pickle
 from shardinit.layout import Chunk
 from shardinit.storage import File, Index
 
@@ -75,8 +75,8 @@ def parse_metadata(file: File, parse: Callable[[Any], T], writer: str) -> T:
         if file.size > _LARGE and file.read(0, 1) + file.read(file.size - 1, 1) != _ENDS:
             raise ValueError("it does not start and end as a pickle does")
         file.add_to_stamp(data := bytes(file.read(0, file.size)))
-        check_pickle(stream := io.BytesIO(data))
-        return parse(_Unpickler(stream).load())
+        skim_pickle(data)
+        return parse(_Unpickler(io.BytesIO(data)).load())
     except CheckpointError:
         raise
     except Exception as error:  # unpickling can raise anything

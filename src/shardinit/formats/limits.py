@@ -3,10 +3,15 @@
 Each check raises `ValueError`, which the format's reader turns into its own `CheckpointError`.
 """
 
+import contextlib
+import functools
+import io
 import json
 import math
 import os
+import pickle
 import pickletools
+import re
 from collections.abc import Sequence
 from typing import IO, Any
 
@@ -18,10 +23,15 @@ MAX_DEPTH = 128  # of a key's dotted parts, and of containers within containers
 SPARE_VALUES = 500_000  # in a header, beside those that describe its tensors
 
 _BLOCK_BYTES = 2**22
+_FOLLOWED_BYTES = 2**18
 
 
 class LimitError(ValueError):
     """A file is beyond one of the limits."""
+
+
+class _BrokenOffError(ValueError):
+    """A pickle has an impossible opcode, or ends before its last one."""
 
 
 def check_key(key: str) -> None:
@@ -123,10 +133,43 @@ def check_pickle(stream: IO[bytes]) -> int:
     try:
         _follow_opcodes(stream, start, end)
     except (IndexError, KeyError, TypeError) as error:
-        raise ValueError(f"its pickle breaks off at byte {stream.tell() - start:,}") from error
+        raise _BrokenOffError(f"its pickle breaks off at byte {stream.tell() - start:,}") from error
     length = stream.tell() - start
     stream.seek(start)
     return length
+
+
+def skim_pickle(data: bytes) -> None:
+    """Do `check_pickle` on the start of `data`, and check only the lengths and indices of the rest.
+
+    A large job's metadata has tens of millions of opcodes, too many to follow one by one.
+    """
+    with contextlib.suppress(_BrokenOffError):
+        check_pickle(io.BytesIO(data[:_FOLLOWED_BYTES]))
+    harmless, at = _harmless_opcodes(), 0
+    while (run := harmless.match(data, at)) and data[(at := run.end()) : at + 1] != pickle.STOP:
+        effect, size, _, _ = _OPCODES.get(data[at : at + 1], (_STOP, 0, 0, 0))
+        after = at + 1 + _LENGTH_BYTES.get(size, size)
+        number = int.from_bytes(data[at + 1 : after], "little")
+        if effect == _STOP or number > len(data):
+            raise ValueError(f"its pickle breaks off at byte {at:,}")
+        at = after if effect == _PUTS else after + number
+
+
+@functools.cache
+def _harmless_opcodes() -> re.Pattern[bytes]:
+    """Match a run of opcodes that have no large length, and no large index into the memo."""
+    by_size: dict[int, bytes] = {}
+    for code, (_, size, _, _) in _OPCODES.items():
+        if code not in (pickle.STOP, pickle.LONG_BINPUT):
+            by_size[size] = by_size.get(size, b"") + re.escape(code)
+    short_text = b"|".join(b"%b.{%d}" % (re.escape(bytes([n])), n) for n in range(256))
+    choices = [
+        *(b"[%b].{%d}" % (by_size[size], size) for size in sorted(by_size) if size >= 0),
+        b"[%b](?:%b)" % (by_size[pickletools.TAKEN_FROM_ARGUMENT1], short_text),
+        pickle.GLOBAL + rb"[^\n]*\n[^\n]*\n",
+    ]
+    return re.compile(b"(?:%b)*+" % b"|".join(choices), re.DOTALL)
 
 
 def _follow_opcodes(stream: IO[bytes], start: int, end: int) -> None:
@@ -152,7 +195,7 @@ def _follow_opcodes(stream: IO[bytes], start: int, end: int) -> None:
             elif size:
                 count = from_bytes(read(_LENGTH_BYTES[size]), "little")
                 if count > end or stream.seek(count, os.SEEK_CUR) > end:
-                    raise ValueError("its pickle has a text that is longer than the file")
+                    raise _BrokenOffError("its pickle has a text that is longer than the file")
             if added:
                 stack.append([1, 1, 0] if effect == _BYTES else None)
         elif effect == _MARK:

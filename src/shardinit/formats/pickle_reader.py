@@ -121,7 +121,7 @@ class Pickled:
     def entries(self) -> list[tuple[str, object]]:
         """Return the tensors and the extra state in `content`, by their dotted keys."""
         found: list[tuple[str, object]] = []
-        spare = SPARE_VALUES + self.length
+        spare = SPARE_VALUES + 4 * self.length  # a value that is not repeated has at least a byte
 
         def visit(value: object, key: str, depth: int) -> None:
             nonlocal spare
@@ -130,10 +130,10 @@ class Pickled:
                 spare -= 16  # a reference takes 2 bytes, and its lazy tensor far more
             elif isinstance(value, Mapping | list | tuple):
                 for name, child in _children(value, key, depth):
-                    spare -= 4 + len(name) // 64 if isinstance(child, Mapping | list | tuple) else 1
+                    spare -= 4
                     visit(child, name, depth + 1)
             if spare < 0:
-                raise LimitError(f"it repeats its values over {SPARE_VALUES:,} times")
+                raise LimitError("it repeats its containers too often")
 
         with _within_limits(self._file):
             visit(self.content, "", 0)
