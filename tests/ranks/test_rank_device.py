@@ -25,6 +25,8 @@ def collectives(source):
         shardinit.warmup(other)
     elif source == "set_device":
         torch.cuda.set_device(other)
+    elif source == "barrier":
+        dist.barrier()
     elif source == "bound":
         os.environ["LOCAL_RANK"] = "0"
     gathered, total = ranks.gather(rank), ranks.sum(torch.tensor([rank + 1])).item()
@@ -32,9 +34,11 @@ def collectives(source):
 
 
 @pytest.mark.gpu(2)
-@pytest.mark.parametrize("source", ["local rank", "bound", "argument", "warmup", "set_device"])
+@pytest.mark.parametrize(
+    "source", ["local rank", "barrier", "bound", "argument", "warmup", "set_device"]
+)
 def test_collectives_and_a_bare_cuda_use_the_ranks_device(source):
-    indices = [0, 1] if source in ("local rank", "bound") else [1, 0]
+    indices = [0, 1] if source in ("local rank", "barrier", "bound") else [1, 0]
     expected = [([(0, 0), (1, 1)], 3, index, index) for index in indices]
     assert run_gpu_ranks(2, collectives, source, bind=source == "bound") == expected
 

@@ -28,15 +28,13 @@ def rank_device(
         return torch.device(device.type, index)
     bound = _bound_device(device.type, group)
     current = module.current_device() if module.is_initialized() else None
-    # Device 0 is also what a process has by default.
+    rank = dist.get_rank() if dist.is_initialized() else 0
+    count = max(module.device_count(), 1)
     has_chosen = bool(current) or (
-        current == 0 and bound is None and may_have_context(torch.device(device.type, 0))
+        current == 0 and bound is None and _has_chosen_device_0(device.type, rank % count)
     )
     if device.index is None:
-        local_rank = int(
-            os.environ.get("LOCAL_RANK", dist.get_rank() if dist.is_initialized() else 0)
-        )
-        index = current if has_chosen else local_rank % max(module.device_count(), 1)
+        index = current if has_chosen else int(os.environ.get("LOCAL_RANK", rank)) % count
         device = bound or torch.device(device.type, index)
     if not has_chosen:
         module.set_device(bound or device)
@@ -47,6 +45,16 @@ def backends_of(group: ProcessGroup | None) -> dict[str, str]:
     """Return the backend of each device type."""
     pairs = (pair.partition(":") for pair in dist.get_backend_config(group).split(","))
     return {device_type: backend for device_type, _, backend in pairs}
+
+
+def _has_chosen_device_0(device_type: str, barrier_index: int) -> bool:
+    """Return whether device 0 is current by choice, and not only because it is the default.
+
+    Choosing it makes a context there, but so does a `barrier()` before any choice. That also makes
+    one on the device that NCCL guesses for it, the rank modulo the number of devices.
+    """
+    on_0, on_guess = (may_have_context(torch.device(device_type, i)) for i in (0, barrier_index))
+    return on_0 and not (on_guess and barrier_index)
 
 
 def _bound_device(device_type: str, group: ProcessGroup | None) -> torch.device | None:
