@@ -1,4 +1,5 @@
 import threading
+from unittest import mock
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from torch.distributed.tensor import Replicate, zeros
 
 from shardinit.errors import CheckpointError
 from shardinit.layout import ranks_of
+from shardinit.ranks import Ranks, new_gloo_group
 from tests.support.ranks import fake_rank, run_ranks
 
 
@@ -35,6 +37,18 @@ def outcome(ranks, errors):
     return None
 
 
+LONG = "x" * 10_000
+
+
+def largest_collective(ranks):
+    """The most bytes in one collective, where every rank has a long value of its own."""
+    own = f"{dist.get_rank()}{LONG}"
+    with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as reducing:
+        assert ranks.differences({"key": own}) == {"key": {f"0{LONG}": 0, f"1{LONG}": 1}}
+        assert outcome(ranks, {dist.get_rank(): ValueError(own)}) == (ValueError, f"0{LONG}")
+    return max(call.args[0].nbytes for call in reducing.call_args_list)
+
+
 def agree():
     rank = dist.get_rank()
     grid = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
@@ -53,6 +67,16 @@ def agree():
         "gather": ranks.gather(f"from {rank}"),
         "gather, several meshes": mixed.gather(rank),
         "first, several meshes": mixed.first(mine).tolist(),
+        "merge": mixed.merge({"all": rank, f"pair {rank // 2}": -rank}),
+        "merge, many keys": ranks.merge(dict.fromkeys(range(rank, 4000, 3)))
+        == {key: (key % 3, None) for key in range(4000)},
+        "differences": ranks.differences({"a": 1, "b": max(rank, 1)} | ({"c": 0} if rank else {})),
+        "deliver": [
+            sorted(each.deliver({to: (rank, to) for to in range(4)}))
+            == [(r, rank) for r in range(4)]
+            for each in (ranks, mixed, Ranks((new_gloo_group(dist.group.WORLD),)))
+        ],
+        "an entry or an error is held once": largest_collective(ranks) < 1.1 * len(LONG),
         "no failure": outcome(ranks, {}),
         "one failure": outcome(ranks, {3: CheckpointError("cut short")}),
         "two failures": outcome(mixed, {1: KeyError("a"), 2: OSError(2, "gone")}),
@@ -73,6 +97,11 @@ EXPECTED = {
     "gather": [(rank, f"from {rank}") for rank in range(4)],
     "gather, several meshes": [(rank, rank) for rank in range(4)],
     "first, several meshes": [2**60, 0],
+    "merge": {"all": (0, 0), "pair 0": (0, 0), "pair 1": (2, -2)},
+    "merge, many keys": True,
+    "differences": {"b": {1: 0, 2: 2}, "c": {None: 0, 0: 1}},
+    "deliver": [True] * 3,
+    "an entry or an error is held once": True,
     "no failure": None,
     "one failure": (CheckpointError, "cut short"),
     "two failures": (KeyError, "'a'"),

@@ -13,7 +13,7 @@ from torch import Tensor
 from shardinit._torch import has_own_data
 from shardinit.dtypes import copy_, raw_bytes
 from shardinit.layout import Chunk
-from shardinit.ranks import Ranks
+from shardinit.ranks import Ranks, through_host
 
 SLICE_BYTES = 16 * 2**20
 _SEND_BYTES = 2 * SLICE_BYTES  # in one collective, however many ranks want this one's values
@@ -39,13 +39,13 @@ class _Status(IntEnum):
 
 
 class AllToAll:
-    """Sends slices within the one group of `ranks`, which must take CPU tensors.
+    """Sends slices within the one group of `ranks`. With no group, a rank only serves itself.
 
-    With no group, a rank only serves itself.
+    All ranks make it together. Slices travel through the host, and never through NCCL.
     """
 
     def __init__(self, ranks: Ranks) -> None:
-        self._group = next(iter(ranks.groups), None)
+        self._group = next(iter(through_host(ranks).groups), None)
         self._own, self._members = ranks.global_rank(), [ranks.global_rank()]
         if self._group is not None:
             self._members = dist.get_process_group_ranks(self._group)

@@ -100,7 +100,7 @@ def cast(
         kept = {name for stage in stages for name in kept_in_float32(stage, tied, dtype)}
         shared.compare(sorted(kept))
     if shared.differs:
-        kept = kept.union(*(theirs for _, theirs in ranks.gather(kept)))
+        kept = set(ranks.merge(dict.fromkeys(kept)))
     return in_dtype(tied, dtype, kept)
 
 
@@ -139,7 +139,7 @@ def _with_other_ranks_tensors(
         for folder in folders
         for tensor in folder.tensors
     }
-    origins = {place: name for _, theirs in ranks.gather(mine) for place, name in theirs.items()}
+    origins = {place: name for place, (_, name) in ranks.merge(mine).items()}
     with ranks.fail_together():
         lacking = {place: name for place, name in origins.items() if place not in mine}
         if computed := [key for (_, key), name in lacking.items() if name is None]:
