@@ -17,7 +17,7 @@ from tests.cli.models import Net
 from tests.integrations.test_transformers import llama, mixtral
 from tests.saving.test_kills import adapter, diffuser, identity, open_adapter, open_diffuser
 from tests.sources.test_verifying import flip_a_bit
-from tests.support.bits import model_bytes, same_bits
+from tests.support.bits import same_bits
 from tests.support.memory import MiB, peak_growth
 from tests.support.ranks import run_alone
 
@@ -46,7 +46,8 @@ def test_a_trainers_state_dict_becomes_the_published_layout(tmp_path):
     assert [each["key"] for each in found["different"]] == ["model.norm.weight"]
     assert found["only_in_a"] == found["only_in_b"] == []
     model.load_state_dict(state)
-    assert model_bytes(AutoModelForCausalLM.from_pretrained(out)) == model_bytes(model)
+    opened = AutoModelForCausalLM.from_pretrained(out)
+    assert shardinit.fingerprint(opened) == shardinit.fingerprint(model)
 
 
 def test_a_pickled_model_in_its_own_dtype_and_in_another(tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import threading
 
 import pytest
 import torch
@@ -16,8 +17,7 @@ from transformers import AutoModelForCausalLM
 
 import shardinit
 from shardinit import CheckpointError
-from shardinit.formats import open_checkpoint
-from shardinit.saving import Folder, write
+from shardinit.formats import index, open_checkpoint
 from shardinit.storage.files import LocalFile
 from tests.support.models import llama
 from tests.support.ranks import fake_rank, run_ranks
@@ -99,11 +99,11 @@ def test_a_live_load_and_a_streamed_write_verify_too(bad, tmp_path):
         shardinit.load(layers(), bad)
     assert "may now be overwritten" in raised.value.__notes__[0]
     shardinit.load(layers(), bad, verify=False)
-    folders = [Folder(list(open_checkpoint(bad).tensors.values()))]
+    deferred = shardinit.load(shardinit.defer(layers), bad)
     with pytest.raises(CheckpointError, match=DAMAGED):
-        write(folders, tmp_path / "out")
+        shardinit.save(deferred, tmp_path / "out", dtype=torch.half)
     assert not (tmp_path / "out").exists()
-    write(folders, tmp_path / "out", verify=False)
+    shardinit.save(deferred, tmp_path / "out", verify=False)
     shardinit.load(layers(), tmp_path / "out")
 
 
@@ -145,6 +145,22 @@ def test_files_of_two_saves_never_load_together(tmp_path):
     by_option(shardinit.defer(layers), old, verify=False)
     save_file(load_file(new / name), old / name)  # another tool's file has no id
     assert torch.equal(shardinit.load(layers(), old)[0].weight, load_file(new / name)["0.weight"])
+
+
+def test_a_load_beside_a_save_is_refused(tmp_path, monkeypatch):
+    shardinit.save(layers(), tmp_path, max_file_mb=0.0001)
+    real, once = index.open_listed, threading.Lock()
+
+    def open_and_save(*arguments):
+        file = real(*arguments)
+        if once.acquire(blocking=False):
+            shardinit.save(layers(), tmp_path, max_file_mb=0.0001, force=True)
+        return file
+
+    monkeypatch.setattr(index, "open_listed", open_and_save)
+    with pytest.raises(CheckpointError, match=MIXED):
+        shardinit.load(layers(), tmp_path)
+    shardinit.load(layers(), tmp_path)
 
 
 def test_damaged_checksums_are_named(good):
@@ -217,6 +233,9 @@ def in_every_layout(good, bad):
     shardinit.materialize(overlapping(good))
     with pytest.raises(CheckpointError, match=DAMAGED):
         shardinit.materialize(overlapping(bad))
+    deferred = fully_shard(shardinit.load(shardinit.defer(layers), bad), mesh=line)
+    with pytest.raises(CheckpointError, match=DAMAGED):
+        shardinit.save(deferred, good.with_name("out"), max_file_mb=0.0001)
 
 
 def test_ranks_verify_between_them_in_every_layout(good, bad):
