@@ -19,6 +19,7 @@ NAMES = (
     "saving",
     "checksums",
     "resuming",
+    "surgery",
     "kernels",
     "recording",
     "models",

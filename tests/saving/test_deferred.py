@@ -63,6 +63,11 @@ def save_in_every_layout(root):
         shardinit.save(shardinit.defer(nn.PReLU, init=rank), root / "refused")
     with pytest.raises(shardinit.CheckpointError, match=r"deferred \(11, 6\) .* on ranks 0 and 1"):
         shardinit.save(Net() if rank else shardinit.defer(Net), root / "refused", seed=3)
+    torch.save(
+        seeded(0).state_dict() | {"head.weight": torch.ones(11, 6) * rank}, root / f"{rank}.pt"
+    )
+    with pytest.raises(shardinit.CheckpointError, match=r"head\.weight"):
+        shardinit.save(shardinit.load(shardinit.defer(Net), root / f"{rank}.pt"), root / "refused")
     return materialized(models["seeded"])
 
 
@@ -106,3 +111,20 @@ def test_an_edit_replaces_the_folder_that_it_reads(tmp_path):
     expected = state_of(edit())
     shardinit.save(shardinit.defer(edit), tmp_path, force=True, max_file_mb=0.02)
     assert state_of(AutoModelForCausalLM.from_pretrained(tmp_path)) == expected
+
+
+def test_a_damaged_input_is_refused_though_only_its_norm_is_used(tmp_path):
+    shardinit.save(Net(), tmp_path / "in")
+    content = bytearray((file := tmp_path / "in/model.safetensors").read_bytes())
+    content[-4] ^= 1
+    file.write_bytes(content)
+
+    def edit():
+        model = shardinit.load(Net(), tmp_path / "in")
+        model.head.weight.data = torch.ones(11, 6) * model.head.weight.data.norm()
+        return model
+
+    with pytest.raises(shardinit.CheckpointError, match=r"head\.weight(?s:.*)verify=False"):
+        shardinit.save(shardinit.defer(edit), tmp_path / "out")
+    shardinit.save(shardinit.defer(edit), tmp_path / "out", verify=False)
+    assert written(tmp_path / "out").keys() == written(tmp_path / "in").keys()

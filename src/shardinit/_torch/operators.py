@@ -61,12 +61,19 @@ class Operator:
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         return {**self.defaults, **dict(zip(self.names, args, strict=False)), **kwargs}
 
+    def call(self, arguments: Mapping[str, Any]) -> Any:
+        """The op's return value."""
+        count = self._positional_count
+        args = [arguments[name] for name in self.names[:count]]
+        return self.op(*args, **{name: arguments[name] for name in self.names[count:]})
+
+    @functools.cached_property
+    def _positional_count(self) -> int:
+        return sum(not argument.kwarg_only for argument in self.op._schema.arguments)
+
     def run(self, arguments: Mapping[str, Any]) -> tuple[Any, list[torch.Tensor]]:
         """The op's return value, and the tensors that it wrote or made."""
-        schema = self.op._schema.arguments
-        args = [arguments[a.name] for a in schema if not a.kwarg_only]
-        kwargs = {a.name: arguments[a.name] for a in schema if a.kwarg_only}
-        returned = self.op(*args, **kwargs)
+        returned = self.call(arguments)
         tensors = leaves([[arguments[name] for name in self.written], returned], torch.Tensor)
         return returned, list({id(tensor): tensor for tensor in tensors}.values())
 

@@ -25,7 +25,7 @@ from shardinit.exchange.all_to_all import (
 from shardinit.exchange.catalog import Catalog, has_plain_values
 from shardinit.layout import Chunk, chunks
 from shardinit.ranks import Ranks, through_host
-from shardinit.sources import LazyTensor, Progress, Read, Reader, Source, TensorWindow
+from shardinit.sources import LazyTensor, Progress, Read, Reader, Source, Tallies, TensorWindow
 
 # A conversion's inputs can be far larger than its output. What does not fit is fetched when read.
 _PREFETCH_BYTES = 64 * 2**20
@@ -61,11 +61,14 @@ class Exchange(Source):
             tied.setdefault(listing.first_name, []).append(tensor)
         return list(tied.values())
 
-    def run(self, work: Callable[[], None]) -> None:
-        """Call `work`, then serve other ranks until all are done. An error is raised on all."""
+    def run(self, work: Callable[[], None], tallies: Tallies | None = None) -> None:
+        """Call `work`, then serve other ranks until all are done. An error is raised on all.
+
+        `tallies` notes what this rank reads from files for the others.
+        """
         self._ranks = through_host(self._ranks)
         self._all_to_all = AllToAll(self._ranks)
-        error, self._has_started = None, True
+        error, self._has_started, self._serving = None, True, Reader(tallies)
         try:
             work()
             while self._round("done"):
@@ -79,8 +82,7 @@ class Exchange(Source):
                 self._ranks.gather("failed")
             error = raised
         self._has_started, self._state = False, "between rounds"  # so that it can run again
-        serving, self._serving = self._serving, Reader()
-        with self._ranks.fail_together(), serving:
+        with self._ranks.fail_together(), self._serving:
             if error is not None:
                 raise error
 

@@ -31,6 +31,7 @@ from shardinit.materializing.rank_seeds import Spread
 from shardinit.materializing.report import Report, ReportEntry
 from shardinit.materializing.rows import before_row_writes, index_put_, init_rows_
 from shardinit.materializing.rules import Rules
+from shardinit.materializing.same_files import check_same_files
 from shardinit.materializing.stand_ins import plan_with_stand_ins
 from shardinit.materializing.targets import meta_tensors
 from shardinit.materializing.unguarded import no_guard

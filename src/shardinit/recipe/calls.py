@@ -57,8 +57,7 @@ def run_on_full_tensors(
 
 def run_on_block(call: Call, inputs: Mapping[View, Tensor]) -> Tensor:
     """Run a blockwise `call` on slices of its inputs."""
-    with _as_recorded(call):
-        return call.operator.run(map_leaves(call.arguments, View, inputs.__getitem__))[1][0]
+    return _run_to_one(call, map_leaves(call.arguments, View, inputs.__getitem__))
 
 
 def run_elementwise(call: Call, inputs: Mapping[View, Tensor], size: int) -> Tensor:
@@ -68,16 +67,21 @@ def run_elementwise(call: Call, inputs: Mapping[View, Tensor], size: int) -> Ten
     of `LANES` and runs on one thread, so that no element meets the tail.
     """
     arguments = map_leaves(call.arguments, View, inputs.__getitem__)
-    device = next(iter(inputs.values())).device if inputs else CPU
     for name in call.operator.written:
         if name in call.operator.unread:
+            device = next(iter(inputs.values())).device if inputs else CPU
             shape, dtype = call.results[0]
             dtype = wide(dtype) if call.traits.is_random else dtype
             arguments[name] = allocate((size,) if shape else (), dtype, device)
         else:
             arguments[name] = arguments[name].clone()
+    return _run_to_one(call, arguments)
+
+
+def _run_to_one(call: Call, arguments: Mapping[str, object]) -> Tensor:
     with _as_recorded(call):
-        return call.operator.run(arguments)[1][0]
+        result: Tensor = call.operator.call(arguments)
+    return result
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:

@@ -160,7 +160,8 @@ def _kth_value(view: View, k: int, read: ReadView, spare_bytes: int) -> Task[Ten
                     held[block] = codes
             if not is_first:
                 codes = codes[codes >> (shift + _DIGIT_BITS) == found]
-            counts += torch.bincount((codes >> shift).int() & (size - 1), minlength=size)
+            digits = (codes >> shift if shift else codes).int().bitwise_and(size - 1)
+            counts += torch.bincount(digits, minlength=size)
         digits = torch.arange(size, device=CPU)  # in the order of the values that they stand for
         if is_first:
             digits = torch.cat([-1 - digits[: size // 2], digits[: size // 2]])

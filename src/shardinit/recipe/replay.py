@@ -1,6 +1,7 @@
 """Compute any window of a recorded tensor, and no more of it than the window needs."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator
 
 import torch
@@ -57,8 +58,9 @@ from shardinit.recipe.trampoline import Task, run_task
 from shardinit.sources import Read, Reader
 
 _CHUNK_BYTES = 8 * 2**20  # all the chunks of one chain together
-_SAVED_CHUNK_BYTES = 12 * 2**20  # the same for saved values, whose sizes are counted exactly
+_SAVED_CHUNK_BYTES = 16 * 2**20  # the same for saved values, whose sizes are counted exactly
 _HELD_BYTES = 4 * 2**20
+_request_for = functools.lru_cache(maxsize=16)(CopyRequest.of)  # every step of a chunk asks
 
 
 class Replay:
@@ -118,7 +120,9 @@ class Replay:
     def _run(self, call: Call, spare_bytes: int) -> list[Tensor]:
         # What outlives this replay is read apart, so that its files are checked before it is kept.
         outer = self.reader
-        with Reader() if is_statistic(call) else contextlib.nullcontext(outer) as self.reader:
+        with (
+            outer.sibling() if is_statistic(call) else contextlib.nullcontext(outer) as self.reader
+        ):
             if is_streamed(call):
                 with one_thread(), no_autocast():
                     results = [run_task(reduce(call, self._full_tensor, spare_bytes))]
@@ -231,17 +235,26 @@ class Replay:
         for view, wanted in zip(step.call.inputs, hulls, strict=True):
             if (region := view.region.window(*wanted)).numel * view.dtype.itemsize <= _HELD_BYTES:
                 held[view] = yield self._recent_tensor(View(view.state, region))
+        copies: dict[tuple[View, Chunk], Tensor] = {}
         for block in blocks:
             inputs, windows = {}, input_windows(step, block)
             for view, wanted, whole in zip(step.call.inputs, windows, hulls, strict=True):
-                part = View(view.state, view.region.window(*wanted))
-                if view in held:  # a copy, since strides and alignment can change a sum's order
-                    inputs[view] = _allocate_like(part)
-                    copy_(inputs[view], held[view][wanted.within(whole).slices])
-                else:
+                if view not in held:
+                    part = View(view.state, view.region.window(*wanted))
                     inputs[view] = yield self._recent_tensor(part)
-            values, common = run_on_block(step.call, inputs), block.overlap(window)
-            copy_(out[common.within(window).slices], values[common.within(block).slices])
+                elif wanted == whole:
+                    inputs[view] = held[view]
+                elif (view, wanted) in copies:
+                    inputs[view] = copies[view, wanted]
+                else:  # a copy, since strides and alignment can change the order of a sum
+                    part = View(view.state, view.region.window(*wanted))
+                    inputs[view] = copies[view, wanted] = _allocate_like(part)
+                    copy_(inputs[view], held[view][wanted.within(whole).slices])
+            values, common = run_on_block(step.call, inputs), block
+            if hull != window:
+                common = block.overlap(window)
+                values = values[common.within(block).slices]
+            out[common.within(window).slices] = values
 
     def _recent_tensor(self, view: View) -> Task[Tensor]:
         """Return the values of `view`, which the caller must not change."""
@@ -289,17 +302,21 @@ class Replay:
         if not view.region.shape:
             scalar: Tensor = yield self._scalar(view, dtype, device)
             return scalar.expand(padded(at.numel))
-        request = CopyRequest.of(at)
-        parts = tuple(translate(request, region, view.region.expand(region.shape)))
+        request = _request_for(at)
+        is_aligned = view.region == region
+        source = region if is_aligned else view.region.expand(region.shape)
+        parts = (request,) if is_aligned else tuple(translate(request, region, source))
         key = (view.state, parts, dtype, device)
-        if key in self._chunks:
-            return self._chunks[key]
+        values: Tensor | None = self._chunks.get(key)
+        if values is not None:
+            return values
         if len(parts) == 1 and parts[0].out == request.out and _is_one_step(view, dtype, device):
             write, inner = view.state, parts[0].source
             values = yield _compute_padded(
                 write, at.numel, lambda v, dtype: self._read(v, dtype, write.region, inner, device)
             )
-            values = values.to(dtype).expand(padded(at.numel)).contiguous()
+            if values.stride() != (1,) or values.dtype != dtype:
+                values = values.to(dtype).expand(padded(at.numel)).contiguous()
         else:
             values = allocate((padded(at.numel),), dtype, device)
             for part in parts:
@@ -307,7 +324,7 @@ class Replay:
             if values.numel() > at.numel:  # a real value, so that no op fails on the padding
                 copy_(values[at.numel :], values[:1].clone())
         self._chunks[key] = values
-        return self._chunks[key]
+        return values
 
     def _scalar(self, view: View, dtype: torch.dtype, device: torch.device) -> Task[Tensor]:
         key = (view.state, view.region, dtype, device)

@@ -11,6 +11,7 @@ from shardinit.layout import has_no_values
 from shardinit.materializing import (
     Spread,
     agree_on_recipes,
+    check_same_files,
     no_guard,
     plan_sources,
     plan_with_stand_ins,
@@ -18,18 +19,23 @@ from shardinit.materializing import (
 from shardinit.model import ModelTensor
 from shardinit.parallel import fsdp_units
 from shardinit.ranks import Ranks
-from shardinit.recipe import DrawName, Recipe, lazy_replay
+from shardinit.recipe import DrawName, Recipe, lazy_replay, saved_in
 from shardinit.sources import LazyTensor
 
 
 @no_guard()
 def deferred_tensors(
-    stages: Sequence[nn.Module], ranks: Ranks, seed: int | None, max_scratch_bytes: int
+    stages: Sequence[nn.Module],
+    ranks: Ranks,
+    seed: int | None,
+    max_scratch_bytes: int,
+    *,
+    verify: bool = True,
 ) -> dict[int, LazyTensor]:
     """Return a lazy tensor for the `id` of each meta tensor, with its global values. Collective.
 
-    The ranks agree on the seed, the recipes and the files, as in `materialize`. Nothing is read,
-    and the model stays deferred.
+    The ranks agree on the seed, the recipes and, with `verify`, the files, as in `materialize`.
+    The model stays deferred.
     """
     targets: dict[str, list[tuple[nn.Module, ModelTensor]]] = {}
     recipes: dict[str, Recipe] = {}
@@ -53,7 +59,11 @@ def deferred_tensors(
     agreed: Mapping[str, Recipe] = recipes
     if is_deferred.is_set and ranks.groups:
         used_seed = seed if any(recipe.is_random for recipe in recipes.values()) else None
-        agreed = agree_on_recipes(recipes, ranks, used_seed, spread_of, (), same_tensors=False)
+        agreed, is_loading = agree_on_recipes(
+            recipes, ranks, used_seed, spread_of, (), same_tensors=False
+        )
+        if is_loading and verify and not ranks.is_fake:
+            check_same_files([t for each in agreed.values() for t in saved_in(each.view)], ranks)
     return {
         id(target.tensor): replace(
             lazy_replay(name, recipe, seed, max_scratch_bytes), stamp=_own_seeds(recipe)

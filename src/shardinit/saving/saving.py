@@ -97,7 +97,7 @@ def save(
     arguments = {"max_file_mb": max_file_mb, "dtype": dtype, "as_state_dict": as_state_dict}
     _check_same_arguments({"folder": str(path), **arguments}, ranks)
     with torch.inference_mode(False), torch.no_grad():
-        deferred = deferred_tensors(stages, ranks, seed, max_scratch_bytes)
+        deferred = deferred_tensors(stages, ranks, seed, max_scratch_bytes, verify=verify)
         catalog = catalog_of(
             stages, ranks, frozenset(members), compare_replicas=False, deferred=deferred
         )

@@ -21,8 +21,7 @@ from shardinit.sources import Progress, Tallies, no_progress, verify_reads
 from shardinit.storage import check_clashes, create_staged, publish, refresh, staging_in, writing
 
 MAX_FILE_BYTES = 5 * 10**9
-# A chunk that comes from other ranks is also held in their messages. A recipe's is not, and a
-# whole-tensor step runs again for each chunk, so larger is better there.
+# A chunk that comes from other ranks is also held in their messages. Others can be larger.
 _EXCHANGED_CHUNK_BYTES = 16 * 2**20
 _CHUNK_BYTES = 64 * 2**20
 _ALONE = Ranks()
@@ -80,7 +79,7 @@ def write(
             sums.update(write_weights(staging, mine, chunk_bytes, progress, tallies))
 
         if exchange is not None:
-            exchange.run(lambda: stream(_EXCHANGED_CHUNK_BYTES))
+            exchange.run(lambda: stream(_EXCHANGED_CHUNK_BYTES), tallies)
         with ranks.fail_together() as has_checksums:
             if exchange is None:
                 stream(_CHUNK_BYTES)

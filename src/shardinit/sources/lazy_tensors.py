@@ -128,6 +128,10 @@ class Reader:
             yield reader
         refuse_damaged(each for each, (_, tally) in tallies.items() if tally.contradicts(each))
 
+    def sibling(self) -> "Reader":
+        """Return a reader with the same tallies, which checks its files when its block ends."""
+        return Reader(self._tallies)
+
     def __enter__(self) -> Self:
         return self
 
