@@ -55,6 +55,7 @@ def malformed_files():
         b"\x80\x02Nr\xff\xff\xff\x0f.",  # a place in the memo
         b"\x80\x04X\0\0\x10\0" + bytes(MiB) + b"r\xff\xff\xff\x0f.",  # the same, further in
         b"\x80\x02X\xff\xff\xff\x7f.",  # the length of a text
+        b"\x80\x02cbuiltins",  # a name with no end
         b"\x80\x02c__builtin__\nbytearray\nJ\xff\xff\xff\x7f\x85R.",
     ):
         yield from [zipped(opcodes), ("old.pt", opcodes), (".metadata", opcodes)]

@@ -147,11 +147,14 @@ def skim_pickle(data: bytes) -> None:
     with contextlib.suppress(_BrokenOffError):
         check_pickle(io.BytesIO(data[:_FOLLOWED_BYTES]))
     harmless, at = _harmless_opcodes(), 0
-    while (run := harmless.match(data, at)) and data[(at := run.end()) : at + 1] != pickle.STOP:
+    while data[at : at + 1] != pickle.STOP:
+        if run := harmless.match(data, at):
+            at = run.end()
+            continue
         effect, size, _, _ = _OPCODES.get(data[at : at + 1], (_STOP, 0, 0, 0))
         after = at + 1 + _LENGTH_BYTES.get(size, size)
         number = int.from_bytes(data[at + 1 : after], "little")
-        if effect == _STOP or number > len(data):
+        if effect in (_STOP, _GLOBAL) or number > len(data):
             raise ValueError(f"its pickle breaks off at byte {at:,}")
         at = after if effect == _PUTS else after + number
 
@@ -169,7 +172,8 @@ def _harmless_opcodes() -> re.Pattern[bytes]:
         b"[%b](?:%b)" % (by_size[pickletools.TAKEN_FROM_ARGUMENT1], short_text),
         pickle.GLOBAL + rb"[^\n]*\n[^\n]*\n",
     ]
-    return re.compile(b"(?:%b)*+" % b"|".join(choices), re.DOTALL)
+    # With a bound, because the engine keeps some state for each repetition.
+    return re.compile(b"(?:%b){1,256}" % b"|".join(choices), re.DOTALL)
 
 
 def _follow_opcodes(stream: IO[bytes], start: int, end: int) -> None:
