@@ -1,5 +1,6 @@
 """Replicas read a checkpoint once between them, and get the bits of reading alone."""
 
+import functools
 import os
 import shutil
 import signal
@@ -15,6 +16,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import shardinit
 from shardinit.exchange import broadcasts
+from tests.parallel.models import Stacked, Toy
 from tests.support.bits import model_bytes
 from tests.support.gpus import run_gpu_ranks
 from tests.support.ranks import fake_rank, run_ranks
@@ -40,6 +42,11 @@ def flat(model):
     for weight, part in zip(weights, parts, strict=True):
         weight.data = part.view_as(weight)
     return model
+
+
+def with_experts():
+    torch.manual_seed(0)
+    return Toy(functools.partial(Stacked, inner=500), depth=1)
 
 
 def loaded(model, **options):
@@ -77,6 +84,9 @@ def layouts(root):
     def stage():
         return nn.ModuleDict({str(rank % 2): net()[rank % 2]})
 
+    config = {"moe_modules": "layers.{*}.experts", "expert_parallel_size": 2}
+    config["reshard_local_experts"] = False
+    replicated_experts = shardinit.shard(shardinit.defer(with_experts), config)
     own, together = root / f"own{rank}.safetensors", {"process_group": world}
     found = {
         "hsdp": loaded(hsdp(), checkpoint=path),
@@ -85,6 +95,7 @@ def layouts(root):
         "two axes": loaded(on_mesh(), checkpoint=path),
         "copies": loaded(hsdp(), checkpoint=root / ("ours", "copy")[rank // 2]),
         "edited": loaded(hsdp(edited, path)),
+        "experts": loaded(replicated_experts, checkpoint=root / "experts"),
         "stages": loaded(shardinit.defer(stage), checkpoint=path, **together),
         "own files": loaded(shardinit.defer(net), checkpoint=own, verify=False, **together),
         "other save": failure(hsdp(), checkpoint=root / ("ours", "other")[rank // 2]),
@@ -114,6 +125,7 @@ def root(tmp_path_factory):
     root = tmp_path_factory.mktemp("replicas")
     shardinit.save(net(), root / "ours")
     shardinit.save(net(1), root / "other")
+    shardinit.save(with_experts(), root / "experts")
     for name in ("copy", "damaged"):
         shutil.copytree(root / "ours", root / name, copy_function=shutil.copy)
     with open(root / "damaged" / "model.safetensors", "r+b") as file:
@@ -139,6 +151,12 @@ def test_replicas_read_each_byte_once_and_get_the_bits_of_one_process(found, roo
     assert values == (model_bytes(edited(root / "ours") if layout == "edited" else net()),) * 4
     assert SIZE <= sum(read) <= 1.15 * SIZE + 4 * 4096  # each reads the header
     assert layout == "edited" or max(read) < 0.3 * SIZE + 4096
+
+
+def test_replicated_experts_are_read_once(found, root):
+    values, read = zip(*found["experts"], strict=True)
+    assert values == (model_bytes(with_experts()),) * 4
+    assert sum(read) <= 1.05 * (root / "experts" / "model.safetensors").stat().st_size + 4 * 4096
 
 
 def test_stages_and_unverified_files_of_a_ranks_own_are_not_replicas(found):
