@@ -50,8 +50,10 @@ def differing_tensors(
             about = key, [[*a.shape], [*b.shape]], [dtype_name(a.dtype), dtype_name(b.dtype)]
             if not _is_comparable(a, b):
                 yield Difference(*about)
-            elif (figures := _figures(a, b, reader, progress))[0] or a.dtype != b.dtype:
-                yield Difference(*about, *figures)
+                continue
+            elements, not_finite, max_abs, rms = _figures(a, b, reader, progress)
+            if elements or a.dtype != b.dtype:
+                yield Difference(*about, elements, not_finite, max_abs, rms)
 
 
 def _is_comparable(a: LazyTensor, b: LazyTensor) -> bool:

@@ -129,7 +129,7 @@ class Stored(InOneFile):
             address, total = out.data_ptr(), out.nbytes
             for at in range(0, total, self.file.max_read):
                 length = min(self.file.max_read, total - at)
-                add = tally and self._adder(tally, start + at, [length // itemsize], [1], [1])
+                add = self._adder(tally, start + at, [length // itemsize], [1], [1])
                 yield Request(self.file, (start + at,), length, out, address + at, None, add)
             return
         limit = min(self.file.max_buffered, self.file.max_read) // itemsize
@@ -143,7 +143,7 @@ class Stored(InOneFile):
             part = ordered[chunk.slices]
             packed = _packed(chunk.shape[: block.outer], length // itemsize)
             in_buffer = (*packed, *strides[block.outer :])
-            add = tally and self._adder(tally, starts[0], chunk.shape, in_buffer, strides)
+            add = self._adder(tally, starts[0], chunk.shape, in_buffer, strides)
             if takes_bytes and part.is_contiguous() and _is_packed(chunk.shape, in_buffer):
                 yield Request(self.file, starts, length, part, part.data_ptr(), None, add)
             else:
@@ -151,13 +151,15 @@ class Stored(InOneFile):
 
     def _adder(
         self,
-        tally: Tally,
+        tally: Tally | None,
         first_byte: int,
         shape: Sequence[int],
         in_memory: Sequence[int],
         in_file: Sequence[int],
-    ) -> Callable[[memoryview], None]:
+    ) -> Callable[[memoryview], None] | None:
         """Return what hashes a block once it is fetched. It has strides in both places."""
+        if tally is None:
+            return None
         itemsize = self.dtype.itemsize
         block = itemsize, shape, in_memory, (first_byte - self.start) // itemsize, in_file
         return lambda memory: tally.add_sum(memory_sum(memory, *block))
