@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import mmap
+import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -61,6 +62,12 @@ def share_huge_pages(tensors: Iterable[Tensor]) -> None:
     for start, stop in runs:
         _advise(start, stop, mmap.MADV_HUGEPAGE)
         _advise(start, stop, _MADV_COLLAPSE)
+
+
+def release_freed_memory() -> None:
+    """Have glibc give the free parts of its heap back to the system."""
+    if sys.platform == "linux" and (trim := getattr(_libc(), "malloc_trim", None)):
+        trim(0)
 
 
 def _advise(start: int, stop: int, advice: int) -> None:
