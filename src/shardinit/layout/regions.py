@@ -61,9 +61,11 @@ class StridedRegion(NamedTuple):
         shape = (*self.shape[:dim], stop - start, *self.shape[dim + 1 :])
         return StridedRegion(self.offset + start * self.strides[dim], shape, self.strides)
 
+    def offset_of(self, index: Sequence[int]) -> int:
+        return sum(map(mul, index, self.strides), self.offset)
+
     def window(self, offsets: Sequence[int], shape: Sequence[int]) -> "StridedRegion":
-        start = sum(map(mul, offsets, self.strides))
-        return StridedRegion(self.offset + start, tuple(shape), self.strides)
+        return StridedRegion(self.offset_of(offsets), tuple(shape), self.strides)
 
     def unflatten(self, dim: int, inner: int) -> "StridedRegion":
         shape = (*self.shape[:dim], self.shape[dim] // inner, inner, *self.shape[dim + 1 :])

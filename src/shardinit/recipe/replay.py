@@ -408,7 +408,7 @@ def _bytes_per_element(write: Write) -> int:
 def fill_plainly_(write: Write, piece: Piece, seed: int | None) -> None:
     """Fill a piece of a tensor that is all one draw or one constant, as most are."""
     if isinstance(step := write.step, Draw):
-        start = step.stream.window(piece.window.offsets, ()).offset
+        start = step.stream.offset_of(piece.window.offsets)
         draw_(piece.tensor, step.distribution, key_of(step.key, seed), start, step.stream.strides)
     elif isinstance(step, Constant):
         _fill_constant(piece.tensor, step, write.dtype)

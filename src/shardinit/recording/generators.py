@@ -22,7 +22,7 @@ from shardinit._torch import no_modes
 
 MAX_EARLIER_NUMEL = 2**27  # to draw, and drop, on the way to one that is wanted
 _STAMP = slice(24, 28)  # the Mersenne Twister's first word, whose low 31 bits it never reads again
-_HEAD_BYTES = 40  # the seed, the position and two words, which tell one state from another
+_HEAD = ctypes.c_char * 40  # the seed, the position and two words, which tell states apart
 _POSITION = slice(16, 24)
 _NOTHING_DRAWN = bytes(8)
 _FINAL = 2**30  # marks a stamp that outlives its recording
@@ -248,7 +248,7 @@ def _stamped(state: Tensor, number: int) -> Tensor:
 
 def _head(generator: Generator) -> bytes:
     state = generator.get_state()
-    return ctypes.string_at(state.data_ptr(), _HEAD_BYTES)  # far quicker than through NumPy
+    return _HEAD.from_address(state.data_ptr()).raw  # far quicker than through NumPy
 
 
 def _key(state: Tensor) -> int:
