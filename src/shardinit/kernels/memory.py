@@ -14,6 +14,8 @@ from shardinit.stream import contiguous_strides
 
 _HUGE_PAGE = 2**21  # the first touch of small pages costs more than the draw
 _MADV_COLLAPSE = 25  # since Linux 6.1
+_MAX_GROWTH = 64 * 2**20  # above one chunk's scratch, which costs page faults after each release
+_least_resident = sys.maxsize
 
 
 def allocate(
@@ -65,9 +67,25 @@ def share_huge_pages(tensors: Iterable[Tensor]) -> None:
 
 
 def release_freed_memory() -> None:
-    """Have glibc give the free parts of its heap back to the system."""
-    if sys.platform == "linux" and (trim := getattr(_libc(), "malloc_trim", None)):
-        trim(0)
+    """Have glibc give back the free parts of its heap, if the process has grown much since it did.
+
+    Small objects that stay, made between large aligned ones that go, keep those from being reused.
+    So a long job that holds little would still grow without end.
+    """
+    global _least_resident
+    if sys.platform != "linux" or not hasattr(_libc(), "malloc_trim"):
+        return
+    _least_resident = min(_least_resident, resident := _resident_bytes())
+    if resident > _least_resident + _MAX_GROWTH:
+        _libc().malloc_trim(0)
+        _least_resident = _resident_bytes()
+
+
+def _resident_bytes() -> int:
+    try:
+        return int(Path("/proc/self/statm").read_bytes().split()[1]) * mmap.PAGESIZE
+    except OSError:  # /proc is not mounted
+        return 0
 
 
 def _advise(start: int, stop: int, advice: int) -> None:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from shardinit.kernels import release_freed_memory
 from shardinit.layout import Piece, StridedRegion
 from shardinit.recipe.gather import gather_rows
 from shardinit.recipe.read_plans import ReadPlan, direct_source, plan_pieces
@@ -125,6 +126,7 @@ class _Recipes(Source):
             cast = recipe.cast(out.dtype)  # or a wider `out` would skip the recipe's own rounding
             jobs.append(ReplayJob(name, cast, [piece], seed, limit))
         replay_many_(jobs, reader, progress, reader.resource(ResultsBySeed))
+        release_freed_memory()
 
 
 def _plan(job: ReplayJob) -> ReadPlan | None:

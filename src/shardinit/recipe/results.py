@@ -1,7 +1,6 @@
 """What a replay has computed and a later one can use, so that a costly step runs once."""
 
 import contextlib
-import itertools
 from collections import OrderedDict
 from collections.abc import Container
 from weakref import WeakKeyDictionary
@@ -17,8 +16,6 @@ from shardinit.recipe.tables import SMALL
 
 _FEW_BYTES = 64
 _RECENT_BYTES = 8 * 2**20
-_CALLS_PER_RELEASE = 8  # after a release, the next scratch costs page faults
-_LARGE_CALLS = itertools.count(1)
 
 # By seed. They live as long as their recipes, so `item()` inside `defer` also serves the replay.
 _STATISTICS: WeakKeyDictionary[Call, dict[int | None, list[Tensor]]] = WeakKeyDictionary()
@@ -49,9 +46,7 @@ class Results:
         is_trial = call.traits.has_unwritten or (call.traits.needs_seed and self._seed is None)
         if is_statistic(call) and not is_trial:
             _STATISTICS.setdefault(call, {})[self._seed_of(call)] = results
-            # Small things that stay, made between large ones that go, keep those from being reused.
-            is_large = any(view.region.numel > SMALL for view in call.inputs)
-            if is_large and next(_LARGE_CALLS) % _CALLS_PER_RELEASE == 0:
+            if any(view.region.numel > SMALL for view in call.inputs):
                 release_freed_memory()
         elif is_final and self._keeps_large:
             self._large[call] = results
