@@ -17,8 +17,8 @@ def pretrained_models(model: nn.Module) -> dict[str, Any]:
     library = sys.modules.get("transformers.modeling_utils")  # without it, there is none
     found: dict[str, Any] = {}
     for path, module in named_modules(model) if library else ():
-        is_outermost = found.keys().isdisjoint(parents(path))
-        if library and isinstance(module, library.PreTrainedModel) and is_outermost:
+        is_pretrained = library and isinstance(module, library.PreTrainedModel)
+        if is_pretrained and found.keys().isdisjoint(parents(path)):
             found[path] = unwrapped_copy(module)
     return found
 
