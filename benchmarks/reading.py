@@ -216,9 +216,10 @@ def _one_of_1024_ranks(folder: Path) -> Iterator[Result]:
 
 def _many_experts(folder: Path, layers: int = 60) -> Iterator[Result]:
     """The tensors are small, so the cost is that of the checkpoint's keys."""
-    config = DeepseekV3Config(num_hidden_layers=layers, dtype="bfloat16", **_EXPERTS)
-    config.save_pretrained(folder)
-    _forked(_write_indexed_holes, folder)
+    for place, count in ((folder, layers), (folder / "small", 1)):
+        config = DeepseekV3Config(num_hidden_layers=count, dtype="bfloat16", **_EXPERTS)
+        config.save_pretrained(place)
+        _forked(_write_indexed_holes, place)
     ours, theirs = (
         _forked(_seconds_and_scratch, load, folder)
         for load in (_by_from_pretrained, _by_transformers)
@@ -239,6 +240,8 @@ def _write_indexed_holes(folder: Path) -> None:
 
 def _seconds_and_scratch(load: Callable[[Path], nn.Module], folder: Path) -> tuple[float, float]:
     """Return the processor time of a load, and the MiB by which its peak exceeds the shard."""
+    with fake_rank(RANK, 1024):
+        load(folder / "small")  # a new process has yet to map the libraries' code
     with fake_rank(RANK, 1024), peak_growth() as growth:
         start = time.process_time()
         shards = [parameter.to_local() for parameter in load(folder).parameters()]
