@@ -118,15 +118,17 @@ def test_a_whole_step_runs_once_for_all_windows():
     assert counts["x"] == X.numel()
 
 
-def test_norms_of_drawn_values_keep_torchs_bits():
+def test_norms_and_gathers_of_drawn_values_keep_torchs_bits():
     def build():
         layer = torch.nn.Linear(*SHAPE, bias=False)
         layer.register_buffer("norm", layer.weight.detach().norm())
+        layer.register_buffer("columns", layer.weight.detach()[:, ROWS])
         return layer
 
     layer = shardinit.defer(build)
     shardinit.materialize(layer, seed=0)
     assert same_bits(layer.norm, layer.weight.norm())
+    assert same_bits(layer.columns, layer.weight[:, ROWS])
 
 
 def gathers(x):

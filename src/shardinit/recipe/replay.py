@@ -254,7 +254,7 @@ class Replay:
             if hull != window:
                 common = block.overlap(window)
                 values = values[common.within(block).slices]
-            out[common.within(window).slices] = values
+            copy_(out[common.within(window).slices], values)
 
     def _recent_tensor(self, view: View) -> Task[Tensor]:
         """Return the values of `view`, which the caller must not change."""
