@@ -75,8 +75,10 @@ def test_a_step_is_read_as_its_page_says(tmp_path):
 def test_smollm2_with_lora_is_killed_on_two_ranks_and_finishes_on_three(tmp_path):
     peft = needs("peft")
     need_from_hub(name := "HuggingFaceTB/SmolLM2-135M-Instruct")
-    with pytest.raises(AssertionError, match=r"exit codes.*-9"):
+    with pytest.raises(AssertionError, match="exit codes") as killed:
         run_script(LORA.format(name=name), tmp_path, 2)
+    if "-9" not in str(killed.value).splitlines()[0]:
+        raise killed.value
     run_script(LORA.format(name=name), tmp_path, 3)
     log = dict(map(str.split, (tmp_path / "log").read_text().splitlines()))
     start = 2 if "resumed-2" in log else 1

@@ -145,7 +145,7 @@ class Checkpoints:
         Args:
             step: The step to restore instead. Later ones are moved to a folder `set-aside-N`.
             skip: Names in `state` to leave as they are, such as a data loader from other ranks.
-            **options: For `materialize`, such as `seed`. Pass the same each time: they give the
+            options: For `materialize`, such as `seed`. Pass the same each time: they give the
                 first weights, and the frozen base under adapters.
 
         Returns:
@@ -154,14 +154,19 @@ class Checkpoints:
         Raises:
             CheckpointError: If the step is damaged, does not fit the model or `state`, or was
                 saved on another base, or if another job uses the folder.
+
+        Example:
+            >>> with shardinit.Checkpoints("new", shardinit.defer(nn.Linear, 8, 2), {}) as run:
+            ...     run.resume(seed=0)
+            0
         """
         self.wait()
         ranks, skipped = self._ranks, {skip} if isinstance(skip, str) else set(skip)
-        with ranks.fail_together():
+        with self._entering(ranks, str(step)) as steps:
             inspect.signature(materialize).bind(None, **options)
             step = None if step is None else _count("step", step)
+        steps = ranks.gather(steps)[0][1]
         self._check_skipped(skipped)
-        steps = self._enter(ranks, step=step, skip=sorted(skipped))
         if step is not None and step not in steps:
             raise CheckpointError(
                 f"{self._run.path} has no step {step}. It has "
@@ -197,60 +202,75 @@ class Checkpoints:
                 or the folder has a later step. If it has this step with other values, the write
                 fails.
             UninitializedError: If the model is still deferred.
+
+        Example:
+            >>> with shardinit.Checkpoints("saved", nn.Linear(8, 2), {}) as run:
+            ...     run.save(100)
+            >>> run.latest.name
+            'step-00000100'
         """
         self.wait()
         if self._writer is None:
             self._writer = _Writer(self._ranks, self._size)
         writer, ranks = self._writer, self._writer.ranks
-        with ranks.fail_together():
+        with self._entering(ranks, str(step)) as steps:
             step = _count("step", step)
-        if later := [each for each in self._enter(ranks, step=step) if each > step]:
-            raise CheckpointError(
-                f"Cannot save step {step}, since {self._run.path} has step {later[-1]}. Call "
-                "resume first, and count on from what it returns. To go back, call "
-                "resume(step=n). For a new run, name another folder."
-            )
+            if steps and steps[-1] > step:
+                raise CheckpointError(
+                    f"Cannot save step {step}, since {self._run.path} has step {steps[-1]}. Call "
+                    "resume first, and count on from what it returns. To go back, call "
+                    "resume(step=n). For a new run, name another folder."
+                )
         memory = NoCopies() if blocking else writer.memory
         with torch.inference_mode(False), torch.no_grad(), paused_collector():
             try:
                 weights = self._weights.capture(memory, writer.source, ranks)
                 with ranks.fail_together():
-                    captured, layout = capture(self._states, memory), layout_digest(self._stages)
+                    captured = capture(self._states, memory)
             finally:
                 memory.finish()
-        write = functools.partial(self._write, step, weights, captured, layout, writer)
+        write = functools.partial(
+            self._write, step, weights, captured, self._weights.layout, writer
+        )
         if blocking:
             write()
         else:
             self._pending = writer.thread.submit(_logging_failure, write, step)
 
     def wait(self) -> None:
-        """Return once the last `save` is on the disk, or raise its error, on every rank."""
+        """Return once the last `save` is on the disk, or raise its error, on every rank.
+
+        Example:
+            >>> with shardinit.Checkpoints("awaited", nn.Linear(8, 2), {}) as run:
+            ...     run.save(100)
+            ...     run.wait()
+            ...     (run.latest / "model.safetensors").exists()
+            True
+        """
         if (pending := self._pending) is not None:
             pending.exception()  # after a Ctrl-C in here, it is still pending
             self._pending = None
             pending.result()
 
-    def _enter(self, ranks: Ranks, **arguments: object) -> list[int]:
-        """Check that the ranks make the same call, take the folder, and return its steps."""
-        arguments |= {"folder": self._folder_as_given, "keep": self._keep}
-        mine = {name: repr(value) for name, value in arguments.items()}
-        for name, values in ranks.disagreements(mine).items():
-            shown = listed(f"rank {rank} has {value}" for value, rank in values.items())
-            raise CheckpointError(
-                f"The ranks disagree on {name}: {shown}. Pass the same on every rank. If some "
-                "ranks train a model of their own, pass them as process_group."
-            )
-        steps = []
-        with ranks.fail_together():
+    @contextlib.contextmanager
+    def _entering(self, ranks: Ranks, step: str) -> Iterator[list[int]]:
+        """Take the folder, and give its steps to the first rank. The ranks fail together."""
+        arguments = {"step": step, "folder": self._folder_as_given, "keep": repr(self._keep)}
+        with ranks.fail_together() as shared:
+            shared.compare(arguments)
             if is_recording():
                 raise RecordingError("Checkpoints cannot save or resume inside defer.")
             for stage in self._stages:
                 reshard(stage)
             if self._number == 0:
                 self._run.lock()
-                steps = self._run.steps()
-        return ranks.gather(steps)[0][1]
+            yield self._run.steps() if self._number == 0 else []
+        for name, values in (ranks.differences(arguments) if shared.differs else {}).items():
+            shown = listed(f"rank {rank} has {value}" for value, rank in values.items())
+            raise CheckpointError(
+                f"The ranks disagree on {name}: {shown}. Pass the same on every rank. If some "
+                "ranks train a model of their own, pass them as process_group."
+            )
 
     def _check_skipped(self, skipped: set[str]) -> None:
         names = {name for _, theirs in self._ranks.gather(self._names) for name in theirs}

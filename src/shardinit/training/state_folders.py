@@ -51,10 +51,17 @@ def calling_ranks(process_group: ProcessGroup | None) -> Ranks:
     return ranks_of([], [dist.group.WORLD if is_default else process_group])
 
 
+def members_of(ranks: Ranks) -> list[int]:
+    """Return the global ranks in the one group of `ranks`, in order. No collectives."""
+    if not ranks.groups:
+        return [ranks.global_rank()]
+    return sorted(dist.get_process_group_ranks(ranks.groups[0]))
+
+
 def place_among(ranks: Ranks) -> tuple[int, int]:
     """Return this rank's number in the order of global ranks, and how many there are."""
-    members = sorted(dist.get_process_group_ranks(ranks.groups[0])) if ranks.groups else None
-    return (members.index(ranks.global_rank()), len(members)) if members else (0, 1)
+    members = members_of(ranks)
+    return members.index(ranks.global_rank()), len(members)
 
 
 def has_state(folder: Path) -> bool:

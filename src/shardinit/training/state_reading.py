@@ -53,6 +53,7 @@ class SavedState:
         }
         self.document = self._document(SHARED_STEM, DOCUMENT_KEY)
         self.own: Json = None
+        self.peeked: dict[str, dict[str, Any]] = {}
         self.has_same_layout = False
         if self.document["ranks"] == size:
             self.own = self._document(BY_RANK_STEM, f"{number}/{DOCUMENT_KEY}")
@@ -128,6 +129,7 @@ class _Entries(SavedEntries):
         fits = saved.has_same_layout if state.depends_on_layout else saved.own is not None
         self._own = saved.own["entries"].get(name, {}) if fits else {}
         self._paths = {*self._shared, *self._by_rank}
+        self._peeked = saved.peeked.setdefault(name, {})
 
     def paths(self) -> Collection[str]:
         return self._paths
@@ -136,7 +138,9 @@ class _Entries(SavedEntries):
         return path in self._own or path in self._shared
 
     def peek(self, path: str) -> Any:
-        return self._decoded(path, lambda saved, stem, like: saved)
+        if path not in self._peeked:
+            self._peeked[path] = self._decoded(path, lambda saved, stem, like: saved)
+        return self._peeked[path]
 
     def tensors(self, path: str) -> list[SavedTensor]:
         found: list[SavedTensor] = []

@@ -4,7 +4,7 @@ import functools
 import hashlib
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -18,7 +18,7 @@ from shardinit.errors import CheckpointError
 from shardinit.exchange import has_plain_values
 from shardinit.formats import DTYPES
 from shardinit.kernels import window_sum
-from shardinit.layout import Piece, has_no_values, kind_of, layout_of
+from shardinit.layout import Layout, Piece, has_no_values, kind_of, layout_of, local_tensors
 from shardinit.model import parameter_slots
 from shardinit.ranks import Ranks, identify
 from shardinit.saving import Folder
@@ -55,14 +55,16 @@ Capture = dict[str, dict[str, Captured]]
 
 def capture(states: Mapping[str, State], memory: HostMemory) -> Capture:
     """Encode the entries of `states`, and copy their tensors. Raise if one could not be resumed."""
-    members = functools.cache(_members)
+    members, layouts = functools.cache(_members), _Layouts()
     result: Capture = {}
     for name, state in states.items():
         result[name] = {}
         for path, (value, sharing) in state.entries().items():
             tensors: dict[str, Tensor] = {}
             node = encoded(value, f"{name}/{path}", tensors)
-            held = {key: _held(key, tensor, memory, members) for key, tensor in tensors.items()}
+            held = {
+                key: _held(key, tensor, memory, members, layouts) for key, tensor in tensors.items()
+            }
             result[name][path] = Captured(node, sharing, held)
     return result
 
@@ -194,11 +196,31 @@ def _members(spread: DeviceMesh | ProcessGroup) -> frozenset[int]:
     return frozenset(dist.get_process_group_ranks(spread))
 
 
+class _Layouts:
+    """Finds the window once for all DTensors that are sharded alike, as most of a state are."""
+
+    def __init__(self) -> None:
+        self._known: dict[object, Layout] = {}
+
+    def of(self, tensor: Tensor) -> Layout:
+        if not isinstance(tensor, DTensor):
+            return layout_of(tensor)
+        (local,) = local_tensors(tensor)
+        alike = id(tensor.device_mesh), tensor.placements, tensor.shape, local.shape
+        if type(local) is not Tensor or (known := self._known.get(alike)) is None:
+            self._known[alike] = layout_of(tensor)
+            return self._known[alike]
+        if len(known.pieces) != 1:
+            return layout_of(tensor)
+        return replace(known, pieces=(Piece(local.detach(), known.pieces[0].window),))
+
+
 def _held(
     key: str,
     tensor: Tensor,
     memory: HostMemory,
     members: Callable[[DeviceMesh | ProcessGroup], frozenset[int]],
+    layouts: _Layouts,
 ) -> _Held:
     if has_no_values(tensor):
         raise CheckpointError(f"{key} is on the meta device. Call resume before save.")
@@ -207,7 +229,7 @@ def _held(
             f"{key} is a DTensor with a Partial placement, which has no saved form. Redistribute "
             "it to Replicate or Shard where you compute it."
         )
-    layout = layout_of(tensor)
+    layout = layouts.of(tensor)
     if tensor.dtype not in _STORABLE or not all(has_plain_values(p.tensor) for p in layout.pieces):
         raise CheckpointError(
             f"{key} is a {type(tensor).__name__} of {tensor.dtype} that safetensors cannot hold. "

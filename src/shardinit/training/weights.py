@@ -36,7 +36,9 @@ from shardinit.sources import LazyTensor
 from shardinit.training.encoding import Json
 from shardinit.training.generators import generators_unchanged
 from shardinit.training.snapshots import HostMemory, Snapshots
+from shardinit.training.state_folders import members_of
 from shardinit.training.state_reading import SavedState, open_stem
+from shardinit.training.state_writing import layout_digest
 
 STATE_FOLDER = "training"
 _MORE_STEM = "weights"
@@ -78,6 +80,7 @@ class Weights:
         self._set_up: dict[str, _Summary] | None = None  # what the set-up code would give again
         self._planned_for: object = None
         self._folders: Sequence[Folder] = ()
+        self.layout = ""  # the `layout_digest` at the last capture
 
     def start(self, options: Mapping[str, Any], ranks: Ranks) -> None:
         """Give the model its first weights. Collective."""
@@ -94,13 +97,15 @@ class Weights:
         catalog = self._catalog(ranks)
         with ranks.fail_together() as is_new:
             trained = [p.requires_grad for stage in self._stages for p in stage.parameters()]
-            is_new.is_set = self._planned_for != (source, catalog.listings, trained)
+            windows = [[(p.window, p.tensor.shape) for p in ps] for ps in catalog.pieces.values()]
+            is_new.is_set = self._planned_for != (source, catalog.listings, trained, windows)
         if is_new.is_set:  # this can take as long as the copy
             tied = Exchange(catalog, ranks).tied_tensors()
             tied = [[replace(tensor, source=source) for tensor in names] for names in tied]
             with generators_unchanged():
                 self._folders = library_folders_or_state_dict(self._stages, tied, ranks)
-            self._planned_for = source, catalog.listings, trained
+            self.layout = layout_digest(self._stages)
+            self._planned_for = source, catalog.listings, trained, windows
         folders = list(self._folders)
         base: dict[str, int] = {}
         has_adapters = any(folder.is_adapter for folder in folders)
@@ -264,7 +269,7 @@ class Weights:
         return {name: t for stage in stages for name, t in state_dict_tensors(stage).items()}
 
     def _catalog(self, ranks: Ranks) -> Catalog:
-        members = frozenset(rank for rank, _ in ranks.gather(None))
+        members = frozenset(members_of(ranks))
         return catalog_of(self._stages, ranks, members, compare_replicas=False)
 
 
