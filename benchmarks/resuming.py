@@ -21,11 +21,11 @@ from tests.support.ranks import run_ranks
 
 RANKS, ROUNDS = 2, 3
 SIZES = {
-    "hidden_size": 1024,
-    "intermediate_size": 4096,
-    "num_hidden_layers": 2,
+    "hidden_size": 1536,
+    "intermediate_size": 6144,
+    "num_hidden_layers": 1,
     "num_attention_heads": 16,
-    "vocab_size": 8000,
+    "vocab_size": 4000,
 }
 
 

@@ -21,7 +21,7 @@ def set_up():
     return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", lora_dropout=0.1))
 
 dist.init_process_group("gloo")
-model = shardinit.shard(shardinit.defer(set_up)).train()
+model = shardinit.shard(shardinit.defer(set_up))
 optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
 tokens = torch.arange(100, 148).view(6, 8).chunk(dist.get_world_size())[dist.get_rank()]
 
@@ -34,7 +34,7 @@ def log(what):
 with shardinit.Checkpoints("run", model, dict(optimizer=optimizer), keep=1) as run:
     log(f"resumed-{{(start := run.resume(seed=0))}}")
     for step in range(start + 1, 4):
-        model(tokens, labels=tokens, use_cache=False).loss.backward()
+        model.train()(tokens, labels=tokens, use_cache=False).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         log(f"trained-{{step}}")

@@ -26,7 +26,7 @@ from shardinit.saving.folders import (
     state_dict_folder,
     without_lost_state,
 )
-from shardinit.saving.saving import save
+from shardinit.saving.saving import checked_folder, save
 from shardinit.saving.stages import (
     UNWRAPPERS,
     cast,

@@ -137,6 +137,17 @@ def save(
         )
 
 
+def checked_folder(folder: object) -> Path:
+    """Return the user's `folder` as a path, or raise if it could not be written to."""
+    if not isinstance(folder, str | os.PathLike):
+        raise TypeError(f"folder must be a path, not {type(folder).__name__}.")
+    if folder == "" or "://" in os.fspath(folder):
+        raise ValueError(
+            f"folder must be a path in a mounted file system, not {redacted(folder)!r}."
+        )
+    return Path(folder).expanduser()
+
+
 def _checked(folder: object, max_file_mb: object, dtype: object) -> tuple[Path, int]:
     """Check the arguments, and return the folder and the most bytes of a file."""
     if not isinstance(dtype, torch.dtype | None):
@@ -146,17 +157,12 @@ def _checked(folder: object, max_file_mb: object, dtype: object) -> tuple[Path, 
             f"dtype must be float16, bfloat16, float32 or float64, not {dtype}: save only casts. "
             "Quantise the saved folder with its library."
         )
-    if not isinstance(folder, str | os.PathLike):
-        raise TypeError(f"folder must be a path, not {type(folder).__name__}.")
-    if folder == "" or "://" in os.fspath(folder):
-        raise ValueError(
-            f"folder must be a path in a mounted file system, not {redacted(folder)!r}."
-        )
+    path = checked_folder(folder)
     if isinstance(max_file_mb, bool) or not isinstance(max_file_mb, int | float):
         raise TypeError(f"max_file_mb must be a number, such as 5000, not {max_file_mb!r}.")
     if not 0 < max_file_mb < math.inf:
         raise ValueError(f"max_file_mb must be positive and finite, not {max_file_mb}.")
-    return Path(folder).expanduser(), round(max_file_mb * 10**6)
+    return path, round(max_file_mb * 10**6)
 
 
 def _check_same_arguments(arguments: dict[str, object], ranks: Ranks) -> None:

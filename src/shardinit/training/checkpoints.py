@@ -24,8 +24,7 @@ from shardinit.materializing import materialize, reshard
 from shardinit.messages import did_you_mean, listed
 from shardinit.ranks import Ranks, new_gloo_group
 from shardinit.recording import is_recording
-from shardinit.redaction import redacted
-from shardinit.saving import stages_of
+from shardinit.saving import checked_folder, stages_of
 from shardinit.training.generators import GeneratorState
 from shardinit.training.model_state import ModelState
 from shardinit.training.run_folder import RunFolder
@@ -86,15 +85,9 @@ class Checkpoints:
         keep: int | None = None,
         process_group: ProcessGroup | None = None,
     ) -> None:
-        if not isinstance(folder, str | os.PathLike):
-            raise TypeError(f"folder must be a path, not {type(folder).__name__}.")
-        if folder == "" or "://" in os.fspath(folder):
-            raise ValueError(
-                f"folder must be a path in a mounted file system, not {redacted(folder)!r}."
-            )
+        self._run = RunFolder(checked_folder(folder).absolute())  # the job may change directory
         self._keep = None if keep is None else _count("keep", keep, least=1)
         self._folder_as_given = os.fspath(folder)
-        self._run = RunFolder(Path(folder).expanduser().absolute())  # the job may change directory
         self._ranks = calling_ranks(process_group)
         self._number, self._size = place_among(self._ranks)
         self._stages = stages_of(model)
@@ -145,7 +138,7 @@ class Checkpoints:
         Args:
             step: The step to restore instead. Later ones are moved to a folder `set-aside-N`.
             skip: Names in `state` to leave as they are, such as a data loader from other ranks.
-            options: For `materialize`, such as `seed`. Pass the same each time: they give the
+            **options: For `materialize`, such as `seed`. Pass the same each time: they give the
                 first weights, and the frozen base under adapters.
 
         Returns:
