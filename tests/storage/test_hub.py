@@ -1,7 +1,9 @@
 """One rank asks the hub for a revision, and one on each node downloads."""
 
 import os
+import time
 from collections import Counter
+from unittest import mock
 
 import pytest
 import torch
@@ -12,7 +14,9 @@ from torch import nn
 
 import shardinit
 from shardinit import CheckpointError, RecordingError
+from shardinit.formats.folders import HUB_WEIGHTS
 from shardinit.ranks import once_per_job
+from shardinit.storage import download
 from tests.support.needs import needs
 from tests.support.ranks import run_ranks
 from tests.support.servers import Answer, Hub, answering, use_hub
@@ -23,6 +27,10 @@ FILES = {"model.safetensors": save(STATE)}
 
 def loaded(name):
     return shardinit.load(shardinit.defer(nn.Linear, 3, 2), name)
+
+
+def revision(name):
+    return int(download(name, HUB_WEIGHTS).name, 16)
 
 
 def requests(hub, method, part):
@@ -40,6 +48,13 @@ def load_on_two_nodes(address, root):
         loaded("someone/throttled")
     with pytest.raises(CheckpointError, match=r"(?s)403.*is gated.*HF_TOKEN"):
         loaded("someone/gated")
+    assert [revision("someone/moving") for _ in range(2)] == [1, 2]
+    if rank == 0:
+        assert revision("someone/moving") == 3
+    dist.barrier()
+    with mock.patch("shardinit.ranks.once.time", wraps=time) as clock:
+        clock.time.return_value = time.time() + 3600
+        assert revision("someone/moving") == 4  # not what rank 0 was told long ago
     constants.HF_HUB_OFFLINE = True  # as the errors advise
     loaded("someone/all")
 
@@ -53,7 +68,8 @@ def load_on_two_nodes(address, root):
 
 
 def test_ranks_share_one_revision_and_each_node_downloads_once(tmp_path):
-    hub, busy = Hub({f"someone/{name}": FILES for name in ("all", "last", "gated")}), [Answer(503)]
+    hub = Hub({f"someone/{name}": FILES for name in ("all", "last", "gated", "moving")})
+    busy = [Answer(503)]
 
     def answer(asked):
         return busy.pop() if busy and "someone" in asked.path else hub(asked)

@@ -6,6 +6,7 @@ import json
 import re
 import sys
 import threading
+from collections import Counter
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
@@ -79,7 +80,7 @@ class Hub:
     """Has repositories of `{file name: bytes}`. Their `main` moves on each time it is asked for."""
 
     def __init__(self, repositories):
-        self.repositories, self.asked, self.revisions = repositories, [], 0
+        self.repositories, self.asked, self.revisions = repositories, [], Counter()
 
     def __call__(self, asked):
         self.asked.append(asked)
@@ -93,9 +94,9 @@ class Hub:
             tree = [{"type": "file", "path": n, "size": len(files[n]), "oid": "0"} for n in files]
             return Answer(200, json.dumps(tree).encode())
         if asked.path.startswith("/api/"):
-            self.revisions += 1
+            self.revisions[name[0]] += 1
             siblings = [{"rfilename": each} for each in files]
-            info = {"id": name[0], "sha": f"{self.revisions:040x}", "siblings": siblings}
+            info = {"id": name[0], "sha": f"{self.revisions[name[0]]:040x}", "siblings": siblings}
             return Answer(200, json.dumps(info).encode())
         if name[0].endswith("gated"):
             return Answer(403, headers={"X-Error-Code": "GatedRepo"})
