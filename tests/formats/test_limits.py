@@ -2,11 +2,13 @@
 
 import io
 import json
+import os
 import pickle
 import random
 import resource
 import warnings
 import zipfile
+from unittest import mock
 
 import pytest
 import torch
@@ -14,7 +16,7 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
 
 from shardinit import CheckpointError
-from shardinit.formats import open_checkpoint
+from shardinit.formats import limits, open_checkpoint
 from shardinit.formats.limits import MAX_DEPTH, MAX_DIMS, MAX_KEY_LENGTH, check_pickle, skim_pickle
 from tests.formats.test_locating import entry, write_header, write_shards
 from tests.support.memory import MiB, peak_growth
@@ -90,6 +92,38 @@ def test_files_at_the_limits_open(tmp_path):
         data = pickle.dumps([bytearray(3), frozenset("ab"), b"a" * 300, range(3), 1.5], protocol)
         assert check_pickle(io.BytesIO(data + b"more")) == len(data)
         skim_pickle(pickle.dumps([[str(n) * 99, n, range(n)] for n in range(1000)], protocol))
+
+
+def test_text_in_the_metadata_is_not_counted_as_values(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "SPARE_VALUES", 10)
+    monkeypatch.setattr(limits, "_BLOCK_BYTES", 67)  # so that blocks end within escapes
+    merges = json.dumps([["a,", '"', "\\"]] * 5000)
+    save_file(STATE, path := tmp_path / "a.safetensors", {"tokenizer": merges})
+    assert open_checkpoint(path).tensors.keys() == STATE.keys()
+    path.write_bytes(header({"__metadata__": {"tokenizer": merges, "more": [0] * 11}})[1])
+    with pytest.raises(CheckpointError, match="values that describe no tensor"):
+        open_checkpoint(path)
+
+
+def test_a_large_index_that_is_cut_short_is_refused_unread(tmp_path):
+    (path := tmp_path / "index.json").write_text('{"weight_map":{' + '"a":"b",' * 2**19)
+    with (
+        mock.patch("os.preadv", wraps=os.preadv) as reading,
+        pytest.raises(CheckpointError, match="Copy or download it again"),
+    ):
+        open_checkpoint(path)
+    assert sum(len(call.args[1][0]) for call in reading.call_args_list) < 10_000
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_metadata_opens_with_any_planners_notes_in_any_protocol(tmp_path, monkeypatch):
+    dcp.save(STATE, checkpoint_id=tmp_path, no_dist=True)
+    metadata = dcp.FileSystemReader(tmp_path).read_metadata()
+    metadata.planner_data = {"step": 7, "notes": [str(n) for n in range(300)]}
+    (tmp_path / ".metadata").write_bytes(data := pickle.dumps(metadata, 2))
+    for followed in range(len(data) - 60, len(data)):  # some end within an index of the memo
+        monkeypatch.setattr(limits, "_FOLLOWED_BYTES", followed)
+        assert open_checkpoint(tmp_path).tensors.keys() == STATE.keys()
 
 
 def mutated(data, generator):

@@ -96,13 +96,14 @@ def _parsed(saved: dict[str, Any]) -> Metadata:
         if not (is_range and isinstance(item.file_name, str)):
             raise ValueError("it has a part that is no range of a file")
         items[index.state["fqn"], index.state.get("offset")] = item
-    paths = saved.get("planner_data")
-    metadata = Metadata({}, {}, paths if isinstance(paths, dict) else {})
-    for path in metadata.paths.values():
-        if len(path) > MAX_DEPTH or not all(map(_is_name_or_place, path)):
-            raise ValueError("it has a key at an impossible place")
+    noted = saved.get("planner_data")  # a planner of the user's own may note anything there
+    metadata = Metadata({}, {}, {})
     for key, entry in saved["state_dict_metadata"].items():
         check_key(key)
+        if isinstance(noted, dict) and isinstance(path := noted.get(key), tuple):
+            if len(path) > MAX_DEPTH or not all(map(_is_name_or_place, path)):
+                raise ValueError("it has a key at an impossible place")
+            metadata.paths[key] = path
         if "chunks" in (fields := entry.state or {}):
             chunks = (Chunk(c.state["offsets"], c.state["sizes"]) for c in fields["chunks"])
             parts = {c: items[key, c.offsets] for c in chunks if 0 not in c.shape}

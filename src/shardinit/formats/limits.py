@@ -22,7 +22,9 @@ MAX_KEY_LENGTH = 2048  # characters
 MAX_DEPTH = 128  # of a key's dotted parts, and of containers within containers
 SPARE_VALUES = 500_000  # in a header, beside those that describe its tensors
 
-_BLOCK_BYTES = 2**22
+_BLOCK_BYTES = 2**21
+_TAIL_BYTES = 64
+_NO_MARKS = bytes(set(range(256)) - set(b'",[{'))
 _FOLLOWED_BYTES = 2**18
 
 
@@ -31,7 +33,7 @@ class LimitError(ValueError):
 
 
 class _BrokenOffError(ValueError):
-    """A pickle has an impossible opcode, or ends before its last one."""
+    """A pickle has an impossible opcode or argument, or ends before its last one."""
 
 
 def check_key(key: str) -> None:
@@ -66,11 +68,16 @@ def read_json(
         entry: A text that each tensor's entry has once.
         entry_values: How many JSON values an entry has at most.
     """
+    if length > _BLOCK_BYTES:
+        last = file.read(start + length - _TAIL_BYTES, _TAIL_BYTES).rstrip(b" \t\r\n\0")
+        if last and not last.endswith(b"}"):
+            raise ValueError("it does not end as a JSON object does")
     text, checked, spare = bytearray(head[:length]), 0, SPARE_VALUES
+    values = _ValueCounter()
     while checked < length:
         text += file.read(start + len(text), min(_BLOCK_BYTES, length - len(text)))
         spare += entry_values * text.count(entry, checked)
-        spare -= sum(text.count(mark, checked) for mark in b",[{")
+        spare -= values.count(bytes(text[checked:]))
         if text.find(0, checked) >= 0 and json.detect_encoding(text[:4]).startswith("utf-8"):
             raise ValueError("it has bytes that are no text")
         if spare < 0:
@@ -80,6 +87,25 @@ def read_json(
         checked = len(text)
     file.add_to_stamp(text)
     return json.loads(text)
+
+
+class _ValueCounter:
+    """Counts the commas and opening brackets of a JSON text, a block at a time.
+
+    Those within strings do not count: a header's metadata may hold a whole tokeniser.
+    """
+
+    def __init__(self) -> None:
+        self._is_in_string = False
+        self._open_escape = b""
+
+    def count(self, block: bytes) -> int:
+        plain = (self._open_escape + block).replace(b"\\\\", b"").replace(b'\\"', b"")
+        self._open_escape = b"\\" if plain.endswith(b"\\") else b""
+        runs = plain.translate(None, _NO_MARKS).replace(b'""', b"").split(b'"')
+        outside = runs[self._is_in_string :: 2]
+        self._is_in_string ^= len(runs) % 2 == 0
+        return sum(map(len, outside))
 
 
 # What an opcode does to the containers on a pickle's stack.
@@ -188,7 +214,7 @@ def _follow_opcodes(stream: IO[bytes], start: int, end: int) -> None:
             # Picklers count up, from 0 or from 1.
             if size and (skipped := from_bytes(read(size), "little") - len(memo)):
                 if skipped != 1 or memo:
-                    raise ValueError("its pickle numbers its objects out of order")
+                    raise _BrokenOffError("its pickle numbers its objects out of order")
                 memo.append(None)
             memo.append(stack[-1])
         elif effect == _GETS:
