@@ -35,6 +35,13 @@ def edited(path):
     return model.bfloat16()
 
 
+def tuned(rank=0):
+    """Differ from other ranks only far from both ends of the file."""
+    model = net()
+    model[0].weight.data[150] = rank
+    return model
+
+
 def flat(model):
     """Put two parameters side by side in one storage."""
     weights = [model[0].weight, model[1].weight]
@@ -88,6 +95,7 @@ def layouts(root):
     config["reshard_local_experts"] = False
     replicated_experts = shardinit.shard(shardinit.defer(with_experts), config)
     own, together = root / f"own{rank}.safetensors", {"process_group": world}
+    alike = root / f"tuned{rank}.safetensors"
     found = {
         "hsdp": loaded(hsdp(), checkpoint=path),
         "ddp": loaded(shardinit.defer(net), checkpoint=path, **together),
@@ -98,6 +106,7 @@ def layouts(root):
         "experts": loaded(replicated_experts, checkpoint=root / "experts"),
         "stages": loaded(shardinit.defer(stage), checkpoint=path, **together),
         "own files": loaded(shardinit.defer(net), checkpoint=own, verify=False, **together),
+        "alike files": loaded(shardinit.defer(tuned), checkpoint=alike, verify=False, **together),
         "other save": failure(hsdp(), checkpoint=root / ("ours", "other")[rank // 2]),
         "damaged": failure(hsdp(), checkpoint=root / "damaged"),
     }
@@ -133,6 +142,8 @@ def root(tmp_path_factory):
         file.write(b"damage")
     for rank in range(4):
         save_file(net(rank).state_dict(), root / f"own{rank}.safetensors")
+        save_file(tuned(rank).state_dict(), path := root / f"tuned{rank}.safetensors")
+        os.utime(path, (1, 1))
     return root
 
 
@@ -164,6 +175,7 @@ def test_stages_and_unverified_files_of_a_ranks_own_are_not_replicas(found):
         stage = nn.ModuleDict({str(rank % 2): net()[rank % 2]})
         assert found["stages"][rank][0] == model_bytes(stage)
         assert found["own files"][rank][0] == model_bytes(net(rank))
+        assert found["alike files"][rank][0] == model_bytes(tuned(rank))
 
 
 @pytest.mark.parametrize(

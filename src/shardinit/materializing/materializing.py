@@ -77,7 +77,8 @@ def materialize(
         key_map: Renames the checkpoint's keys: a mapping of prefixes, or a function of a key. A
             new name of None leaves the key out.
         allow_missing: Patterns for tensors that the checkpoint may lack. Those are initialised.
-        verify: Whether weights that `save` wrote must be of one save and match their checksums.
+        verify: Whether weights that `save` wrote must be of one save and match their checksums,
+            and whether the ranks' own copies of the files are compared.
             It also covers what `load` and `from_pretrained` have deferred.
         progress: Whether rank 0 shows a bar. By default it does after a second, on a terminal.
         max_scratch_bytes: The memory limit for steps that need whole tensors, such as QR.

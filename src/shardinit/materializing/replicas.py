@@ -19,6 +19,8 @@ from shardinit.exchange import Sent, broadcast_, buffer_for
 from shardinit.layout import Piece, StridedRegion
 from shardinit.ranks import Ranks, backends_of, identify, rank_device
 from shardinit.recipe import ReplayJob, direct_source, saved_in
+from shardinit.sources import LazyTensor
+from shardinit.storage import InFiles
 from shardinit.stream import Window
 
 
@@ -101,8 +103,14 @@ def _values_of(job: ReplayJob, files_are_compared: bool) -> int | None:
     saved = saved_in(job.recipe.view)
     if not saved or not all(tensor.stamp for tensor in saved) or job.recipe.seeded():
         return None
-    stamps = [tensor.stamp for tensor in saved if not (files_are_compared and tensor.verify)]
-    return identify(job.name, job.recipe.digest(), stamps)
+    files = [_file_of(tensor) for tensor in saved if not (files_are_compared and tensor.verify)]
+    return identify(job.name, job.recipe.digest(), files)
+
+
+def _file_of(tensor: LazyTensor) -> tuple[bytes, str | None]:
+    """Return a stamp and a path. Files that ranks wrote at one moment may have the same stamp."""
+    location = tensor.location
+    return tensor.stamp, location.position[0] if isinstance(location, InFiles) else None
 
 
 def _part(job: int, values: object, piece: Piece, can_be_cut: bool) -> _Part:

@@ -55,7 +55,8 @@ def load(
         checkpoint: A file, a folder or a hub name.
         key_map: Renames the checkpoint's keys: a mapping of prefixes, or a function.
         allow_missing: Patterns of the tensors that stay as they are if the checkpoint lacks them.
-        verify: Whether weights that `save` wrote must be of one save and match their checksums.
+        verify: Whether weights that `save` wrote must be of one save and match their checksums,
+            and whether the ranks' own copies of the files are compared.
             Deferred tensors are verified when `materialize` reads them.
         process_group: More ranks that must agree and fail together, such as other pipeline
             stages. Inside `defer`, no ranks do.
