@@ -10,9 +10,8 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import shardinit
 from shardinit.deferred.values import recipe_for
-from shardinit.layout import Piece
 from shardinit.materializing.plan import plan_sources
-from shardinit.recipe import replay, replay_, replay_rows, tables
+from shardinit.recipe import lazy_replay, replay, replay_rows, tables
 from shardinit.recipe.coverage import unwritten_parts
 from tests.deferred.constructors import holding
 from tests.deferred.programs import run_program
@@ -44,8 +43,7 @@ def test_windows_and_rows_equal_those_of_the_whole(seeds, monkeypatch):
         for (_, source), expected in zip(sources, run_program(seed), strict=True):
             box = random_box(rng, expected.shape)
             out = torch.empty(expected[box].shape[::-1]).permute([*range(expected.dim())][::-1])
-            window = shardinit.Window(tuple(expected.shape), tuple(part.start for part in box))
-            replay_(source.recipe, [Piece(out, window)], seed=None)
+            lazy_replay("a", source.recipe).read_(out, tuple(part.start for part in box))
             assert same_bits(out, expected[box]), seed
             if expected.dim():
                 rows = torch.tensor([rng.randrange(len(expected)) for _ in range(4)])

@@ -6,9 +6,8 @@ import numpy as np
 import torch
 
 import shardinit
-from shardinit.layout import Piece
 from shardinit.materializing import plan_sources
-from shardinit.recipe import replay_
+from shardinit.recipe import lazy_replay
 from tests.support.bits import same_bits, tensors_of
 from tests.support.samples import ROUNDS, Samples
 
@@ -96,8 +95,8 @@ def _window(target, source, box=None):
     shape = tuple(target.tensor.shape)
     box = box or [slice(0, size) for size in shape]
     out = torch.empty([part.stop - part.start for part in box], dtype=target.tensor.dtype)
-    piece = Piece(out, shardinit.Window(shape, tuple(part.start for part in box)))
-    replay_(source.recipe, [piece], seed=source.seed, max_scratch_bytes=source.max_scratch_bytes)
+    lazy = lazy_replay(target.name, source.recipe, source.seed, source.max_scratch_bytes)
+    lazy.read_(out, tuple(part.start for part in box))
     return out
 
 

@@ -24,7 +24,6 @@ from shardinit.recipe.jobs import (
     copied_from,
     lazy_replay,
     read_by,
-    replay_,
     replay_many_,
     replay_rows,
 )

@@ -60,18 +60,6 @@ def replay_many_(
             raise
 
 
-def replay_(
-    recipe: Recipe,
-    pieces: Sequence[Piece],
-    *,
-    seed: int | None,
-    max_scratch_bytes: int = MAX_SCRATCH_BYTES,
-) -> None:
-    """Overwrite each piece with its window of `recipe`. No collectives, no host syncs."""
-    with Reader() as reader:
-        replay_many_([ReplayJob("a tensor", recipe, pieces, seed, max_scratch_bytes)], reader)
-
-
 def replay_rows(
     recipe: Recipe,
     rows: Tensor,

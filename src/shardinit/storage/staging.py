@@ -6,7 +6,6 @@ import filecmp
 import json
 import logging
 import os
-import re
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -19,6 +18,7 @@ from shardinit.messages import listed
 from shardinit.storage.mounts import check_rename, check_room, refresh, sync_folder
 from shardinit.storage.permissions import inherit_permissions, open_privately
 from shardinit.storage.switching import SWITCH, is_placeholder, settle, switch
+from shardinit.storage.urls import looks_like_url
 
 _HIDDEN = ".shardinit-"
 _PARTIAL = f"{_HIDDEN}partial-"  # new files
@@ -27,14 +27,13 @@ _UNFINISHED = f"{_HIDDEN}unfinished"  # lists what a write into an empty folder 
 RESCUE_PREFIX = "rescued-state-dict-"  # of what a refused save wrote. It keeps no later one out.
 _NO_CONTENT = _PARTIAL, _UNFINISHED, SWITCH, RESCUE_PREFIX, "lost+found", ".nfs"
 _LOCK = "lock"
-_URL_AS_PATH = re.compile(r"(\w+::)*[A-Za-z][\w+.-]+:/")  # `Path` makes one slash of the two
 
 logger = logging.getLogger("shardinit")
 
 
 def check_destination(folder: Path, *, force: bool) -> None:
     """Raise unless `folder` is new or empty, or may be overwritten."""
-    if _URL_AS_PATH.match(str(folder)):
+    if looks_like_url(folder):
         raise CheckpointError(
             f"{folder} is a URL. Name a folder in a mounted file system, and upload that."
         )
