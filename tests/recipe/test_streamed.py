@@ -68,6 +68,8 @@ def reductions(x, y):
         x.amin(),
         (x > 4).any(),
         (x > -4).all(),
+        (x.abs() + 2).byte().any(),
+        (x.abs() + 2).byte().all(),
         tall.mean(0),
         tall.std(0),
         tall.t().norm(dim=1, keepdim=True),

@@ -88,10 +88,14 @@ def _fold(call: Call) -> _Fold | None:
             return _Fold(lambda dims, x: _sum(dims, x != 0))
         case "dot" | "vdot":
             return _Fold(lambda dims, x, y: _sum(dims, _widened(x) * _widened(y)))
-        case "amax" | "max" | "any":
-            return _Fold(lambda dims, x: x.to(dtype).amax(dims, True), torch.maximum)
-        case "amin" | "min" | "all":
-            return _Fold(lambda dims, x: x.to(dtype).amin(dims, True), torch.minimum)
+        case "amax" | "max":
+            return _Fold(lambda dims, x: x.amax(dims, True), torch.maximum)
+        case "amin" | "min":
+            return _Fold(lambda dims, x: x.amin(dims, True), torch.minimum)
+        case "any":
+            return _Fold(lambda dims, x: x.bool().amax(dims, True), torch.maximum)
+        case "all":
+            return _Fold(lambda dims, x: x.bool().amin(dims, True), torch.minimum)
         case "linalg_vector_norm" | "norm":
             order = arguments.get("ord", arguments.get("p"))
             return _norm(2 if order is None else order, dtype)
