@@ -3,6 +3,7 @@
 import os
 import shutil
 
+import fsspec
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -154,3 +155,16 @@ def growth_of_both_commands(folder):
 def test_memory_is_bounded(tmp_path):
     shardinit.save(shardinit.defer(nn.Linear, 2**13, 2**14), tmp_path / "large", seed=0)
     assert run_alone(growth_of_both_commands, tmp_path) < 256 * MiB
+
+
+def test_a_url_is_converted_and_compared(tmp_path):
+    (model := llama()).generation_config.eos_token_id = [2, 11]
+    shardinit.save(model, tmp_path / "local")
+    fsspec.filesystem("memory").put(
+        str(tmp_path / "local"), url := f"memory://{tmp_path.name}", recursive=True
+    )
+    assert invoke("convert", url, tmp_path / "out").code == 0
+    assert invoke("diff", url, tmp_path / "out").code == 0
+    opened = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    assert shardinit.fingerprint(opened) == shardinit.fingerprint(model)
+    assert opened.generation_config.eos_token_id == [2, 11]

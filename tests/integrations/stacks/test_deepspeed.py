@@ -88,6 +88,20 @@ def check_refusals():
             materialize(other, ZERO3, seed=0)
 
 
+def check_an_engine_is_saved_as_its_model(folder):
+    import deepspeed
+
+    model = with_values(tiny_llama, 5)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
+    config = ZERO3 | {"zero_optimization": {"stage": 2}}
+    engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+    engine.backward(engine(my_batch(0), labels=my_batch(0)).loss)
+    engine.step()
+    shardinit.save(engine, folder)
+    opened = type(model).from_pretrained(folder)
+    torch.testing.assert_close(opened.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
 def in_the_trainer(base, folder, is_deferred):
     config = ZERO3 | {"train_micro_batch_size_per_gpu": "auto", "gradient_clipping": "auto"}
     arguments = training_arguments(folder, deepspeed=config, use_cpu=False, optim="adamw_torch")
@@ -112,6 +126,7 @@ def work(base, folder):
     results["had_values"] = losses(loaded, ZERO3), results["checkpoint"][1]
     check_kept_in_float32()
     check_refusals()
+    check_an_engine_is_saved_as_its_model(folder / "saved")
     check_memory()
     results["trainer"] = [in_the_trainer(base, folder, kind) for kind in (True, False)]
     assert os.environ["ACCELERATE_USE_DEEPSPEED"] == "true"
