@@ -8,6 +8,7 @@ import torch.distributed as dist
 import transformers
 from safetensors.torch import load_file
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 from transformers import AutoModelForCausalLM as Auto
 
 import shardinit
@@ -51,6 +52,65 @@ def test_an_adapter_holds_what_its_loader_would_not_make_again(base, tmp_path, i
     by_peft = peft.PeftModel.from_pretrained(Auto.from_pretrained(base), tmp_path)
     for opened in (by_peft, Auto.from_pretrained(tmp_path)):
         assert torch.equal(logits(opened), logits(model))
+
+
+def on_an_earlier_adapter(base):
+    torch.manual_seed(0)
+    first = lora(target_modules=["v_proj", "q_proj"], init_lora_weights=False)
+    merged = peft.get_peft_model(Auto.from_pretrained(base), first).merge_and_unload()
+    return peft.get_peft_model(merged, lora(init_lora_weights=False))
+
+
+def save_on_an_earlier_adapter(base, folder):
+    model = on_an_earlier_adapter(base)
+    model.get_base_model().model.norm.weight.data[-1] = 3  # in the last rank's shard alone
+    shardinit.save(fully_shard(model), folder)
+
+
+def test_an_adapter_holds_frozen_weights_that_were_edited(base, tmp_path):
+    def opened(name):
+        return peft.PeftModel.from_pretrained(Auto.from_pretrained(base), tmp_path / name)
+
+    shardinit.save(model := on_an_earlier_adapter(base), tmp_path / "live")
+    assert model_bytes(opened("live")) == model_bytes(model)
+    assert len(load_file(tmp_path / "live/adapter_model.safetensors")) == 4 * (2 + 2)
+    deferred = shardinit.defer(on_an_earlier_adapter, base)
+    shardinit.save(deferred, tmp_path / "deferred", seed=0)
+    shardinit.materialize(deferred, seed=0)
+    assert model_bytes(opened("deferred")) == model_bytes(deferred)
+    run_ranks(2, save_on_an_earlier_adapter, base, tmp_path / "sharded")
+    model.get_base_model().model.norm.weight.data[-1] = 3
+    assert model_bytes(opened("sharded")) == model_bytes(model)
+
+
+@pytest.mark.parametrize("init", [False, "pissa", "olora"])
+def test_casts_merging_and_repeatable_inits_are_no_edits(base, tmp_path, init):
+    inner = Auto.from_pretrained(base, dtype=torch.bfloat16).float()
+    model = peft.get_peft_model(inner, lora(init_lora_weights=init))
+    if not init:
+        model.merge_adapter()
+    shardinit.save(model, tmp_path)
+    assert all(".lora_" in key for key in load_file(tmp_path / "adapter_model.safetensors"))
+
+
+@pytest.mark.parametrize("name", ["/a/folder/that/is/gone", "nobody/not-downloaded", "no weights"])
+def test_a_base_that_is_not_on_this_disk_is_not_compared(base, tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    model = peft.get_peft_model(Auto.from_pretrained(base), lora())
+    model.config.save_pretrained("no weights")
+    model.peft_config["default"].base_model_name_or_path = name
+    shardinit.save(model, "out")
+    assert all(".lora_" in key for key in load_file("out/adapter_model.safetensors"))
+
+
+def test_an_adapter_is_not_saved_beside_the_weights_that_it_is_merged_into(base, tmp_path):
+    model = peft.get_peft_model(Auto.from_pretrained(base), lora(init_lora_weights="pissa_niter_2"))
+    model.merge_adapter()
+    refusal(model, tmp_path, "unmerge_adapter")
+    model.unmerge_adapter()
+    shardinit.save(model, tmp_path)
+    opened = peft.PeftModel.from_pretrained(Auto.from_pretrained(base), tmp_path)
+    assert torch.equal(logits(opened), logits(model))
 
 
 def test_a_prompt_holds_a_trained_norm(base, tmp_path):

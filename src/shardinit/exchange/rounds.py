@@ -117,6 +117,19 @@ class Exchange(Source):
         for read in reads:
             self._prefetched.setdefault(read.tensor.location, {})[read.window] = read.out
 
+    def own_samples(self, name: str, numel: int) -> Iterator[tuple[Chunk, Tensor]]:
+        """Yield a copy of the start of each part of `name` that this rank gives. No collectives."""
+        listing, pieces = self.catalog.listings[name], self.catalog.pieces.get(name, ())
+        given = [Chunk(tuple(p.window.offsets), tuple(p.tensor.shape)) for p in pieces]
+        if name in self.catalog.serves:
+            given = [Chunk((0,) * len(listing.shape), listing.shape)]
+        for offsets, shape in given if listing.is_plain else ():
+            for start in itertools.islice(chunks(shape, numel), 1):
+                for window, values in self._held(name, start.shifted(offsets)):
+                    out = torch.empty(window.shape, dtype=listing.dtype, device="cpu")
+                    copy_values_(out, values)
+                    yield window, out
+
     def _find_prefetched(self, read: Read) -> Tensor | None:
         wanted, held = read.window, self._prefetched.get(read.tensor.location, {})
         if wanted in held:

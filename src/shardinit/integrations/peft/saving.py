@@ -10,9 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from shardinit._torch import EXTRA_STATE_KEY
+from shardinit.errors import CheckpointError
 from shardinit.integrations.peft.bases import (
     adapted_weights,
     changes_base_unrepeatably,
+    frozen_names,
+    merged_names,
     trained_names,
     unpublished_names,
 )
@@ -23,10 +26,11 @@ from shardinit.integrations.transformers import (
     pretrained_models,
     unwrapped_copy,
 )
+from shardinit.messages import listed
 from shardinit.model import PICKLED_SUFFIX, join, named_modules, registered_slots
 from shardinit.recipe import read_by
 from shardinit.recording import converted
-from shardinit.saving import Folder, TiedTensors, shapes_of
+from shardinit.saving import OR_STATE_DICT, Folder, TiedTensors
 from shardinit.sources import LazyTensor
 
 
@@ -55,7 +59,8 @@ def make_folders(
         adapters, prefix = unwrapped.active_adapters(), "base_model.model."
     else:
         return ()
-    trained = trained_names(unwrapped)
+    trained, frozen = trained_names(unwrapped), frozen_names(unwrapped, tied)
+    merged = merged_names(unwrapped)
     # The tensors before the configs, since AdaLoRA changes its config as it picks them.
     picked = {name: adapter_tensors(unwrapped, tied, name, prefix) for name in adapters}
     trained = not_held(trained, tied, picked.values())
@@ -66,11 +71,17 @@ def make_folders(
         base = _base(unwrapped, config) if is_peft_model else unwrapped
         if config.base_model_name_or_path is None and is_peft_model:
             config.base_model_name_or_path = vars(base).get("name_or_path") or None
-        changed = _changed_in_base(unwrapped, base, config, tied)
+        changed = _changed_in_base(unwrapped, base, config, tied, frozen)
         if changes_base_unrepeatably(config):
             changed += adapted_weights(unwrapped, name)
             config.init_lora_weights = True  # so that loading leaves those weights alone
         more = dict.fromkeys(trained + not_held(changed, tied, [tensors]))
+        if twice := [key for key in more if key in merged]:
+            raise CheckpointError(
+                f"The adapter's file must hold {listed(twice)}, but the adapter is merged into "
+                "that, and loading would add it again. Call unmerge_adapter() first, or save "
+                f"merge_and_unload(). {OR_STATE_DICT}"
+            )
         tensors += [replace(by_name[key], key=prefix + key) for key in more]
         files = (
             _config_files(config, base)
@@ -97,12 +108,12 @@ def _base(model: Any, config: Any) -> Any:
 
 
 def _changed_in_base(
-    model: nn.Module, base: nn.Module, config: Any, tied: TiedTensors
+    model: nn.Module, base: nn.Module, config: Any, tied: TiedTensors, frozen: set[str]
 ) -> list[str]:
     if "" not in pretrained_models(base):
         return []
     path = next(path for path, module in named_modules(model) if module is base)
-    return unpublished_names(base, path, config, shapes_of(tied))
+    return unpublished_names(base, path, config, tied, frozen)
 
 
 def adapter_tensors(

@@ -5,6 +5,7 @@ lists in `shardinit.integrations`.
 """
 
 from shardinit.integrations.transformers.configs import builder_from_config
+from shardinit.integrations.transformers.conversion import unconverted_keys
 from shardinit.integrations.transformers.distributed import shard_by_config
 from shardinit.integrations.transformers.generation import saved_generation_config
 from shardinit.integrations.transformers.hooks import (

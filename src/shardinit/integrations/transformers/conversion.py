@@ -76,6 +76,13 @@ def misrouted(model: Any, entries: Sequence[LazyTensor]) -> list[str]:
     ]
 
 
+def unconverted_keys(model: Any, keys: Collection[str]) -> dict[str, str]:
+    """Return, by the model's names, the keys that `from_pretrained` at most renames."""
+    state = persistent_tensors(model)
+    routes = _routes(model, state, keys)
+    return {name: key for key, name, converter, _ in routes if converter is None and name in state}
+
+
 def _routes(model: Any, state: Mapping[str, Tensor], keys: Collection[str]) -> Iterator[_Route]:
     """Each key, the name it leads to, and the converter on the way with the pattern it matched."""
     from transformers import conversion_mapping
