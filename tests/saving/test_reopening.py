@@ -256,3 +256,42 @@ def test_a_sketch_keeps_the_norm_of_any_pattern(shape):
     for tensor in (torch.ones(shape), column):
         sketch = replicas._sketch(layout_of(tensor).pieces)[: replicas._SUMS]
         assert sketch.norm().item() == pytest.approx(tensor.norm().item(), rel=0.15)
+
+
+def test_a_folder_that_is_not_empty_costs_no_run(tmp_path):
+    (folder := tmp_path / "out").mkdir()
+    (folder / "train.log").touch()
+    _, kept = refusal(model := nn.Linear(2, 2), folder, "not empty")
+    assert kept == str(folder / "rescued-state-dict-1")
+    shardinit.save(nn.Linear(2, 2), folder, force=True)
+    before = sorted(os.listdir(folder))
+    _, beside = refusal(model, folder, "not empty")
+    assert sorted(os.listdir(folder)) == before
+    for each in (kept, beside):
+        assert_loads(lambda: nn.Linear(2, 2), each, model)
+
+
+@pytest.mark.parametrize("odd", [torch.eye(2).to_sparse(), torch.ones(2, dtype=torch.complex128)])
+def test_a_tensor_that_safetensors_cannot_hold_does_not_cost_the_others(tmp_path, odd):
+    (model := nn.Linear(2, 2)).register_buffer("odd", odd)
+    _, kept = refusal(model, tmp_path, r"(?s)(odd is .*sparse|dtypes of odd).*It lacks odd")
+    assert torch.equal(shardinit.load(nn.Linear(2, 2), kept).weight, model.weight)
+
+
+def test_dtype_on_a_class_that_its_config_cannot_build_costs_no_run(tmp_path):
+    class Headed(transformers.Qwen2ForCausalLM):
+        def __init__(self, config, classes=None):
+            super().__init__(config)
+            self.head = nn.Linear(2, classes)
+
+    model = Headed(qwen().config, 3)
+    refusal(model, tmp_path, "Leave dtype out", dtype=torch.bfloat16, as_state_dict=True)
+    shardinit.save(model, tmp_path, as_state_dict=True)
+
+
+def test_an_export_follows_a_cut_and_keeps_stop_tokens(tmp_path):
+    first_layers(model := qwen())
+    model.generation_config.eos_token_id = [2, 11]
+    shardinit.saving.export(model, tmp_path, seed=0)
+    assert model_bytes(opened := Auto.from_pretrained(tmp_path)) == model_bytes(model)
+    assert opened.generation_config.eos_token_id == [2, 11]

@@ -95,8 +95,6 @@ def with_buffer(tensor):
         (lambda: shardinit.defer(Net), {}, ValueError, "seed is required, since embed.weight"),
         (lambda: nn.LazyLinear(2), {}, UninitializedError, "no values"),
         (nn.ReLU, {}, CheckpointError, "ReLU has no parameter"),
-        (lambda: with_buffer(torch.eye(2).to_sparse()), {}, CheckpointError, "odd is .*sparse"),
-        (lambda: with_buffer(torch.eye(2).cdouble()), {}, CheckpointError, "dtypes of odd"),
         (lambda: Net().state_dict(), {}, TypeError, "not OrderedDict"),
         (Net, {"folder": None}, TypeError, "folder must be a path"),
         (Net, {"folder": ""}, ValueError, "folder must be a path"),

@@ -91,7 +91,13 @@ def state_dict_folder(tied: TiedTensors) -> Folder:
 def kept_in_float32(model: nn.Module, tied: TiedTensors, dtype: torch.dtype) -> set[str]:
     """Return the names that the classes in `model` keep in float32 when the rest has `dtype`."""
     names = [tensor.key for each in tied for tensor in each]
-    return {name for keep in FLOAT32_KEEPERS for name in keep(model, names, dtype)}
+    try:
+        return {name for keep in FLOAT32_KEEPERS for name in keep(model, names, dtype)}
+    except Exception as error:  # from the user's class
+        raise CheckpointError(
+            f"This {type(model).__name__} cannot be built again from its config, to see what it "
+            f"keeps in float32. {type(error).__name__}: {str(error).strip()}\nLeave dtype out."
+        ) from error
 
 
 def in_dtype(tied: TiedTensors, dtype: torch.dtype, kept: Set[str]) -> TiedTensors:

@@ -21,10 +21,10 @@ from shardinit.recording import is_recording
 from shardinit.redaction import redacted
 from shardinit.saving.deferred import deferred_tensors
 from shardinit.saving.folders import state_dict_folder, without_lost_state
-from shardinit.saving.rescue import rescue
+from shardinit.saving.rescue import check_storable, rescue
 from shardinit.saving.stages import cast, library_folders, stages_of
 from shardinit.saving.writer import write
-from shardinit.storage import check_clashes
+from shardinit.storage import check_clashes, check_destination, refresh, writing
 
 
 @interrupt_safe
@@ -50,8 +50,8 @@ def save(
     Deferred tensors are computed as they are written, with the bits that `materialize` would give
     them. The model stays deferred.
 
-    It first checks that the folder will reopen as this model. If not, it writes the state dict to
-    a subfolder, which `load` opens, and raises an error that names both the subfolder and the fix.
+    It first checks that the folder will reopen as this model. Before it refuses the model or the
+    folder, it writes the state dict for `load`. The error names that place, and the fix.
 
     Args:
         model: The model. In a pipeline, this rank's stage, or a list of its stages.
@@ -112,12 +112,17 @@ def save(
                 if as_state_dict
                 else library_folders(stages, tied, ranks, dtype)
             )
-            with ranks.fail_together():
-                check_clashes(path, (clash for each in folders for clash in each.clashes))
+            check_storable(folders, catalog)
+            is_first = ranks.gather(None)[0][0] == ranks.global_rank()
+            with ranks.fail_together(), writing(path):
+                if is_first:
+                    refresh(path)
+                    check_clashes(path, (clash for each in folders for clash in each.clashes))
+                    check_destination(path, force=force)
         except CheckpointError as refusal:
             if all(each.stamp is not None for each in catalog.listings.values()):
                 raise  # all is deferred, so nothing is lost
-            news = rescue(exchange, path, max_file_bytes, ranks)
+            news = rescue(exchange, path, max_file_bytes, ranks, force=force)
             raise CheckpointError(f"{refusal}\n{news}") from refusal.__cause__
     kept, lost = without_lost_state(folders)
     write(

@@ -41,8 +41,12 @@ class WeightsFile:
     metadata: Mapping[str, str]
 
 
+def can_store(dtype: torch.dtype) -> bool:
+    return dtype in _CODES
+
+
 def check_dtypes(tensors: Iterable[LazyTensor]) -> None:
-    if odd := [f"{t.key} ({t.dtype})" for t in tensors if t.dtype not in _CODES]:
+    if odd := [f"{t.key} ({t.dtype})" for t in tensors if not can_store(t.dtype)]:
         raise CheckpointError(f"safetensors cannot store the dtypes of {listed(odd)}.")
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import logging
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -23,20 +24,22 @@ from shardinit.sources import LazyTensor
 
 _CLASHES = ("adapter_config.json",)  # `from_pretrained` would apply that adapter
 
+logger = logging.getLogger("shardinit")
+
 
 def make_folders(
     model: nn.Module, tied: TiedTensors, is_export: bool, dtype: torch.dtype | None
 ) -> Sequence[Folder]:
     """Return the folder of a `PreTrainedModel`. One with adapters is left to peft.
 
-    An export has every tensor, converted only if `from_pretrained` needs that, and one config.
+    An export has every tensor, converted only if `from_pretrained` needs that.
     """
     if (unwrapped := pretrained_models(model).get("")) is None:
         return ()
     if is_export:
-        config = {"config.json": _config_to_save(unwrapped, dtype).to_json_string().encode()}
+        files = _exported_configs(unwrapped, tied, dtype)
         return [
-            Folder(for_publishing(unwrapped, _untied(unwrapped, tied)), config, clashes=_CLASHES)
+            Folder(for_publishing(unwrapped, _untied(unwrapped, tied)), files, clashes=_CLASHES)
         ]
     if internals.HAS_ADAPTERS.read(unwrapped):
         return ()
@@ -89,6 +92,21 @@ def _small_files(model: Any, config: Any) -> dict[str, bytes]:
     if internals.AUTO_CLASS.read(model) is not None:  # this also names the code in the config
         code = files_written_by(lambda folder: custom_object_save(model, folder, config=config))
     return code | files_written_by(config.save_pretrained) | generation_files(model)
+
+
+def _exported_configs(model: Any, tied: TiedTensors, dtype: torch.dtype | None) -> dict[str, bytes]:
+    """Return an export's config, and the generation config unless that follows from it."""
+    config = _config_to_save(model, dtype)
+    try:
+        config, _ = reopened(model, config, shapes_of(tied))
+    except Exception as error:  # also from the user's class. `checkpoint=` needs no config.
+        reason = str(error).removesuffix(OR_STATE_DICT).strip()
+        logger.warning("Load this export with checkpoint=, not with from_pretrained. %s", reason)
+    files = {"config.json": config.to_json_string().encode()}
+    own = model.generation_config if model.can_generate() else None
+    if own is not None and own != type(own).from_model_config(model.config):
+        files |= generation_files(model)
+    return files
 
 
 def _config_to_save(model: Any, dtype: torch.dtype | None) -> Any:
