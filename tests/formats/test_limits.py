@@ -46,6 +46,7 @@ def malformed_files():
     for text in (b"[" * 10**5, b"[" + b"[]," * 2**22 + b"[]]", b"9" * 10**6):
         yield header(b'{"a":' + text + b"}")
         yield "index.json", b'{"weight_map":' + text + b"}"
+    yield header(b'{"a":[' + (b'"data_offsets",' + b"[]," * 35) * 10**5 + b"0]}")
     yield "index.json", json.dumps({"weight_map": {"a": "\ud800"}}).encode()
     (loop := []).extend([loop, loop])
     doubled, wide = [], [[0] * 10**4] * 10**4

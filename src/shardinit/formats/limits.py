@@ -66,7 +66,7 @@ def read_json(
     Args:
         head: The first of those bytes, if they were read.
         entry: A text that each tensor's entry has once.
-        entry_values: How many JSON values an entry has at most.
+        entry_values: How many JSON values each entry may add to `SPARE_VALUES`.
     """
     if length > _BLOCK_BYTES:
         last = file.read(start + length - _TAIL_BYTES, _TAIL_BYTES).rstrip(b" \t\r\n\0")
@@ -174,7 +174,7 @@ def skim_pickle(data: bytes) -> None:
         check_pickle(io.BytesIO(data[:_FOLLOWED_BYTES]))
     harmless, at = _harmless_opcodes(), 0
     while data[at : at + 1] != pickle.STOP:
-        if run := harmless.match(data, at):
+        if (run := harmless.match(data, at)) and run.end() > at:
             at = run.end()
             continue
         effect, size, _, _ = _OPCODES.get(data[at : at + 1], (_STOP, 0, 0, 0))
@@ -194,12 +194,13 @@ def _harmless_opcodes() -> re.Pattern[bytes]:
             by_size[size] = by_size.get(size, b"") + re.escape(code)
     short_text = b"|".join(b"%b.{%d}" % (re.escape(bytes([n])), n) for n in range(256))
     choices = [
-        *(b"[%b].{%d}" % (by_size[size], size) for size in sorted(by_size) if size >= 0),
+        *(b"[%b]" % by_size[size] + b"." * size for size in sorted(by_size) if size > 0),
         b"[%b](?:%b)" % (by_size[pickletools.TAKEN_FROM_ARGUMENT1], short_text),
         pickle.GLOBAL + rb"[^\n]*\n[^\n]*\n",
     ]
-    # With a bound, because the engine keeps some state for each repetition.
-    return re.compile(b"(?:%b){1,256}" % b"|".join(choices), re.DOTALL)
+    bare = b"[%b]{0,64}" % by_size[0]  # most opcodes have no argument, and a run of them is quick
+    # With bounds, because the engine keeps some state for each repetition.
+    return re.compile(b"(?:%b(?:%b)){0,256}%b" % (bare, b"|".join(choices), bare), re.DOTALL)
 
 
 def _follow_opcodes(stream: IO[bytes], start: int, end: int) -> None:

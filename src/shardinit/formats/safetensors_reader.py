@@ -12,7 +12,7 @@ import torch
 
 from shardinit.errors import CheckpointError
 from shardinit.formats.checkpoints import Checkpoint
-from shardinit.formats.limits import MAX_DIMS, check_shape, read_json
+from shardinit.formats.limits import check_shape, read_json
 from shardinit.formats.save_ids import with_checksums
 from shardinit.layout import Chunk, StridedRegion
 from shardinit.sources import LazyTensor, unreadable
@@ -45,6 +45,7 @@ DTYPES = {
     "F4": torch.float4_e2m1fn_x2,  # the header counts values, torch counts pairs
 }
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_ENTRY_VALUES = 12  # in the JSON of a tensor with six dims
 _OFFSETS_KEY = "DCP_SHARDING_INFO"  # torch's writers note there where each part belongs
 
 
@@ -56,7 +57,7 @@ def read_safetensors(file: File, start: int = 0, head: bytearray | None = None) 
     try:
         if length > _MAX_HEADER_BYTES or data > file.size:
             raise ValueError("it has no complete header")
-        header = read_json(file, start + 8, length, head[8:], b'"data_offsets"', MAX_DIMS + 8)
+        header = read_json(file, start + 8, length, head[8:], b'"data_offsets"', _ENTRY_VALUES)
         metadata = header.pop("__metadata__", None) or {}
         _check_version(file, metadata)
         tensors = {key: _tensor(file, data, key, entry) for key, entry in header.items()}
