@@ -83,6 +83,14 @@ def test_an_adapter_holds_frozen_weights_that_were_edited(base, tmp_path):
     assert model_bytes(opened("sharded")) == model_bytes(model)
 
 
+def test_an_edited_tied_weight_reopens_under_both_names(tmp_path):
+    qwen(tie_word_embeddings=True).save_pretrained(base := tmp_path / "base")
+    (inner := Auto.from_pretrained(base)).lm_head.weight.data.mul_(2)
+    shardinit.save(model := peft.get_peft_model(inner, lora()), folder := tmp_path / "adapter")
+    for library in (Auto, peft.AutoPeftModelForCausalLM):
+        assert torch.equal(logits(library.from_pretrained(folder)), logits(model))
+
+
 @pytest.mark.parametrize("init", [False, "pissa", "olora"])
 def test_casts_merging_and_repeatable_inits_are_no_edits(base, tmp_path, init):
     inner = Auto.from_pretrained(base, dtype=torch.bfloat16).float()

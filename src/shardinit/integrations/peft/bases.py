@@ -95,10 +95,11 @@ def unpublished_names(
     is_packed = getattr(base, "hf_quantizer", None) is not None
     if isinstance(exchange := tied[0][0].source, Exchange) and not (is_packed or is_replicated):
         compared = {key: own for key, own in ours.items() if own in frozen and key not in new}
-        edited = edited_names(outline, path, config, compared, exchange)
+        edited = set(edited_names(outline, path, config, compared, exchange))
     else:
-        edited = []
-    return edited + [
+        edited = set()
+    # Under all their names, since transformers' loader of adapters would untie the others.
+    return [t.key for each in tied if any(t.key in edited for t in each) for t in each] + [
         ours[key]
         for key, shape in theirs.items()
         if key in ours and (key in new or (shapes[ours[key]] != shape and not is_packed))
