@@ -168,3 +168,11 @@ def test_a_url_is_converted_and_compared(tmp_path):
     opened = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     assert shardinit.fingerprint(opened) == shardinit.fingerprint(model)
     assert opened.generation_config.eos_token_id == [2, 11]
+
+
+def test_a_model_is_not_put_beside_an_adapter_that_its_loader_would_apply(tmp_path):
+    shardinit.save(llama(), tmp_path / "model")
+    (out := tmp_path / "out").mkdir()
+    (out / "adapter_config.json").write_text("{}")
+    assert "holds adapter_config.json" in invoke("convert", tmp_path / "model", out, "--force").err
+    assert os.listdir(out) == ["adapter_config.json"]

@@ -19,7 +19,7 @@ from shardinit.deferred import defer
 from shardinit.dtypes import dtype_name
 from shardinit.errors import CheckpointError, ConfigError
 from shardinit.formats import STATE_DICT_METADATA, Checkpoint, with_extra_state_as_tensors
-from shardinit.integrations.transformers import builder_from_config
+from shardinit.integrations import diffusers, transformers
 from shardinit.materializing import Plan, load, plan_sources
 from shardinit.model import is_extra_state
 from shardinit.ranks import Ranks
@@ -83,7 +83,7 @@ def _maker_from(config: Mapping[str, Any]) -> ModelMaker:
         with tempfile.TemporaryDirectory() as folder:
             (file := Path(folder, "config.json")).write_bytes(_json(config))
             try:
-                return defer(builder_from_config(str(file), dtype))
+                return defer(transformers.builder_from_config(str(file), dtype))
             except ConfigError as error:
                 text = str(error).replace(str(file), "the checkpoint's config.json")
                 raise ConfigError(f"{text}\nName the model with --model.") from error
@@ -151,8 +151,10 @@ def _as_it_is(
         return Folder(tensors, files, "pytorch_lora_weights", is_adapter=True, metadata=metadata)
     if checkpoint.is_state_dict:
         metadata |= STATE_DICT_METADATA
-    stem = "diffusion_pytorch_model" if "_diffusers_version" in config else "model"
-    return Folder(tensors, files, stem, metadata=metadata)
+    if "_diffusers_version" in config:
+        stem, clashes = "diffusion_pytorch_model", diffusers.CLASHES
+        return Folder(tensors, files, stem, metadata=metadata, clashes=clashes)
+    return Folder(tensors, files, metadata=metadata, clashes=transformers.CLASHES if config else ())
 
 
 def _side_files(folder: Path) -> dict[str, bytes]:

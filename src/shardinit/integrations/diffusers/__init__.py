@@ -6,4 +6,4 @@ Users call nothing here: `defer`, `load` and `save` reach it through the lists i
 
 from shardinit.integrations.diffusers.hooks import from_saved
 from shardinit.integrations.diffusers.pretrained import GATES
-from shardinit.integrations.diffusers.saving import float32_names, make_folders
+from shardinit.integrations.diffusers.saving import CLASHES, float32_names, make_folders

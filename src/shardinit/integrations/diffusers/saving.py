@@ -31,7 +31,7 @@ from shardinit.saving import (
 )
 
 # `checkpoint=` would prefer these, which an earlier export may have left, to the new weights.
-_CLASHES = ("model.safetensors", "model.safetensors.index.json")
+CLASHES = ("model.safetensors", "model.safetensors.index.json")
 
 
 def make_folders(
@@ -60,7 +60,7 @@ def make_folders(
         )
     files = {unwrapped.config_name: _config_file(unwrapped, shapes_of(tied))}
     tensors = [tensor for names in tied for tensor in names]  # diffusers ties nothing as it loads
-    return [Folder(tensors, files, stem="diffusion_pytorch_model", clashes=_CLASHES)]
+    return [Folder(tensors, files, stem="diffusion_pytorch_model", clashes=CLASHES)]
 
 
 def float32_names(model: nn.Module, names: Collection[str], dtype: torch.dtype) -> Iterator[str]:

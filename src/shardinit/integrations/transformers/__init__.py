@@ -27,6 +27,7 @@ from shardinit.integrations.transformers.reopening import (
     is_built_from_config,
 )
 from shardinit.integrations.transformers.saving import (
+    CLASHES,
     files_written_by,
     generation_files,
     make_folders,

@@ -22,7 +22,7 @@ from shardinit.recording import converted
 from shardinit.saving import OR_STATE_DICT, Folder, TiedTensors, shapes_of
 from shardinit.sources import LazyTensor
 
-_CLASHES = ("adapter_config.json",)  # `from_pretrained` would apply that adapter
+CLASHES = ("adapter_config.json",)  # `from_pretrained` would apply that adapter
 
 logger = logging.getLogger("shardinit")
 
@@ -38,9 +38,7 @@ def make_folders(
         return ()
     if is_export:
         files = _exported_configs(unwrapped, tied, dtype)
-        return [
-            Folder(for_publishing(unwrapped, _untied(unwrapped, tied)), files, clashes=_CLASHES)
-        ]
+        return [Folder(for_publishing(unwrapped, _untied(unwrapped, tied)), files, clashes=CLASHES)]
     if internals.HAS_ADAPTERS.read(unwrapped):
         return ()
     if getattr(unwrapped, "hf_quantizer", None) is not None:
@@ -64,7 +62,7 @@ def make_folders(
             )
         tensors = weights
     tensors += [tensor for tensor in kept if is_extra_state(tensor.key)]  # loaded by its own name
-    return [Folder(tensors, _small_files(unwrapped, config), clashes=_CLASHES)]
+    return [Folder(tensors, _small_files(unwrapped, config), clashes=CLASHES)]
 
 
 def files_written_by(write: Callable[[str], object]) -> dict[str, bytes]:
