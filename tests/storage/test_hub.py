@@ -37,6 +37,19 @@ def requests(hub, method, part):
     return Counter(each.path for each in hub.asked if each.method == method and part in each.path)
 
 
+def refusing_once(hub):
+    """Answer as `hub` does, but with a 503 to the first GET of each path."""
+    refused = set()
+
+    def answer(asked):
+        if asked.method != "GET" or asked.path in refused:
+            return hub(asked)
+        refused.add(asked.path)
+        return Answer(503)
+
+    return answer
+
+
 def load_on_two_nodes(address, root):
     rank = dist.get_rank()
     use_hub(address, root / f"node{rank // 2}")
@@ -69,18 +82,13 @@ def load_on_two_nodes(address, root):
 
 def test_ranks_share_one_revision_and_each_node_downloads_once(tmp_path):
     hub = Hub({f"someone/{name}": FILES for name in ("all", "last", "gated", "moving")})
-    busy = [Answer(503)]
-
-    def answer(asked):
-        return busy.pop() if busy and "someone" in asked.path else hub(asked)
-
-    with answering(answer) as address:
+    with answering(refusing_once(hub)) as address:
         answers = run_ranks(3, load_on_two_nodes, address, tmp_path)
     assert answers in ([1, 1, 1], [2, 2, 2])
     for name, nodes in {"all": 2, "last": 1}.items():
         assert requests(hub, "GET", f"/api/models/someone/{name}").total() == 1
-        for method in ("HEAD", "GET"):
-            assert list(requests(hub, method, f"{name}/resolve/").values()) == [nodes]
+        for method, count in {"HEAD": nodes + 1, "GET": nodes}.items():  # a retry probes again
+            assert list(requests(hub, method, f"{name}/resolve/").values()) == [count]
 
 
 def from_pretrained_on_two_nodes(address, root):
@@ -103,7 +111,8 @@ def test_from_pretrained_asks_once_for_all_ranks(tmp_path):
     model = transformers.GPT2Model(transformers.GPT2Config(**sizes))
     model.save_pretrained(tmp_path / "saved", max_shard_size=600)
     files = {path.name: path.read_bytes() for path in (tmp_path / "saved").iterdir()}
-    with answering(hub := Hub({"someone/tiny": files, "someone/gated": files})) as address:
+    hub = Hub({"someone/tiny": files, "someone/gated": files})
+    with answering(refusing_once(hub)) as address:
         prints = run_ranks(3, from_pretrained_on_two_nodes, address, tmp_path)
     assert set(prints) == {shardinit.fingerprint(model)}
     assert list(requests(hub, "GET", "/api/models/someone/tiny").values()) == [1, 1]  # and its tree

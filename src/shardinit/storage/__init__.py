@@ -19,6 +19,7 @@ from shardinit.storage.hub import (
     download_beside,
     hub_failure,
     is_repository_name,
+    retried_download,
 )
 from shardinit.storage.mounts import refresh, sync_folder
 from shardinit.storage.reads import in_files

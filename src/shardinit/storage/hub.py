@@ -110,6 +110,19 @@ def ask_hub(endpoint: str, call: str, arguments: Mapping[str, object], ask: Call
     return once_per_job(key, ask_patiently, HubBusyError, timeout=MAX_SECONDS + 60)
 
 
+def retried_download(fetch: Callable[[], T], name: str) -> T:
+    """Return `fetch()`, a download by the hub's library, repeated if a file's GET gets a 5xx.
+
+    That library itself repeats the probe before it, a throttled request, and a cut answer.
+    """
+
+    def is_left_to_us(error: BaseException) -> bool:
+        is_of_probe = isinstance(error, FileNotFoundError)
+        return not is_of_probe and (status_of(error) or 0) >= HTTPStatus.INTERNAL_SERVER_ERROR
+
+    return retried(fetch, f"a file of {name} on the hub", only=is_left_to_us)
+
+
 def download(name: str, wanted: HubFiles) -> Path:
     """Return the cache's folder with the wanted files. All ranks get the same revision."""
     unknown = f"{name!r} is no file or folder here"
@@ -136,10 +149,8 @@ def download(name: str, wanted: HubFiles) -> Path:
 
 def download_beside(name: str, commit: str, file: str) -> None:
     """Add `file` to the folder of an earlier `download`, if the hub is there and has it."""
-    from huggingface_hub import hf_hub_download
-
     try:
-        hf_hub_download(name, file, revision=commit)
+        _fetch_one(name, commit, file)
     except Exception as error:  # the hub's errors have no common base
         if failure := hub_failure(error):
             raise CheckpointError(f"The hub did not give {file} of {name}. {failure}") from None
@@ -181,7 +192,7 @@ def _download(name: str, wanted: HubFiles) -> Path:
 
 def _fetch(name: str, commit: str, files: Sequence[str]) -> Path:
     """Return the folder of `commit` with `files`. Of the ranks that share a cache, one fetches."""
-    from huggingface_hub import constants, hf_hub_download
+    from huggingface_hub import constants
     from huggingface_hub.utils import WeakFileLock
 
     cache, repository = Path(constants.HF_HUB_CACHE), "--".join(["models", *name.split("/")])
@@ -190,8 +201,14 @@ def _fetch(name: str, commit: str, files: Sequence[str]) -> Path:
         (locks := cache / ".locks" / repository).mkdir(parents=True, exist_ok=True)
         # The library's own lock comes after a request for each file, which every rank would make.
         with WeakFileLock(locks / "shardinit.lock"), ThreadPoolExecutor(_DOWNLOADS) as pool:
-            list(pool.map(partial(hf_hub_download, name, revision=commit), files))
+            list(pool.map(partial(_fetch_one, name, commit), files))
     return folder
+
+
+def _fetch_one(name: str, commit: str, file: str) -> None:
+    from huggingface_hub import hf_hub_download
+
+    retried_download(partial(hf_hub_download, name, file, revision=commit), name)
 
 
 def _note_as_main(folder: Path) -> None:

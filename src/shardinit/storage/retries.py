@@ -28,10 +28,12 @@ _CUT_ANSWERS = {
 }
 
 
-def retried(request: Callable[[], T], name: str) -> T:
+def retried(
+    request: Callable[[], T], name: str, only: Callable[[BaseException], bool] = lambda _: True
+) -> T:
     """Return `request()`, repeated while `is_transient`. The last error is raised as it is.
 
-    Each retry is logged with `name`, which must hold no secret.
+    Each retry is logged with `name`, which must hold no secret. `only` narrows which errors count.
     """
 
     def log(state: tenacity.RetryCallState) -> None:
@@ -41,7 +43,7 @@ def retried(request: Callable[[], T], name: str) -> T:
         _logger.log(level, "Asking for %s again in %.2f s, after %s", name, pause, reason)
 
     return tenacity.Retrying(
-        retry=tenacity.retry_if_exception(is_transient),
+        retry=tenacity.retry_if_exception(lambda error: is_transient(error) and only(error)),
         wait=lambda state: retry_after(_error_of(state)) + _BACKOFF(state),
         stop=tenacity.stop_after_attempt(MAX_ATTEMPTS) | tenacity.stop_before_delay(MAX_SECONDS),
         before_sleep=log,

@@ -99,6 +99,7 @@ GATES = Gates(
         internals.LOAD_FILE: _load_file,
         internals.STORAGE_ADDRESS: _storage_address,
         internals.DOWNLOAD: hub.download,
+        internals.SNAPSHOT: hub.snapshot,
         internals.MODEL_INFO: hub.model_info,
         internals.LIST_TREE: hub.list_tree,
     }

@@ -9,10 +9,11 @@ from shardinit.integrations.loaders.internals import (
     KNOWN_AS_ABSENT,
     LIST_TREE,
     MODEL_INFO,
+    SNAPSHOT,
 )
 from shardinit.internals import Target
 from shardinit.recording import current_recording
-from shardinit.storage import HubBusyError, ask_hub, hub_failure
+from shardinit.storage import HubBusyError, ask_hub, hub_failure, retried_download
 
 
 def model_info(original: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
@@ -42,14 +43,20 @@ def download(original: Callable[..., Any], /, *args: Any, **options: Any) -> Any
     from huggingface_hub.errors import LocalEntryNotFoundError
 
     current_recording().raise_if_refused()
+    asked = bound(DOWNLOAD, original, args, options, "repo_id", "filename").arguments
     try:
-        return original(*args, **options)
+        return retried_download(lambda: original(*args, **options), asked["repo_id"])
     except LocalEntryNotFoundError as error:
-        asked = bound(DOWNLOAD, original, args, options, "repo_id", "filename").arguments
         if not (failure := hub_failure(error.__cause__)) or _is_known_as_absent(asked):
             raise
     question = f"whether {asked['repo_id']} has {asked['filename']}"
     return refuse(f"the hub did not say {question}. {failure}")
+
+
+def snapshot(original: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+    """Call `snapshot_download`, whose threads no gate reaches. A retry keeps the fetched files."""
+    asked = bound(SNAPSHOT, original, args, options, "repo_id").arguments
+    return retried_download(lambda: original(*args, **options), asked["repo_id"])
 
 
 def _is_known_as_absent(asked: dict[str, Any]) -> bool:
