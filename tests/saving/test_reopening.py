@@ -128,6 +128,16 @@ def test_a_refusal_keeps_the_state_dict_and_no_config(tmp_path, max_file_mb):
         assert shardinit.formats.open_checkpoint(folder).is_state_dict
 
 
+def test_a_state_dict_is_not_written_beside_the_config_of_another_model(tmp_path):
+    shardinit.save(qwen(), tmp_path)
+    model = with_value_head()
+    refusal(model, tmp_path, "holds config.json", as_state_dict=True, force=True)
+    assert torch.equal(logits(Auto.from_pretrained(tmp_path)), logits(qwen()))
+    (tmp_path / "config.json").unlink()
+    shardinit.save(model, tmp_path, as_state_dict=True, force=True)
+    assert_loads(with_value_head, tmp_path, model)
+
+
 def test_other_refusals_keep_the_state_dict_too(tmp_path):
     (tmp_path / "adapter_config.json").write_text("{}")
     _, kept = refusal(model := qwen(), tmp_path, "holds adapter_config", force=True)

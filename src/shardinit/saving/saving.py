@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -25,6 +26,9 @@ from shardinit.saving.rescue import check_storable, rescue
 from shardinit.saving.stages import cast, library_folders, stages_of
 from shardinit.saving.writer import write
 from shardinit.storage import check_clashes, check_destination, refresh, writing
+
+# A library would build the model that these describe, and leave random what a state dict lacks.
+_CONFIGS = ("config.json", "adapter_config.json")
 
 
 @interrupt_safe
@@ -108,7 +112,7 @@ def save(
         try:
             catalog.check_replicas(ranks)
             folders = (
-                [state_dict_folder(cast(stages, tied, ranks, dtype))]
+                [replace(state_dict_folder(cast(stages, tied, ranks, dtype)), clashes=_CONFIGS)]
                 if as_state_dict
                 else library_folders(stages, tied, ranks, dtype)
             )
