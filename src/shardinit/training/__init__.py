@@ -10,9 +10,12 @@ folder also stands alone, for trainers that keep the weights themselves:
 
     save_state(folder, model, {"optimizer": optimizer})
     load_state(folder, model, {"optimizer": optimizer})  # in any layout
+
+`save_model_step` and `load_model_step` do the same for a step that has only the model.
 """
 
 from shardinit.training.checkpoints import Checkpoints
 from shardinit.training.encoding import SavedTensor
-from shardinit.training.state_folders import has_state, load_state, save_state
+from shardinit.training.state_folders import calling_ranks, has_state, load_state, save_state
 from shardinit.training.states import STATE_KINDS, Entry, SavedEntries, Sharing, State
+from shardinit.training.steps import is_step, load_model_step, save_model_step

@@ -26,21 +26,14 @@ from shardinit.ranks import Ranks, new_gloo_group
 from shardinit.recording import is_recording
 from shardinit.saving import checked_folder, stages_of
 from shardinit.training.generators import GeneratorState
-from shardinit.training.model_state import ModelState
 from shardinit.training.run_folder import RunFolder
 from shardinit.training.snapshots import HostMemory, NoCopies, Snapshots
 from shardinit.training.state_folders import Model, calling_ranks, place_among, states_of
 from shardinit.training.state_reading import SavedState
-from shardinit.training.state_writing import Capture, capture, layout_digest, state_files
-from shardinit.training.weights import (
-    STATE_FOLDER,
-    CapturedWeights,
-    Weights,
-    WrongBaseError,
-    weights_summary,
-)
+from shardinit.training.steps import CapturedStep, capture_step, model_states, restore_step
+from shardinit.training.weights import STATE_FOLDER, Weights, WrongBaseError, weights_summary
 
-_MODEL, _GENERATORS = "_model", "_generators"
+_GENERATORS = "_generators"
 
 logger = logging.getLogger("shardinit")
 
@@ -94,7 +87,7 @@ class Checkpoints:
         self._weights = Weights(self._stages)
         self._names = list(users := states_of(state, self._stages))
         self._states = {
-            _MODEL: ModelState(self._stages, is_alone=self._size == 1),
+            **model_states(self._stages, self._ranks),
             **users,
             _GENERATORS: GeneratorState(self._number),  # last, as loading the others may draw
         }
@@ -215,16 +208,8 @@ class Checkpoints:
                     "resume(step=n). For a new run, name another folder."
                 )
         memory = NoCopies() if blocking else writer.memory
-        with torch.inference_mode(False), torch.no_grad(), paused_collector():
-            try:
-                weights = self._weights.capture(memory, writer.source, ranks)
-                with ranks.fail_together():
-                    captured = capture(self._states, memory)
-            finally:
-                memory.finish()
-        write = functools.partial(
-            self._write, step, weights, captured, self._weights.layout, writer
-        )
+        captured = capture_step(self._weights, self._states, memory, writer.source, ranks)
+        write = functools.partial(self._write, step, captured, writer)
         if blocking:
             write()
         else:
@@ -278,36 +263,19 @@ class Checkpoints:
     ) -> None:
         ranks, folder = self._ranks, self._run.step(step)
         states = {name: state for name, state in self._states.items() if name not in skipped}
-        with _naming_the_step_before(step, earlier), ranks.fail_together():
-            layout, verify = layout_digest(self._stages), options.get("verify", True)
-            saved = SavedState(
-                folder / STATE_FOLDER, self._number, self._size, layout, verify=verify
-            )
-            opened = self._weights.open(folder, saved)
-        self._weights.check(folder, saved.document["weights"], ranks)
-        saved.check(states, ranks)
-        with _naming_the_step_before(step, earlier):
-            self._weights.restore(opened, saved.document["weights"], options, ranks)
-            loads = saved.read(states, ranks)
+        reading = functools.partial(_naming_the_step_before, step, earlier)
+        loads = restore_step(folder, self._stages, self._weights, states, options, ranks, reading)
         with ranks.fail_together():
             for name in skipped & self._states.keys():
                 self._states[name].start()
             for load in loads:
                 load()
 
-    def _write(
-        self, step: int, weights: CapturedWeights, captured: Capture, layout: str, writer: "_Writer"
-    ) -> None:
-        ranks, source = writer.ranks, writer.source
+    def _write(self, step: int, captured: CapturedStep, writer: "_Writer") -> None:
+        ranks = writer.ranks
         unfinished = self._run.path / ranks.gather(self._run.new_unfinished().name)[0][1]
         try:
-            with torch.inference_mode(False), torch.no_grad():
-                document = weights.document(ranks)
-                files = state_files(
-                    captured, layout, source, ranks, subfolder=STATE_FOLDER, weights=document
-                )
-                pieces = {**weights.catalog.pieces, **files.pieces}
-                source.write([*weights.folders, *files.folders], unfinished, pieces)
+            captured.write(unfinished, writer.source, ranks)
             with ranks.fail_together():
                 if self._number == 0:
                     self._finish(unfinished, step)

@@ -44,6 +44,21 @@ THREAD_POOL = TABLE.add(
     "core_model_loading:ThreadPoolExecutor", "A recording does not see other threads."
 )
 
+# Overridden by `TrainerMixin`, or patched while it saves or loads a checkpoint.
+_TRAINER = "trainer:Trainer"
+SAVE_OPTIMIZER = TABLE.add(
+    f"{_TRAINER}._save_optimizer_and_scheduler", "It writes what a run resumes from."
+)
+SAVE_FSDP_MODEL = TABLE.add("trainer:save_fsdp_model", "A step takes the place of its files.")
+SAVE_FSDP_OPTIMIZER = TABLE.add(
+    "trainer:save_fsdp_optimizer", "Its files do not resume if a parameter is unused."
+)
+LOAD_CHECKPOINT = TABLE.add(f"{_TRAINER}._load_from_checkpoint", "It passes over renamed keys.")
+LOAD_BEST = TABLE.add(f"{_TRAINER}._load_best_model", "It passes over renamed keys.")
+LOAD_OPTIMIZER = TABLE.add(
+    f"{_TRAINER}._load_optimizer_and_scheduler", "It does not know our state folders."
+)
+
 # Read or called.
 FLOAT32_ALWAYS = TABLE.add(
     f"{_MODEL}._keep_in_fp32_modules_strict", "It lists the modules that stay in float32."

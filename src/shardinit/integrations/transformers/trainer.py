@@ -28,6 +28,12 @@ from shardinit.integrations.accelerate import (
     prepare_with,
     warn_of_lost_settings,
 )
+from shardinit.integrations.transformers import internals
+from shardinit.integrations.transformers.trainer_checkpoints import (
+    exact_loading,
+    exact_saving,
+    remove_ours,
+)
 from shardinit.saving import save
 
 if TYPE_CHECKING:
@@ -43,6 +49,9 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     and recomputation, and `args.seed` is the seed. The constructor takes one more keyword,
     `materialize_options`, a mapping that is passed to `materialize`. Its `checkpoint` and `rules`
     also apply to a model that has values.
+
+    `resume_from_checkpoint` and `load_best_model_at_end` restore every trained weight, also of a
+    model whose saved keys are renamed or fused.
 
     Example:
         >>> from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
@@ -72,6 +81,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         self._materialize_options = dict(materialize_options or {})
         self._received: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         check_options(self._materialize_options)
+        internals.SAVE_OPTIMIZER.place()  # raises if our override would never be called
         if isinstance(model, nn.Module) and is_deferred(model):
             for value in (*args, *kwargs.values()):
                 if isinstance(value, TrainingArguments):
@@ -108,7 +118,25 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             self.model_wrapped = self.model
         if not _internal_call and _has_sharded_state_dict(self.accelerator):
             self._save_from_shards(self.args.output_dir if output_dir is None else output_dir)
+        elif _internal_call and output_dir is not None and self.args.should_save:
+            remove_ours(output_dir)
         super().save_model(output_dir, _internal_call)
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        with exact_saving(self, output_dir):
+            super()._save_optimizer_and_scheduler(output_dir)
+
+    def _load_optimizer_and_scheduler(self, *args: Any, **kwargs: Any) -> None:
+        with exact_loading():
+            super()._load_optimizer_and_scheduler(*args, **kwargs)
+
+    def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        with exact_loading():
+            super()._load_from_checkpoint(*args, **kwargs)
+
+    def _load_best_model(self) -> None:
+        with exact_loading():
+            super()._load_best_model()
 
     def _save_from_shards(self, folder: str) -> None:
         """With a sharded state dict, the Trainer's own `save_model` writes nothing."""
