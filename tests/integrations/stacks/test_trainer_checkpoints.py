@@ -164,6 +164,8 @@ def work(folder):
     with pytest.raises(shardinit.CheckpointError, match=r"no values for .*scorer\.weight"):
         train(with_an_added_head, DDP, folder / "lacking", folder / "fused_keys/checkpoint-2")
     with_another_optimiser(folder / "another")
+    train(tiny_llama, DDP | {"save_only_model": True}, folder / "another")
+    assert not list(folder.glob("another/*/*_shardinit")), "they would pass for the new run's"
     odd = {"optimizer_cls_and_kwargs": (WithComplexState, {})}
     train(tiny_llama, fsdp(), folder / "odd", **odd)
     return results

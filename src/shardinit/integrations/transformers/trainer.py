@@ -118,8 +118,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             self.model_wrapped = self.model
         if not _internal_call and _has_sharded_state_dict(self.accelerator):
             self._save_from_shards(self.args.output_dir if output_dir is None else output_dir)
-        elif _internal_call and output_dir is not None and self.args.should_save:
-            remove_ours(output_dir)
+        elif _internal_call and output_dir is not None and self.args.save_only_model:
+            remove_ours(self, output_dir)  # otherwise, `exact_saving` does
         super().save_model(output_dir, _internal_call)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:

@@ -44,16 +44,17 @@ OPTIMIZER_FOLDER = "optimizer_shardinit"
 logger = logging.getLogger("shardinit")
 
 
-def remove_ours(checkpoint: str) -> None:
+def remove_ours(trainer: Trainer, checkpoint: str) -> None:
     """Delete our parts of a checkpoint that is being written anew, so that none goes stale."""
     for folder in (Path(checkpoint, MODEL_FOLDER), Path(checkpoint, OPTIMIZER_FOLDER)):
-        if folder.exists():
+        if trainer.is_world_process_zero() and folder.exists():
             shutil.rmtree(folder)
 
 
 @contextlib.contextmanager
 def exact_saving(trainer: Trainer, checkpoint: str) -> Iterator[None]:
     """Write our parts of `checkpoint`, and keep the Trainer from writing its own in their place."""
+    remove_ours(trainer, checkpoint)
     model, is_fsdp2 = trainer.model, trainer.accelerator.is_fsdp2
     with contextlib.ExitStack() as stack:
         if is_fsdp2 or (_is_supported(trainer) and _trains_beside_adapters(_model_of(trainer))):
