@@ -5,6 +5,8 @@ import collections
 import json
 import math
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -218,3 +220,29 @@ def test_bad_input_is_refused(tmp_path, call, kind, message):
         call(tmp_path, model)
     assert shardinit.is_deferred(model)
     assert names_in(tmp_path) == []
+
+
+def test_going_back_in_one_job_undoes_a_thaw(tmp_path):
+    model = nn.Linear(2, 2).requires_grad_(False)
+    with Checkpoints(tmp_path, model, {}) as run:
+        run.save(1)
+        model.requires_grad_(True)
+        run.resume(1)
+    assert not model.weight.requires_grad
+
+
+def test_a_step_has_the_config_of_its_own_time(tmp_path):
+    with Checkpoints(tmp_path, model := llama(), {}) as run:
+        run.save(1)
+        model.config.eos_token_id = 7
+        run.save(2)
+    assert json.loads((run.latest / "config.json").read_text())["eos_token_id"] == 7
+
+
+def test_a_script_that_ends_during_a_write_finishes_it(tmp_path):
+    script = (
+        "import torch, shardinit\n"
+        "shardinit.Checkpoints('.', torch.nn.Linear(2000, 2000), {}).save(1)"
+    )
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+    assert names_in(tmp_path) == ["step-00000001"]

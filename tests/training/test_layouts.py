@@ -11,13 +11,14 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
+from torch.distributed.tensor import Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 import shardinit
 from shardinit import CheckpointError, Checkpoints
 from tests.support.bits import model_bytes
 from tests.support.ranks import run_ranks
-from tests.training.runs import Box, Noisy, assert_resumes_exactly, job, state_of
+from tests.training.runs import Box, Noisy, as_bytes, assert_resumes_exactly, job, state_of
 
 
 def ddp(model):
@@ -60,6 +61,42 @@ class LocalMomentum(torch.optim.Optimizer):
                 p.to_local().sub_(self.state[p]["sum"], alpha=0.1)
 
 
+class UnreducedSum(torch.optim.Optimizer):
+    """Keeps a sum that each rank has only its own share of."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.1})
+
+    def step(self, closure):
+        closure()
+        with torch.no_grad():
+            for p in (p for p in self.param_groups[0]["params"] if p.grad is not None):
+                state, total = self.state[p], p.grad.abs().sum()
+                state["sum"] = state["sum"] + total if state else total
+                assert state["sum"].placements[0].is_partial()
+                p.sub_(p.grad / (1 + state["sum"].full_tensor()))
+
+
+def _sharded_state_of_each_stage(folder):
+    """Each rank is a stage with a mesh of its own, and the same names in `state`."""
+    rank = dist.get_rank()
+    mesh = init_device_mesh("cpu", (2, 1), mesh_dim_names=("stage", "shard"))["shard"]
+
+    def boxes(value):
+        def sharded():
+            return distribute_tensor(torch.full((3,), float(value)), mesh, [Shard(0)])
+
+        return {"same keys": Box([sharded()]), "other keys": Box({rank: sharded()})}
+
+    model = nn.ModuleDict({str(rank): nn.Linear(1, 1)})
+    with Checkpoints(folder, [model], saved := boxes(1 + rank)) as run:
+        run.save(1)
+    with Checkpoints(folder, [model], restored := boxes(0)) as run:
+        run.resume()
+    for name in saved:
+        assert as_bytes(restored[name].value) == as_bytes(saved[name].value)
+
+
 def stages(parts):
     """The parts of one model that this rank holds, with their names in the whole."""
     result = []
@@ -91,6 +128,14 @@ def _on_two(root):
     assert_resumes_exactly(root / "local", 1, 2, lay_out=fully_shard, **local)
     with pytest.raises(CheckpointError, match="had another layout"):
         job(root / "local/stopped", 2, lay_out=hsdp, **local)
+
+    partial = {"make": lambda model: UnreducedSum(model.parameters())}
+    assert_resumes_exactly(root / "partial", 1, 2, lay_out=fully_shard, **partial)
+    factored = {"make": lambda model: torch.optim.Adafactor(model.parameters())}
+    state = assert_resumes_exactly(root / "factored", 1, 2, lay_out=ddp, **factored)
+    _, sharded = job(root / "factored/stopped", 2, lay_out=fully_shard, **factored)
+    assert sharded["moments"] == state["moments"]
+    _sharded_state_of_each_stage(root / "meshes")
 
     job(root / "data", 1, lay_out=fully_shard, more={"data": Box(rank), "same": Box(7)})
     job(root / "data", 1, lay_out=hsdp, more={"data": (data := Box())})

@@ -111,3 +111,59 @@ def _stopped_at_each_step(root):
 def test_dropout_and_a_data_loader_go_on_with_the_same_bits(tmp_path):
     needs("torchdata")
     assert run_ranks(2, _stopped_at_each_step, tmp_path) == [[False] * 4 + [True]] * 2
+
+
+def _with_8_bit_moments(folder, stop, lay_out):
+    from torchao.optim import AdamW8bit
+
+    # Rank 0 gets 64 rows of the second weight, and quantises their moments. Rank 1 does not.
+    model = lay_out(shardinit.defer(lambda: nn.Sequential(nn.Linear(128, 64), nn.Linear(64, 127))))
+    optimizer = AdamW8bit(model.parameters())
+    with Checkpoints(folder, model, {"optimizer": optimizer}) as run:
+        for step in range(run.resume(seed=0), stop):
+            model(torch.arange(128.0).add(step).sin()).square().sum().backward()
+            with torch.compiler.set_stance("force_eager"):
+                optimizer.step()
+            optimizer.zero_grad()
+            run.save(step + 1)
+    return model_bytes(model)
+
+
+def _8_bit_moments_on_ranks(root):
+    for name, lay_out in {"sharded": fully_shard, "whole": lambda model: model}.items():
+        _with_8_bit_moments(root / name, 1, lay_out)
+        expected = _with_8_bit_moments(root / f"unbroken-{name}", 2, lay_out)
+        assert _with_8_bit_moments(root / name, 2, lay_out) == expected
+    with pytest.raises(CheckpointError, match=r"0\.weight is quantised"):
+        _with_8_bit_moments(root / "whole", 2, fully_shard)
+    with pytest.raises(CheckpointError, match="another layout"):
+        _with_8_bit_moments(root / "sharded", 2, lambda model: model)
+    torch.serialization.clear_safe_globals()
+    with pytest.raises(CheckpointError, match="safe globals"):
+        _with_8_bit_moments(root / "sharded", 2, fully_shard)
+
+
+@pytest.mark.integration
+def test_quantised_moments_resume_in_the_same_layout(tmp_path):
+    needs("torchao")
+    run_ranks(2, _8_bit_moments_on_ranks, tmp_path)
+
+
+@pytest.mark.integration
+def test_a_base_in_a_quantised_subclass_is_checked(tmp_path):
+    peft, quantization = needs("peft"), needs("torchao.quantization")
+
+    def resume(seed):
+        torch.manual_seed(seed)
+        model = nn.Sequential(nn.Linear(8, 8, bias=False), nn.Linear(8, 8, bias=False))
+        nn.init.eye_(model[1].weight)
+        quantization.quantize_(model[0], quantization.Int8WeightOnlyConfig())
+        model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["1"]))
+        with Checkpoints(tmp_path, model, {}) as run:
+            start = run.resume()
+            run.save(start + 1)
+        return start
+
+    assert [resume(0), resume(0)] == [0, 1]
+    with pytest.raises(CheckpointError, match=r"another base.*0\.weight"):
+        resume(1)

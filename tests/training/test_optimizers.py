@@ -105,3 +105,31 @@ def test_several_optimisers_go_by_name_through_a_state_folder_alone(tmp_path):
     for name in optimizers:
         ours, theirs = state_of(other, restored[name]), state_of(model, optimizers[name])
         assert (ours["moments"], ours["options"][::-1]) == (theirs["moments"], theirs["options"])
+
+
+def test_a_group_that_the_run_added_to_named_parameters_resumes(tmp_path):
+    def before(model, optimizer, step):
+        if step == 0:
+            optimizer.add_param_group({"params": list(model.body.named_parameters("body"))})
+
+    def make(model):
+        return torch.optim.AdamW(model.embed.named_parameters("embed"))
+
+    assert_resumes_exactly(tmp_path, 1, 2, make=make, before=before)
+
+
+def test_another_librarys_class_of_the_same_name_is_refused(tmp_path):
+    job(tmp_path, 1)
+    other = type("AdamW", (torch.optim.SGD,), {"__module__": "elsewhere.optim"})
+    with pytest.raises(shardinit.CheckpointError, match="torch's AdamW, and is now elsewhere's"):
+        job(tmp_path, 2, make=lambda model: other(model.parameters()))
+
+
+def test_groups_may_not_trade_places_under_a_scheduler(tmp_path):
+    def make(model, order=1):
+        groups = [{"params": model.embed.parameters()}, {"params": model.body.parameters()}]
+        return torch.optim.AdamW(groups[::order])
+
+    job(tmp_path, 1, make=make)
+    with pytest.raises(shardinit.CheckpointError, match=r"positions \[1, 0\]"):
+        job(tmp_path, 2, make=lambda model: make(model, -1))

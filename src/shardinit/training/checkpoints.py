@@ -7,6 +7,7 @@ import logging
 import operator
 import os
 import shutil
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -313,6 +314,8 @@ class _Writer:
         self.ranks = Ranks(() if self._group is None else (self._group,))
         self.source, self.memory = Snapshots(self.ranks), HostMemory()
         self.thread = ThreadPoolExecutor(1, "shardinit-step")
+        # A script may end during a write. By the time of `atexit`, no pool takes the write's jobs.
+        threading._register_atexit(self.thread.shutdown)  # type: ignore[attr-defined]  # noqa: SLF001
 
     def close(self) -> None:
         self.thread.shutdown()

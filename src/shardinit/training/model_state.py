@@ -8,13 +8,15 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from shardinit._torch import has_own_data
+from shardinit._torch import has_own_data, inner_tensors
 from shardinit.errors import CheckpointError
+from shardinit.exchange import has_plain_values
 from shardinit.kernels import window_sum
 from shardinit.layout import has_no_values, local_tensors
 from shardinit.model import Slot, named_modules, registered_slots
 from shardinit.training.encoding import SavedTensor, split_dims
 from shardinit.training.states import Entry, SavedEntries, Sharing, State, in_new_memory
+from shardinit.training.weights import WrongBaseError
 
 
 class ModelState(State):
@@ -40,6 +42,8 @@ class ModelState(State):
             trains = slot.tensor.requires_grad
             if trains != self._trained_at_first.get(slot.name, trains):
                 entries[f"requires_grad/{slot.name}"] = Entry(trains)
+            if sums := _quantised_sums(slot.tensor):
+                entries[f"quantised/{slot.name}"] = Entry(sums, Sharing.ALWAYS_BY_RANK)
         for slot in self._slots("buffer"):
             if not slot.is_persistent and self._was_written_in_place(slot):
                 entries[f"buffers/{slot.name}"] = Entry(slot.tensor, Sharing.ONCE_AND_BY_RANK)
@@ -58,6 +62,13 @@ class ModelState(State):
 
     def restore(self, saved: SavedEntries) -> Callable[[], object]:
         self.start()
+        if wrong := [
+            slot.name
+            for slot in self._slots("parameter")
+            if saved.can_read(path := f"quantised/{slot.name}")
+            and saved.peek(path) != _quantised_sums(slot.tensor)
+        ]:
+            raise WrongBaseError.of("The step", wrong)
         for slot in self._slots("buffer"):
             if saved.can_read(path := f"buffers/{slot.name}"):
                 saved.read(path, _in_place, slot.tensor)
@@ -69,6 +80,8 @@ class ModelState(State):
             for slot in self._slots("parameter"):
                 if saved.can_read(path := f"requires_grad/{slot.name}"):
                     slot.tensor.requires_grad_(saved.read(path))
+                elif slot.name in self._trained_at_first:  # a job may go back to before a thaw
+                    slot.tensor.requires_grad_(self._trained_at_first[slot.name])
             for module, state in extra:
                 module.set_extra_state(state)
 
@@ -99,6 +112,18 @@ def _has_replicas(tensor: Tensor) -> bool:
 
 def _sums(tensor: Tensor) -> list[int]:
     return [window_sum(local.detach()) for local in local_tensors(tensor)]
+
+
+def _quantised_sums(tensor: Tensor) -> list[int]:
+    """Return the sums of the codes and scales in this rank's part, if it is quantised."""
+
+    def parts(whole: Tensor) -> list[Tensor]:
+        inner = inner_tensors(whole)
+        return [leaf for each in inner for leaf in parts(each)] if inner else [whole]
+
+    quantised = (local for local in local_tensors(tensor) if not has_plain_values(local))
+    leaves = (leaf.detach() for local in quantised for leaf in parts(local))
+    return sorted(window_sum(leaf) for leaf in leaves if has_own_data(leaf))
 
 
 def _in_place(saved: SavedTensor, like: Any) -> Tensor:

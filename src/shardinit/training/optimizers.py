@@ -1,7 +1,6 @@
 """The state of a `torch.optim` optimiser, by parameter name, so that no position or shard counts.
 
-Its entries are "class", "groups/NUMBER" for each group's options, "parameters/NAME" for each
-parameter's group and state, and "other" for whatever more the class puts into its state dict.
+docs/steps.md lists its entries.
 """
 
 import functools
@@ -16,19 +15,21 @@ from torch.distributed import tensor as dtensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.optim import Optimizer
 
-from shardinit._torch import leaves
+from shardinit._torch import has_own_data, leaves
 from shardinit.dtypes import dtype_name
 from shardinit.errors import CheckpointError
-from shardinit.layout import has_no_values, is_distributed
+from shardinit.kernels import allocate
+from shardinit.layout import has_no_values, is_distributed, kind_of, local_tensors
 from shardinit.materializing import reshard
 from shardinit.messages import listed
 from shardinit.model import parameter_slots
 from shardinit.training.encoding import SavedTensor, split_dims
 from shardinit.training.states import Entry, SavedEntries, Sharing, State, in_new_memory
+from shardinit.training.wrapped_state import check_classes, is_wrapped, unwrapped, wrapped
 
 _MEMBERS = ("params", "param_names")
 _IMPLEMENTATION = ("foreach", "fused", "capturable")  # these suit a device, and are the new job's
-_PARAMETERS = "parameters/"
+_PARAMETERS, _WRAPPED = "parameters/", "wrapped/"
 _SAME_SET_UP = "Build the optimiser as the saved run did"
 
 
@@ -41,9 +42,14 @@ def optimizer_state(value: object, stages: Sequence[nn.Module]) -> State | None:
 
 
 class OptimizerState(State):
-    """An optimiser. With `whole`, it is this rank's part of that one, with the same groups."""
+    """An optimiser. With `whole`, it is this rank's part of that one, with the same groups.
+
+    Attributes:
+        is_scheduled: Whether a scheduler is restored too. That knows groups only by position.
+    """
 
     depends_on_layout = True
+    is_scheduled = False
 
     def __init__(
         self, optimizer: Optimizer, stages: Sequence[nn.Module], whole: Optimizer | None = None
@@ -54,12 +60,20 @@ class OptimizerState(State):
         packed, names = self._optimizer.state_dict(), self._names()
         states, groups = dict(packed["state"]), packed["param_groups"]
         entries = {"class": Entry(type(self._optimizer).__name__)}
+        entries["package"] = Entry(_package_of(self._optimizer))
+        # Ranks may differ in which shards they quantise, and a global tensor needs all of its own.
+        is_by_parts = any(map(is_wrapped, leaves(states, Tensor)))
         for number, group in enumerate(groups):
             if self._whole is not self._optimizer:
                 group = group | _options(self._whole.param_groups[number])
             entries[f"groups/{number}"] = Entry(_options(group))
         for number, at, parameter, known_as in self._members(names):
             state = states.pop(groups[number]["params"][at], {})
+            if is_by_parts and (parts := _by_parts(state, parameter)):
+                is_sharded = is_distributed(parameter)
+                sharing = Sharing.ALWAYS_BY_RANK if is_sharded else Sharing.ONCE_OR_BY_RANK
+                entries[_WRAPPED + known_as[0]] = Entry(parts, sharing)
+                state = {key: each for key, each in state.items() if key not in parts}
             value = {"group": number, "state": state, "parameter": _facts(parameter)}
             if parameter not in names:  # as a master copy, which nothing else would save
                 value["value"] = parameter
@@ -75,7 +89,24 @@ class OptimizerState(State):
     def check(self, saved: SavedEntries) -> None:
         if (was := saved.peek("class")) != (now := type(self._optimizer).__name__):
             raise saved.refusal(f"it was saved from {was}, and is now {now}", f"Use {was}")
-        self._matched(saved)
+        was, now = saved.peek("package"), _package_of(self._optimizer)
+        if was != now and "torch" in (was, now):  # a user's own class may move between modules
+            problem = f"it was saved from {was}'s {saved.peek('class')}, and is now {now}'s"
+            raise saved.refusal(problem, f"Use {was}'s")
+        paths, groups = self._matched(saved)
+        numbers = [number for number, _ in groups]
+        if self.is_scheduled and any(n not in (at, None) for at, n in enumerate(numbers)):
+            problem = f"its groups had the positions {numbers}, and its scheduler goes by those"
+            raise saved.refusal(problem, _SAME_SET_UP)
+        for parameter, path in paths.items():
+            if (own := _wrapped_path(path)) in saved.paths():
+                for parts in saved.peek(own).values():
+                    check_classes(parts)
+                if (saved.peek(path)["parameter"]["split_dims"] is None) == is_distributed(
+                    parameter
+                ):
+                    problem = f"the state of {path.removeprefix(_PARAMETERS)} is quantised"
+                    raise saved.refusal(problem, "Shard the model as the saved run did")
         saved.peek("other")
 
     def start(self) -> None:
@@ -103,11 +134,18 @@ class OptimizerState(State):
                 like = {"state": optimizer.state.get(parameter), "value": parameter}
                 states[parameter] = saved.read(paths[parameter], place, like)["state"]
             packed_groups.append(options | {"params": list(range(start, len(states)))})
-        other = saved.read("other")
+        other, names = saved.read("other"), self._names()
+        by_parts = {
+            parameter: saved.read(own, functools.partial(_as_saved, parameter, saved.peek(path)))
+            for parameter, path in paths.items()
+            if saved.can_read(own := _wrapped_path(path))
+        }
 
         def load() -> None:
+            is_named = "param_names" in optimizer.param_groups[0]  # then all groups must be
             for _, parameters in groups[len(optimizer.param_groups) :]:
-                optimizer.add_param_group({"params": parameters})
+                members = [(names[each][0], each) if is_named else each for each in parameters]
+                optimizer.add_param_group({"params": members})
             packed = other["state"] | {at: s for at, s in enumerate(states.values()) if s}
             optimizer.load_state_dict(other | {"state": packed, "param_groups": packed_groups})
             for group, options in zip(self._whole.param_groups, packed_groups, strict=True):
@@ -116,6 +154,9 @@ class OptimizerState(State):
                 if state and parameter in optimizer.state:
                     facts = saved.peek(paths[parameter])["parameter"]
                     _undo_casts(optimizer.state[parameter], state, parameter, facts)
+            for parameter, state in by_parts.items():
+                for key, parts in state.items():
+                    optimizer.state[parameter][key] = wrapped(parts, parameter)
 
         return load
 
@@ -194,6 +235,22 @@ def _options(group: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in group.items() if key not in _MEMBERS}
 
 
+def _package_of(optimizer: Optimizer) -> str:
+    return type(optimizer).__module__.partition(".")[0]
+
+
+def _wrapped_path(path: str) -> str:
+    return _WRAPPED + path.removeprefix(_PARAMETERS)
+
+
+def _by_parts(state: Mapping[str, Any], parameter: Tensor) -> dict[str, Any]:
+    return {
+        key: unwrapped(each, parameter)
+        for key, each in state.items()
+        if isinstance(each, DTensor) or is_wrapped(each)
+    }
+
+
 def _facts(parameter: Tensor) -> dict[str, object]:
     """Return what tells, in another layout, how each tensor of state relates to its parameter."""
     return {
@@ -223,6 +280,26 @@ def _stayed_on_the_host(device: str, facts: Mapping[str, Any]) -> bool:
     return device == "cpu" and facts["device"] != "cpu"
 
 
+def _as_saved(
+    parameter: Tensor, entry: Mapping[str, Any], saved: SavedTensor, like: object
+) -> Tensor:
+    device = "cpu" if _stayed_on_the_host(saved.device, entry["parameter"]) else parameter.device
+    return allocate(saved.values.shape, saved.values.dtype, device)
+
+
+def _empty_like(parameter: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return memory as `torch.empty_like` does, but if possible on huge pages."""
+
+    def memory_for(local: Tensor) -> Tensor:
+        return allocate(local.shape, dtype, local.device)
+
+    is_plain = all(has_own_data(each) and each.is_contiguous() for each in local_tensors(parameter))
+    if not is_plain or dtype != parameter.dtype:
+        return torch.empty_like(parameter, dtype=dtype, requires_grad=False)
+    kind = kind_of(parameter)
+    return kind.allocate(parameter, memory_for) if kind else memory_for(parameter)
+
+
 def _beside(
     parameter: Tensor, entry: Mapping[str, Any], saved: SavedTensor, like: object
 ) -> Tensor:
@@ -238,7 +315,7 @@ def _beside(
     if was_plain and (not shape or _stayed_on_the_host(saved.device, facts)):
         return in_new_memory(saved)
     if shape == parameter.shape and saved.split_dims == facts["split_dims"]:
-        return torch.empty_like(parameter, dtype=dtype, requires_grad=False)
+        return _empty_like(parameter, dtype)
     if not isinstance(parameter, DTensor) or (was_plain and facts["split_dims"] is not None):
         return torch.empty(shape, dtype=dtype, device=parameter.device)
     mesh, dims = parameter.device_mesh, saved.split_dims or ()

@@ -7,11 +7,12 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed import ProcessGroup
+from torch.optim.lr_scheduler import LRScheduler
 
 from shardinit.layout import ranks_of
 from shardinit.ranks import Ranks
 from shardinit.saving import stages_of
-from shardinit.training.optimizers import optimizer_state
+from shardinit.training.optimizers import OptimizerState, optimizer_state
 from shardinit.training.snapshots import NoCopies, Snapshots
 from shardinit.training.state_reading import SavedState
 from shardinit.training.state_writing import FORMAT_FILE, capture, layout_digest, state_files
@@ -42,6 +43,10 @@ def states_of(state: Mapping[str, object], stages: Sequence[nn.Module]) -> dict[
             )
         kinds = (make(value, stages) for make in (*STATE_KINDS, optimizer_state))
         states[name] = next(filter(None, kinds), None) or ObjectState(value)
+    scheduled = [value.optimizer for value in state.values() if isinstance(value, LRScheduler)]
+    for name, made in states.items():
+        if isinstance(made, OptimizerState):
+            made.is_scheduled = state[name] in scheduled
     return states
 
 

@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor
 from shardinit.errors import CheckpointError
 from shardinit.exchange import has_plain_values
 from shardinit.formats import DTYPES
-from shardinit.kernels import window_sum
+from shardinit.kernels import MODULUS, window_sum
 from shardinit.layout import Layout, Piece, has_no_values, kind_of, layout_of, local_tensors
 from shardinit.model import parameter_slots
 from shardinit.ranks import Ranks, identify
@@ -102,7 +102,7 @@ def state_files(
     """
     members = [rank for rank, _ in ranks.gather(None)]
     number = members.index(own := ranks.global_rank())
-    firsts, differing = _compared(captured, ranks, is_alone=len(members) == 1)
+    firsts, differing = _compared(captured, ranks, len(members))
     shared, by_rank = _Document(), _Document(prefix=f"{number}/")
     pieces: dict[str, tuple[Piece, ...]] = {}
     for name, path, entry in _entries(captured):
@@ -111,6 +111,8 @@ def state_files(
         is_once = entry.sharing is Sharing.ONCE_AND_BY_RANK or (
             entry.sharing is Sharing.ONCE_OR_BY_RANK and not differs
         )
+        if differs:
+            entry = _apart_from(first, entry)
         if is_by_rank:
             by_rank.entries.setdefault(name, {})[path] = entry.node
         if is_once and own == first:
@@ -119,7 +121,7 @@ def state_files(
             if held.holders is not None:  # the first mesh that has it gives it
                 if own == first or differs:
                     shared.shapes[key] = held.shape, held.dtype
-                if first in held.holders:
+                if first in held.holders or differs:
                     pieces[_location(SHARED_STEM, key)] = held.pieces
                 continue
             if is_by_rank:
@@ -240,25 +242,66 @@ def _held(
     return _Held(layout.global_shape, tensor.dtype, pieces, holders)
 
 
-def _digest(entry: Captured) -> int:
-    shapes = [(held.shape, held.dtype) for held in entry.tensors.values()]
+def _apart_from(first: int, entry: Captured) -> Captured:
+    """Give new keys to the sharded tensors of a mesh without the rank `first`, as of a stage."""
+    keys = {
+        key: f"{key}@{min(held.holders)}"
+        for key, held in entry.tensors.items()
+        if held.holders is not None and first not in held.holders
+    }
+
+    def renamed(node: Json) -> Json:
+        if not isinstance(node, dict):
+            return list(map(renamed, node)) if isinstance(node, list) else node
+        if node["type"] == "tensor":
+            return node | {"value": keys.get(node["value"], node["value"])}
+        return {field: renamed(inner) for field, inner in node.items()}
+
+    tensors = {keys.get(key, key): held for key, held in entry.tensors.items()}
+    return Captured(renamed(entry.node), entry.sharing, tensors) if keys else entry
+
+
+def _sums_by_mesh(captured: Capture, ranks: Ranks, size: int) -> dict[str, int]:
+    """Return the sum of each tensor that only some ranks share. Others may have its key too."""
+    with ranks.fail_together() as has_any:
+        mine = {
+            key: held
+            for *_, entry in _entries(captured)
+            for key, held in entry.tensors.items()
+            if held.holders is not None and len(held.holders) < size
+        }
+        sums = {
+            key: sum(window_sum(piece.tensor, piece.window) for piece in held.pieces)
+            for key, held in mine.items()
+        }
+        has_any.is_set = bool(mine)
+    everyone = dict(ranks.gather(sums)) if has_any.is_set else {}
+    return {
+        key: sum(everyone.get(rank, {}).get(key, 0) for rank in held.holders or ()) % MODULUS
+        for key, held in mine.items()
+    }
+
+
+def _digest(entry: Captured, sums: Mapping[str, int]) -> int:
+    shapes = [(held.shape, held.dtype, sums.get(key)) for key, held in entry.tensors.items()]
     plain = (held for held in entry.tensors.values() if held.holders is None)
     return identify(entry.node, shapes, [window_sum(p.tensor) for h in plain for p in h.pieces])
 
 
 def _compared(
-    captured: Capture, ranks: Ranks, *, is_alone: bool
+    captured: Capture, ranks: Ranks, size: int
 ) -> tuple[dict[tuple[str, str], int], set[tuple[str, str]]]:
     """Return the first rank that has each entry, and the entries in which some ranks differ.
 
     Of the ranks that are equal in a whole state, only the first sends its entries' digests.
     """
     own = ranks.global_rank()
-    if is_alone:
+    if size == 1:
         return {(name, path): own for name, path, _ in _entries(captured)}, set()
+    sums = _sums_by_mesh(captured, ranks, size)
     with ranks.fail_together():
         digests = {
-            name: {path: _digest(entry) for path, entry in entries.items()}
+            name: {path: _digest(entry, sums) for path, entry in entries.items()}
             for name, entries in captured.items()
         }
     senders: dict[tuple[str, int], int] = {}

@@ -13,7 +13,7 @@ import posixpath
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -98,14 +98,15 @@ class Weights:
         with ranks.fail_together() as is_new:
             trained = [p.requires_grad for stage in self._stages for p in stage.parameters()]
             windows = [[(p.window, p.tensor.shape) for p in ps] for ps in catalog.pieces.values()]
-            is_new.is_set = self._planned_for != (source, catalog.listings, trained, windows)
+            model = source, catalog.listings, trained, windows, _configs(self._stages)
+            is_new.is_set = self._planned_for != model
         if is_new.is_set:  # this can take as long as the copy
             tied = Exchange(catalog, ranks).tied_tensors()
             tied = [[replace(tensor, source=source) for tensor in names] for names in tied]
             with generators_unchanged():
                 self._folders = library_folders_or_state_dict(self._stages, tied, ranks)
             self.layout = layout_digest(self._stages)
-            self._planned_for = source, catalog.listings, trained, windows
+            self._planned_for = model
         folders = list(self._folders)
         base: dict[str, int] = {}
         has_adapters = any(folder.is_adapter for folder in folders)
@@ -228,11 +229,7 @@ class Weights:
     def _check_base(self, step: str, document: Json, ranks: Ranks) -> None:
         now, summaries = self._fingerprints_now(document["base"], ranks)
         if wrong := [name for name in now if now[name] != document["fingerprints"][name]]:
-            raise WrongBaseError(
-                f"{step} holds only what trains, and was saved on another base: the set-up code "
-                f"now gives other values to {listed(wrong)}. Give it the weights, dtype and seed "
-                "that the saved run had."
-            )
+            raise WrongBaseError.of(step, wrong)
         self._set_up = summaries
 
     def _fingerprints_now(
@@ -276,6 +273,14 @@ class Weights:
 class WrongBaseError(CheckpointError):
     """The frozen weights under the adapters are not those that they were trained on."""
 
+    @classmethod
+    def of(cls, step: str, names: Sequence[str]) -> Self:
+        return cls(
+            f"{step} holds only what trains, and was saved on another base: the set-up code now "
+            f"gives other values to {listed(names)}. Give it the weights, dtype and seed that the "
+            "saved run had."
+        )
+
 
 def weights_summary(step: Path, saved: SavedState) -> dict[str, int]:
     """Return the sum of each tensor of the model in a step. Only headers are read."""
@@ -286,6 +291,18 @@ def weights_summary(step: Path, saved: SavedState) -> dict[str, int]:
         checksum = saved.checked(stems[stem], key).checksum
         sums[name] = checksum.total if checksum else 0
     return sums
+
+
+def _configs(stages: Sequence[nn.Module]) -> list[str]:
+    """Return text that changes with the modules' configs, such as `generation_config`."""
+    found = {
+        id(value): value
+        for stage in stages
+        for module in stage.modules()
+        for name, value in vars(module).items()
+        if name.endswith("config")
+    }
+    return [repr(getattr(value, "__dict__", value)) for value in found.values()]
 
 
 def _is_frozen(tensor: Tensor | None) -> bool:
