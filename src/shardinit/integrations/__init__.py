@@ -8,7 +8,7 @@ In each folder, `internals.py` lists the library's names that we patch, or that 
 import importlib.util
 from types import ModuleType
 
-from shardinit import checks, materializing, model, parallel, recording, saving
+from shardinit import checks, materializing, model, parallel, recording, saving, training
 from shardinit.integrations import (
     accelerate,
     diffusers,
@@ -47,7 +47,7 @@ materializing.CONVERTERS.extend(
     [transformers.from_saved, diffusers.from_saved, torchrec.refuse_sharded]
 )
 saving.FLOAT32_KEEPERS.extend([transformers.float32_names, diffusers.float32_names])
-saving.UNWRAPPERS.append(wrappers.wrapped_model)
+saving.UNWRAPPERS.extend([wrappers.wrapped_model, torchrec.wrapped_model])
 saving.FOLDER_MAKERS.extend(
     [
         transformers.make_folders,
@@ -56,6 +56,8 @@ saving.FOLDER_MAKERS.extend(
         sentence_transformers.make_folders,
     ]
 )
+training.PART_FINDERS.append(torchrec.sharded_parts)
+training.STATE_KINDS.append(torchrec.state_of)
 
 
 def __getattr__(name: str) -> ModuleType:

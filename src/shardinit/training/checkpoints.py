@@ -86,9 +86,11 @@ class Checkpoints:
         self._number, self._size = place_among(self._ranks)
         self._stages = stages_of(model)
         self._weights = Weights(self._stages)
-        self._names = list(users := states_of(state, self._stages))
+        users = states_of(state, self._stages)
+        self._names = [*users, *self._weights.parts.skippable]
         self._states = {
             **model_states(self._stages, self._ranks),
+            **self._weights.parts.states(state),
             **users,
             _GENERATORS: GeneratorState(self._number),  # last, as loading the others may draw
         }
@@ -265,7 +267,9 @@ class Checkpoints:
         ranks, folder = self._ranks, self._run.step(step)
         states = {name: state for name, state in self._states.items() if name not in skipped}
         reading = functools.partial(_naming_the_step_before, step, earlier)
-        loads = restore_step(folder, self._stages, self._weights, states, options, ranks, reading)
+        loads = restore_step(
+            folder, self._stages, self._weights, states, options, ranks, reading, skipped
+        )
         with ranks.fail_together():
             for name in skipped & self._states.keys():
                 self._states[name].start()

@@ -15,6 +15,7 @@ from shardinit.kernels import window_sum
 from shardinit.layout import has_no_values, local_tensors
 from shardinit.model import Slot, named_modules, registered_slots
 from shardinit.training.encoding import SavedTensor, split_dims
+from shardinit.training.sharded_parts import sharded_parts
 from shardinit.training.states import Entry, SavedEntries, Sharing, State, in_new_memory
 from shardinit.training.weights import WrongBaseError
 
@@ -26,6 +27,7 @@ class ModelState(State):
 
     def __init__(self, stages: Sequence[nn.Module], *, is_alone: bool) -> None:
         self._stages, self._is_alone = stages, is_alone
+        self._left_out = sharded_parts(stages).modules
         self._trained_at_first = {s.name: s.tensor.requires_grad for s in self._slots("parameter")}
         self._buffers_at_first: dict[str, tuple[Tensor, list[int]]] = {}
         self.start()
@@ -88,7 +90,8 @@ class ModelState(State):
         return load
 
     def _slots(self, kind: str) -> list[Slot]:
-        return [s for stage in self._stages for s in registered_slots(stage) if s.kind == kind]
+        slots = (slot for stage in self._stages for slot in registered_slots(stage))
+        return [s for s in slots if s.kind == kind and s.module not in self._left_out]
 
     def _with_extra_state(self) -> Iterator[tuple[str, nn.Module]]:
         for stage in self._stages:

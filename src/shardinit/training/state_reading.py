@@ -97,9 +97,9 @@ class SavedState:
         """Fill the tensors of `states`, and return the calls that finish them. Collective."""
         with ranks.fail_together():
             loads = [state.restore(_Entries(self, name, state)) for name, state in states.items()]
-        _fill(self.wanted[SHARED_STEM], ranks)
+        overwrite(self.wanted[SHARED_STEM], ranks)
         with ranks.fail_together():
-            _fill(self.wanted[BY_RANK_STEM], Ranks())
+            overwrite(self.wanted[BY_RANK_STEM], Ranks())
         return loads
 
     def summary(self, name: str) -> Json:
@@ -197,7 +197,7 @@ def _check_format(file: Path) -> None:
         )
 
 
-def _fill(wanted: Sequence[tuple[LazyTensor, Tensor]], ranks: Ranks) -> None:
+def overwrite(wanted: Sequence[tuple[LazyTensor, Tensor]], ranks: Ranks) -> None:
     """Overwrite each tensor with its saved values. Ranks may want different ones."""
     recipes = {saved.key: _recipe(saved) for saved, _ in wanted}
 

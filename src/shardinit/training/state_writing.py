@@ -23,6 +23,7 @@ from shardinit.model import parameter_slots
 from shardinit.ranks import Ranks, identify
 from shardinit.saving import Folder
 from shardinit.training.encoding import Json, encoded
+from shardinit.training.sharded_parts import sharded_parts
 from shardinit.training.snapshots import HostMemory, Snapshots
 from shardinit.training.states import Sharing, State
 
@@ -71,10 +72,12 @@ def capture(states: Mapping[str, State], memory: HostMemory) -> Capture:
 
 def layout_digest(stages: Sequence[nn.Module]) -> str:
     """Return a string for the windows of parameters that this rank holds. It is stored."""
+    known = sharded_parts(stages).tensors()  # their parameters do not know their offsets
+    tensors = [(s[0].name, t) for stage in stages for t, s in parameter_slots(stage).items()]
+    layouts = [(name, layout_of(known.get(name, tensor))) for name, tensor in tensors]
     windows = sorted(
-        [slots[0].name, [[[*p.window.offsets], [*p.tensor.shape]] for p in layout_of(t).pieces]]
-        for stage in stages
-        for t, slots in parameter_slots(stage).items()
+        [name, [[[*p.window.offsets], [*p.tensor.shape]] for p in layout.pieces]]
+        for name, layout in layouts
     )
     return hashlib.blake2b(_as_bytes(windows), digest_size=16).hexdigest()
 

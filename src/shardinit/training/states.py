@@ -142,3 +142,55 @@ def _sharded_as_now(saved: SavedTensor, like: object) -> Tensor:
     if not (isinstance(like, Tensor) and is_distributed(like)):
         return in_new_memory(saved)
     return like
+
+
+class NestedState(State):
+    """Several `State`s as one. The paths of each start with its key and a slash."""
+
+    depends_on_layout = True
+
+    def __init__(self, states: Mapping[str, State]) -> None:
+        self._states = states
+
+    def entries(self) -> Mapping[str, Entry]:
+        return {"parts": Entry(list(self._states))} | {
+            f"{key}/{path}": entry
+            for key, state in self._states.items()
+            for path, entry in state.entries().items()
+        }
+
+    def check(self, saved: SavedEntries) -> None:
+        if (was := saved.peek("parts")) != (now := list(self._states)):
+            problem = f"it had the parts {was}, and now has {now}"
+            raise saved.refusal(problem, "Build it as the saved run did")
+        for key, state in self._states.items():
+            state.check(_Nested(saved, key))
+
+    def restore(self, saved: SavedEntries) -> Callable[[], object]:
+        loads = [state.restore(_Nested(saved, key)) for key, state in self._states.items()]
+        return lambda: [load() for load in loads]
+
+    def start(self) -> None:
+        for state in self._states.values():
+            state.start()
+
+
+class _Nested(SavedEntries):
+    def __init__(self, whole: SavedEntries, key: str) -> None:
+        self.name, self._whole, self._prefix = whole.name, whole, f"{key}/"
+
+    def paths(self) -> Collection[str]:
+        prefix = self._prefix
+        return {path[len(prefix) :] for path in self._whole.paths() if path.startswith(prefix)}
+
+    def can_read(self, path: str) -> bool:
+        return self._whole.can_read(self._prefix + path)
+
+    def peek(self, path: str) -> Any:
+        return self._whole.peek(self._prefix + path)
+
+    def tensors(self, path: str) -> list[SavedTensor]:
+        return self._whole.tensors(self._prefix + path)
+
+    def read(self, path: str, place: Place = in_new_memory, like: object = None) -> Any:
+        return self._whole.read(self._prefix + path, place, like)

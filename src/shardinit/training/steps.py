@@ -1,7 +1,7 @@
 """Write one step into a folder, and restore one. `Checkpoints` decides where and when."""
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -72,21 +72,25 @@ def restore_step(
     options: Mapping[str, Any],
     ranks: Ranks,
     reading: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext,
+    skipped: Collection[str] = (),
 ) -> Sequence[Callable[[], object]]:
     """Fill the model and the tensors of `states`, and return the calls that finish those.
 
     Collective. `options` are those of `materialize`. `reading` is entered wherever an error may
-    mean that the files are damaged.
+    mean that the files are damaged. `skipped` has the names that the user goes on without.
     """
     with reading(), ranks.fail_together():
         layout, verify = layout_digest(stages), options.get("verify", True)
         saved = SavedState(folder / STATE_FOLDER, *place_among(ranks), layout, verify=verify)
-        opened = weights.open(folder, saved)
+        opened, of_parts = weights.open(folder, saved)
     weights.check(folder, saved.document["weights"], ranks)
     saved.check(states, ranks)
+    finish_parts = weights.parts.check(of_parts, skipped, ranks)
     with reading():
-        weights.restore(opened, saved.document["weights"], options, ranks)
-        return saved.read(states, ranks)
+        weights.restore(opened, of_parts, saved.document["weights"], options, ranks)
+        loads = saved.read(states, ranks)
+    finish_parts()
+    return loads
 
 
 def is_step(folder: Path) -> bool:

@@ -35,9 +35,10 @@ from shardinit.saving import Folder, library_folders_or_state_dict
 from shardinit.sources import LazyTensor
 from shardinit.training.encoding import Json
 from shardinit.training.generators import generators_unchanged
+from shardinit.training.sharded_parts import sharded_parts
 from shardinit.training.snapshots import HostMemory, Snapshots
 from shardinit.training.state_folders import members_of
-from shardinit.training.state_reading import SavedState, open_stem
+from shardinit.training.state_reading import SavedState, open_stem, overwrite
 from shardinit.training.state_writing import layout_digest
 
 STATE_FOLDER = "training"
@@ -76,7 +77,7 @@ class Weights:
     """Saves and restores the state dict of a model's stages."""
 
     def __init__(self, stages: Sequence[nn.Module]) -> None:
-        self._stages = stages
+        self._stages, self.parts = stages, sharded_parts(stages)
         self._set_up: dict[str, _Summary] | None = None  # what the set-up code would give again
         self._planned_for: object = None
         self._folders: Sequence[Folder] = ()
@@ -146,14 +147,19 @@ class Weights:
             )
         return CapturedWeights(folders, copied, _copies(folders, catalog), converted, base)
 
-    def open(self, step: Path, saved: SavedState) -> list[Checkpoint]:
-        """Return what the step has for each stage. Only headers are read."""
+    def open(self, step: Path, saved: SavedState) -> tuple[list[Checkpoint], dict[str, LazyTensor]]:
+        """Return what the step has for each stage, and for sharded parts. Only headers are read."""
         document = saved.document["weights"]
         places = [*document["copies"].values(), *document["converted"]]
         stems = {s: open_stem(step / s, verify=saved.verify) for s in {each[0] for each in places}}
-        result = []
+        in_parts, result = self.parts.tensors().keys(), []
+        of_parts = {
+            name: saved.checked(stems[stem], key)
+            for name, (stem, key) in document["copies"].items()
+            if name in in_parts
+        }
         for stage in self._stages:
-            names = state_dict_tensors(stage).keys()
+            names = state_dict_tensors(stage).keys() - in_parts
             converted = {
                 key: saved.checked(stems[stem], key)
                 for stem, key, sources in document["converted"]
@@ -167,7 +173,7 @@ class Weights:
                 if name in names
             }
             result.append(Checkpoint(converted | copies, is_state_dict, name=str(step)))
-        return result
+        return result, of_parts
 
     def check(self, step: Path, document: Json, ranks: Ranks) -> None:
         """Raise on every rank unless the model and the step have the same names. Collective."""
@@ -189,6 +195,7 @@ class Weights:
     def restore(
         self,
         opened: Sequence[Checkpoint],
+        of_parts: Mapping[str, LazyTensor],
         document: Json,
         options: Mapping[str, Any],
         ranks: Ranks,
@@ -210,12 +217,17 @@ class Weights:
         if not is_deferred_yet.is_set:  # so a live model is refused before it changes
             self._check_base(opened[0].name, document, ranks)
         rest = {key: value for key, value in options.items() if key not in _LOADING_OPTIONS}
-        with ranks.fail_together():
+        with ranks.fail_together() as has_parts:
             for stage, checkpoint in zip(self._stages, opened, strict=True):
                 if checkpoint.tensors:
-                    load(stage, checkpoint, allow_missing="{**}" if base else (), **group)
+                    with self.parts.cut_out():
+                        load(stage, checkpoint, allow_missing="{**}" if base else (), **group)
                 if _has_meta(stage):
                     materialize(stage, **{**group, **rest})
+            wanted = [(of_parts[n], t) for n, t in self.parts.prepare().items() if n in of_parts]
+            has_parts.is_set = bool(wanted)
+        if has_parts.is_set:
+            overwrite(wanted, ranks)
         if is_deferred_yet.is_set:
             self._check_base(opened[0].name, document, ranks)
         converted = {n: each for n, each in document["fingerprints"].items() if n not in base}

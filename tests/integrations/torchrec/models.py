@@ -3,6 +3,7 @@
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
 from torchrec import (
     DataType,
     EmbeddingBagCollection,
@@ -57,6 +58,15 @@ def plan_for(module, placements, path="", kernel="fused"):
     for sharding in plan.values():
         sharding.compute_kernel = "dense" if sharding.sharding_type == "data_parallel" else kernel
     return ShardingPlan({path: plan})
+
+
+def first_ranks(size):
+    """A group for one `ShardingEnv`. Every rank calls this, and those outside it get None."""
+    group = dist.new_group(range(size)) if size < 4 else dist.group.WORLD
+    if dist.get_rank() < size:
+        return group
+    init_device_mesh("cpu", (size,))  # as the env does, or the ranks' later groups would not match
+    return None
 
 
 def every_row(names, rows=ROWS):

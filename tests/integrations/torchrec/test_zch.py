@@ -12,7 +12,7 @@ from torchrec.distributed.types import ShardingPlan
 import shardinit
 from shardinit import CheckpointError, create_init_fn, fingerprint
 from shardinit.integrations.torchrec import distribute
-from tests.integrations.torchrec.models import META, SEED
+from tests.integrations.torchrec.models import META, SEED, first_ranks
 from tests.integrations.torchrec.test_distribute import _zch
 
 INIT_FN = create_init_fn("uniform_,1,2")
@@ -26,8 +26,7 @@ def _build(kind=EmbeddingBagConfig):
 
 def _on(size, module, seed=SEED, **options):
     """The model on the first `size` ranks, and None on the others."""
-    group = dist.new_group(range(size)) if size < 4 else dist.group.WORLD
-    if dist.get_rank() >= size:
+    if (group := first_ranks(size)) is None:
         return None
     placement = {"a": row_wise(compute_kernel="fused")}
     sizes = {"local_size": size, "world_size": size, "device_type": "cpu"}

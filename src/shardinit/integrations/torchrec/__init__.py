@@ -10,7 +10,13 @@ import importlib
 from typing import TYPE_CHECKING
 
 from shardinit.integrations.torchrec.first_fill import GATES
-from shardinit.integrations.torchrec.hooks import describes_layout, refuse_sharded
+from shardinit.integrations.torchrec.hooks import (
+    describes_layout,
+    refuse_sharded,
+    sharded_parts,
+    state_of,
+    wrapped_model,
+)
 
 if TYPE_CHECKING:
     from shardinit.integrations.torchrec.caches import empty_caches

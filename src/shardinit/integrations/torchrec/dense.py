@@ -31,14 +31,21 @@ class _Absent(nn.Identity):
 
 
 @contextmanager
-def dense_part(module: nn.Module, tables: list[Table]) -> Iterator[nn.Module]:
-    """Yield `module`, with an empty module in the place of each sparse one."""
+def without(module: nn.Module, kinds: tuple[type[nn.Module], ...]) -> Iterator[None]:
+    """For the block, put an empty module in the place of each that is of one of `kinds`."""
     with ExitStack() as undo:
         for parent in list(module.modules()):
             for name, child in list(child_dict(parent).items()):
-                if isinstance(child, _SPARSE):
+                if isinstance(child, kinds):
                     undo.callback(parent.add_module, name, child)
                     parent.add_module(name, _Absent())
+        yield
+
+
+@contextmanager
+def dense_part(module: nn.Module, tables: list[Table]) -> Iterator[nn.Module]:
+    """Yield `module`, with an empty module in the place of each sparse one."""
+    with without(module, _SPARSE):
         dense = _Absent() if isinstance(module, _SPARSE) else module
         names = {id(parameter): name for name, parameter in dense.named_parameters()}
         for table in tables:

@@ -3,7 +3,7 @@
 This file does not import TorchRec.
 """
 
-from shardinit.internals import Table
+from shardinit.internals import Table, Target
 
 TABLE = Table("torchrec", known="1.8")
 
@@ -56,3 +56,31 @@ BOUNDARIES = TABLE.add(
     "It holds the first row of each rank's shard.",
     on_instances=True,
 )
+
+# Read or set by `Checkpoints`.
+IN_BACKWARD = "_in_backward_optimizers"  # torch's attribute for the optimisers on a parameter
+FUSED_KERNEL = TABLE.add(
+    "distributed.batched_embedding_kernel:EmbeddingFusedOptimizer._emb_module",
+    "It has the step count and the learning rate in use.",
+    on_instances=True,
+)
+WRAPPED_OPTIMIZER = TABLE.add(
+    "optim.keyed:KeyedOptimizerWrapper._optimizer",
+    "It is the optimiser inside, as in an OptimizerWrapper.",
+    on_instances=True,
+)
+
+
+def _of_id_maps(name: str, reason: str) -> Target:
+    path = f"modules.mc_modules:MCHManagedCollisionModule.{name}"
+    return TABLE.add(path, reason, on_instances=True)
+
+
+ROWS_OF_IDS = _of_id_maps("_mch_remapped_ids_mapping", "It holds the row of each id.")
+ID_METADATA = _of_id_maps("_mch_metadata", "It holds what evictions know of each id.")
+ITERATION = _of_id_maps("_current_iter", "It counts the batches.")
+LAST_EVICTION = _of_id_maps("_last_eviction_iter", "It decides when ids are next admitted.")
+HISTORY_IDS = _of_id_maps("_history_accumulator", "It holds the ids since the last eviction.")
+HISTORY_METADATA = _of_id_maps("_history_metadata", "It says when those ids came.")
+HISTORY_LENGTH = _of_id_maps("_current_history_buffer_offset", "It counts those ids.")
+HISTORY_CAPACITY = _of_id_maps("_input_history_buffer_size", "It limits those ids.")

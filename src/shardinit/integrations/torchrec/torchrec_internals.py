@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torchrec.distributed.embedding import ShardedEmbeddingCollection
 from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
+from torchrec.distributed.mc_modules import ShardedManagedCollisionCollection
+from torchrec.modules.mc_modules import MCHManagedCollisionModule
 
 from shardinit._torch import child_dict, patched
 from shardinit.integrations.torchrec import internals
@@ -18,8 +20,9 @@ _STATE_PREFIXES = {
     ShardedEmbeddingBagCollection: "embedding_bags",
     ShardedEmbeddingCollection: "embeddings",
 }
+FREE_ID = torch.iinfo(torch.int64).max
 # For each kind of ZCH module: the tensor of its ids, and the value that marks a free row.
-_FREE_ROWS = {internals.SORTED_IDS: torch.iinfo(torch.int64).max, internals.HASHED_IDS: -1}
+_FREE_ROWS = {internals.SORTED_IDS: FREE_ID, internals.HASHED_IDS: -1}
 
 
 @contextmanager
@@ -45,6 +48,12 @@ class ShardedTable(NamedTuple):
     kernel: str
     weight: Tensor  # its entry in the state dict, which aliases the live weights
     parameter: Tensor | None  # this rank's part of it, if any
+    key: str  # in the collection's state dict
+
+    @property
+    def full_name(self) -> str:
+        """Its name in the model's state dict."""
+        return join(self.path, self.key)
 
 
 def sharded_tables(module: nn.Module) -> Iterator[ShardedTable]:
@@ -53,8 +62,8 @@ def sharded_tables(module: nn.Module) -> Iterator[ShardedTable]:
         state, parameters = collection.state_dict(), dict(collection.named_parameters())
         for name, sharding in collection.module_sharding_plan.items():
             if (key := f"{prefix}.{name}.weight") in state:
-                kernel = sharding.compute_kernel
-                yield ShardedTable(path, name, collection, kernel, state[key], parameters.get(key))
+                kernel, parameter = sharding.compute_kernel, parameters.get(key)
+                yield ShardedTable(path, name, collection, kernel, state[key], parameter, key)
 
 
 def sharded_collections(module: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
@@ -63,6 +72,17 @@ def sharded_collections(module: nn.Module) -> Iterator[tuple[str, nn.Module, str
         for kind, prefix in _STATE_PREFIXES.items():
             if isinstance(child, kind):
                 yield path, child, prefix
+
+
+def sorted_id_maps(stages: Iterable[nn.Module]) -> dict[str, Any]:
+    """Return this rank's shard of each id map that keeps its ids sorted, by its first path."""
+    paths: dict[nn.Module, str] = {}
+    for path, module in (item for stage in stages for item in all_modules(stage)):
+        if isinstance(module, ShardedManagedCollisionCollection):
+            for inner_path, inner in all_modules(module, path):
+                if isinstance(inner, MCHManagedCollisionModule):
+                    paths.setdefault(inner, inner_path)
+    return {path: module for module, path in paths.items()}
 
 
 def all_modules(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
