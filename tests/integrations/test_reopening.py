@@ -91,6 +91,23 @@ def test_an_edited_tied_weight_reopens_under_both_names(tmp_path):
         assert torch.equal(logits(library.from_pretrained(folder)), logits(model))
 
 
+def test_a_step_holds_frozen_weights_that_the_set_up_code_edited(base, tmp_path):
+    with shardinit.Checkpoints(tmp_path / "run", model := on_an_earlier_adapter(base), {}) as run:
+        run.resume()
+        run.save(1)
+        assert run.resume() == 1
+    opened = peft.PeftModel.from_pretrained(Auto.from_pretrained(base), run.latest)
+    assert model_bytes(opened) == model_bytes(model)
+
+
+def test_a_deferred_model_with_kernels_changes_its_mode(base):
+    needs("kernels")
+    model = shardinit.defer(Auto.from_pretrained, base).train()
+    assert model.use_kernels
+    shardinit.materialize(model)
+    assert torch.equal(logits(model.eval()), logits(Auto.from_pretrained(base)))
+
+
 @pytest.mark.parametrize("init", [False, "pissa", "olora"])
 def test_casts_merging_and_repeatable_inits_are_no_edits(base, tmp_path, init):
     inner = Auto.from_pretrained(base, dtype=torch.bfloat16).float()

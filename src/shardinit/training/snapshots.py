@@ -1,6 +1,7 @@
 """Copy shards to host memory that is kept from one step to the next, and write from there."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -11,10 +12,11 @@ from shardinit.exchange import Catalog, Exchange
 from shardinit.layout import Piece
 from shardinit.ranks import Ranks
 from shardinit.saving import MAX_FILE_BYTES, Folder, write
-from shardinit.sources import LazyTensor, Progress, Read, Reader, Source, TensorWindow
+from shardinit.sources import LazyTensor
 
 _MIN_FILE_BYTES = 2**27
 _FILES_PER_RANK = 2  # each file has one writer, and files are of uneven sizes
+_NOTHING = Catalog({}, {}, {}, ())
 
 
 class HostMemory:
@@ -61,12 +63,21 @@ class NoCopies(HostMemory):
         return tuple(pieces)
 
 
-class Snapshots(Source):
+class Snapshots(Exchange):
     """The source of whichever snapshot is being written, so that a plan of files serves many."""
 
     def __init__(self, ranks: Ranks) -> None:
-        self._ranks = ranks
-        self._serve({})
+        super().__init__(_NOTHING, ranks)
+        self._writers = ranks
+
+    @contextlib.contextmanager
+    def serving(self, catalog: Catalog) -> Iterator[None]:
+        """Give the tensors of `catalog` in the block, and hold none of them afterwards."""
+        super().__init__(catalog, self._writers)
+        try:
+            yield
+        finally:
+            super().__init__(_NOTHING, self._writers)
 
     def tensor(
         self, key: str, shape: Sequence[int], dtype: torch.dtype, location: str
@@ -79,26 +90,14 @@ class Snapshots(Source):
     ) -> None:
         """Write `folders` in one commit. Collective. Each element is in one rank's `pieces`."""
         nbytes = sum(tensor.nbytes for folder in folders for tensor in folder.tensors)
-        files = _FILES_PER_RANK * max((group.size() for group in self._ranks.groups), default=0)
+        files = _FILES_PER_RANK * max((group.size() for group in self._writers.groups), default=0)
         limit = min(max(nbytes // files, _MIN_FILE_BYTES), MAX_FILE_BYTES) if files else None
-        self._serve(pieces)
-        try:
+        with self.serving(Catalog({}, pieces, {}, ())):
             write(
                 folders,
                 path,
                 force=True,
                 max_file_bytes=limit or MAX_FILE_BYTES,
-                ranks=self._ranks,
-                exchange=self._exchange,
+                ranks=self._writers,
+                exchange=self,
             )
-        finally:
-            self._serve({})
-
-    def read_many(self, reads: Sequence[Read], reader: Reader, progress: Progress) -> None:
-        self._exchange.read_many(reads, reader, progress)
-
-    def prefetch(self, windows: Sequence[TensorWindow], reader: Reader) -> None:
-        self._exchange.prefetch(windows, reader)
-
-    def _serve(self, pieces: Mapping[str, tuple[Piece, ...]]) -> None:
-        self._exchange = Exchange(Catalog({}, pieces, {}, ()), self._ranks)

@@ -22,7 +22,7 @@ from shardinit._torch import has_own_data
 from shardinit.deferred import is_deferred
 from shardinit.dtypes import dtype_name
 from shardinit.errors import CheckpointError
-from shardinit.exchange import Catalog, Exchange, catalog_of, has_plain_values
+from shardinit.exchange import Catalog, catalog_of, has_plain_values
 from shardinit.formats import Checkpoint
 from shardinit.kernels import MODULUS, signed, window_sum
 from shardinit.layout import Piece, has_no_values, layout_of
@@ -102,9 +102,8 @@ class Weights:
             model = source, catalog.listings, trained, windows, _configs(self._stages)
             is_new.is_set = self._planned_for != model
         if is_new.is_set:  # this can take as long as the copy
-            tied = Exchange(catalog, ranks).tied_tensors()
-            tied = [[replace(tensor, source=source) for tensor in names] for names in tied]
-            with generators_unchanged():
+            with source.serving(catalog), generators_unchanged():  # a library may read values
+                tied = source.tied_tensors()
                 self._folders = library_folders_or_state_dict(self._stages, tied, ranks)
             self.layout = layout_digest(self._stages)
             self._planned_for = model

@@ -96,3 +96,7 @@ def why_too_old() -> str | None:
         f"shardinit loads weights into models of transformers {OLDEST} or newer, and this is "
         f"{version}. Run: pip install 'transformers>={OLDEST}'"
     )
+
+
+# Set on a model. A release that does not read it takes no harm.
+KERNELS_DEVICE = "_kernels_device"

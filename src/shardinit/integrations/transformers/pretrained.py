@@ -1,5 +1,6 @@
 """Run transformers' own `from_pretrained` while recording, on tensors that are not read."""
 
+import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -57,11 +58,36 @@ def _from_pretrained(original: Callable[..., Any], /, *args: Any, **options: Any
             if target.is_present():
                 patches.enter_context(patched(*target.place(), replacement))
         try:
-            return original(*args, **options)
+            return _with_kernels_device(original(*args, **options))
         except OSError as error:  # it reports whatever stops its search for files as a wrong name
             if not isinstance(refusal := error.__cause__, RecordingError):
                 raise
     raise refusal
+
+
+class _CpuWhileDeferred:
+    """The device for which `train()` and `eval()` choose kernels, since they refuse meta.
+
+    Once the model has values it is false, and transformers asks the model.
+    """
+
+    type = "cpu"
+
+    def __init__(self, model: Any) -> None:
+        self._model = weakref.ref(model)
+
+    def __bool__(self) -> bool:
+        return (model := self._model()) is not None and model.device.type == "meta"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+
+def _with_kernels_device(result: Any) -> Any:
+    model = result[0] if isinstance(result, tuple) else result  # with output_loading_info
+    if getattr(model, "use_kernels", False):
+        setattr(model, internals.KERNELS_DEVICE, _CpuWhileDeferred(model))
+    return result
 
 
 def _no_zero3(original: object) -> bool:
