@@ -13,6 +13,7 @@ library would not reopen the folder as this model, and `library_folders_or_state
 Each tensor is read in the dtype that its `LazyTensor` states.
 """
 
+from shardinit.saving.callers import check_same_arguments, members_of, saving_ranks
 from shardinit.saving.configs import Fields, Rebuilt, Shapes, fitted_config, list_lengths, shapes_of
 from shardinit.saving.export import export, replayed_state_dict
 from shardinit.saving.folders import (

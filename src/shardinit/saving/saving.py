@@ -7,19 +7,17 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.distributed import ProcessGroup
 
 from shardinit._torch import interrupt_safe
 from shardinit.errors import CheckpointError, RecordingError
 from shardinit.exchange import Exchange, catalog_of
-from shardinit.layout import ranks_of
 from shardinit.messages import listed
-from shardinit.ranks import Ranks
 from shardinit.recipe import MAX_SCRATCH_BYTES
 from shardinit.recording import is_recording
 from shardinit.redaction import redacted
+from shardinit.saving.callers import check_same_arguments, members_of, saving_ranks
 from shardinit.saving.deferred import deferred_tensors
 from shardinit.saving.folders import state_dict_folder, without_lost_state
 from shardinit.saving.rescue import check_storable, rescue
@@ -92,18 +90,16 @@ def save(
     """
     if is_recording():
         raise RecordingError("save cannot run inside defer. Call it on defer's result.")
-    group = dist.group.WORLD if process_group is None and dist.is_initialized() else process_group
-    ranks = ranks_of([], [group])
-    members = dist.get_process_group_ranks(group) if group else [ranks.global_rank()]
+    ranks = saving_ranks(process_group)
     with ranks.fail_together():
         stages = stages_of(model)
         path, max_file_bytes = _checked(folder, max_file_mb, dtype)
     arguments = {"max_file_mb": max_file_mb, "dtype": dtype, "as_state_dict": as_state_dict}
-    _check_same_arguments({"folder": str(path), **arguments}, ranks)
+    check_same_arguments({"folder": str(path), **arguments}, ranks)
     with torch.inference_mode(False), torch.no_grad():
         deferred = deferred_tensors(stages, ranks, seed, max_scratch_bytes, verify=verify)
         catalog = catalog_of(
-            stages, ranks, frozenset(members), compare_replicas=False, deferred=deferred
+            stages, ranks, frozenset(members_of(ranks)), compare_replicas=False, deferred=deferred
         )
         exchange = Exchange(catalog, ranks)
         if not (tied := exchange.tied_tensors()):
@@ -172,12 +168,3 @@ def _checked(folder: object, max_file_mb: object, dtype: object) -> tuple[Path, 
     if not 0 < max_file_mb < math.inf:
         raise ValueError(f"max_file_mb must be positive and finite, not {max_file_mb}.")
     return path, round(max_file_mb * 10**6)
-
-
-def _check_same_arguments(arguments: dict[str, object], ranks: Ranks) -> None:
-    for name, values in ranks.disagreements(arguments).items():
-        shown = listed(f"rank {rank} has {value}" for value, rank in values.items())
-        raise CheckpointError(
-            f"The ranks disagree on {name}: {shown}. Pass the same on every rank. If some ranks "
-            "save a model of their own, pass them as process_group."
-        )

@@ -20,7 +20,7 @@ from shardinit.training.checkpoints import Checkpoints
 from shardinit.training.encoding import SavedTensor
 from shardinit.training.optimizers import OptimizerState
 from shardinit.training.sharded_parts import PART_FINDERS, ShardedParts
-from shardinit.training.state_folders import calling_ranks, has_state, load_state, save_state
+from shardinit.training.state_folders import has_state, load_state, save_state
 from shardinit.training.states import (
     STATE_KINDS,
     Entry,

@@ -25,11 +25,11 @@ from shardinit.materializing import materialize, reshard
 from shardinit.messages import did_you_mean, listed
 from shardinit.ranks import Ranks, new_gloo_group
 from shardinit.recording import is_recording
-from shardinit.saving import checked_folder, stages_of
+from shardinit.saving import check_same_arguments, checked_folder, saving_ranks, stages_of
 from shardinit.training.generators import GeneratorState
 from shardinit.training.run_folder import RunFolder
 from shardinit.training.snapshots import HostMemory, NoCopies, Snapshots
-from shardinit.training.state_folders import Model, calling_ranks, place_among, states_of
+from shardinit.training.state_folders import Model, place_among, states_of
 from shardinit.training.state_reading import SavedState
 from shardinit.training.steps import CapturedStep, capture_step, model_states, restore_step
 from shardinit.training.weights import STATE_FOLDER, Weights, WrongBaseError, weights_summary
@@ -82,7 +82,7 @@ class Checkpoints:
         self._run = RunFolder(checked_folder(folder).absolute())  # the job may change directory
         self._keep = None if keep is None else _count("keep", keep, least=1)
         self._folder_as_given = os.fspath(folder)
-        self._ranks = calling_ranks(process_group)
+        self._ranks = saving_ranks(process_group)
         self._number, self._size = place_among(self._ranks)
         self._stages = stages_of(model)
         self._weights = Weights(self._stages)
@@ -246,12 +246,8 @@ class Checkpoints:
             if self._number == 0:
                 self._run.lock()
             yield self._run.steps() if self._number == 0 else []
-        for name, values in (ranks.differences(arguments) if shared.differs else {}).items():
-            shown = listed(f"rank {rank} has {value}" for value, rank in values.items())
-            raise CheckpointError(
-                f"The ranks disagree on {name}: {shown}. Pass the same on every rank. If some "
-                "ranks train a model of their own, pass them as process_group."
-            )
+        if shared.differs:
+            check_same_arguments(arguments, ranks)
 
     def _check_skipped(self, skipped: set[str]) -> None:
         names = {name for _, theirs in self._ranks.gather(self._names) for name in theirs}

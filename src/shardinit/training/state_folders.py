@@ -4,14 +4,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.distributed import ProcessGroup
 from torch.optim.lr_scheduler import LRScheduler
 
-from shardinit.layout import ranks_of
 from shardinit.ranks import Ranks
-from shardinit.saving import stages_of
+from shardinit.saving import members_of, saving_ranks, stages_of
 from shardinit.training.optimizers import OptimizerState, optimizer_state
 from shardinit.training.snapshots import NoCopies, Snapshots
 from shardinit.training.state_reading import SavedState
@@ -50,19 +48,6 @@ def states_of(state: Mapping[str, object], stages: Sequence[nn.Module]) -> dict[
     return states
 
 
-def calling_ranks(process_group: ProcessGroup | None) -> Ranks:
-    """Return the ranks of `process_group`: by default all, or this one if there are no others."""
-    is_default = process_group is None and dist.is_initialized()
-    return ranks_of([], [dist.group.WORLD if is_default else process_group])
-
-
-def members_of(ranks: Ranks) -> list[int]:
-    """Return the global ranks in the one group of `ranks`, in order. No collectives."""
-    if not ranks.groups:
-        return [ranks.global_rank()]
-    return sorted(dist.get_process_group_ranks(ranks.groups[0]))
-
-
 def place_among(ranks: Ranks) -> tuple[int, int]:
     """Return this rank's number in the order of global ranks, and how many there are."""
     members = members_of(ranks)
@@ -82,7 +67,7 @@ def save_state(
     process_group: ProcessGroup | None = None,
 ) -> None:
     """Write `state`, and no weights, as a state folder. Every rank calls it, and waits for it."""
-    ranks = calling_ranks(process_group)
+    ranks = saving_ranks(process_group)
     with torch.inference_mode(False), torch.no_grad():
         with ranks.fail_together():
             stages = stages_of(model)
@@ -99,7 +84,7 @@ def load_state(
     process_group: ProcessGroup | None = None,
 ) -> None:
     """Restore `state` from a state folder. Every rank calls it, once `model` has values."""
-    ranks = calling_ranks(process_group)
+    ranks = saving_ranks(process_group)
     with torch.inference_mode(False), torch.no_grad():
         with ranks.fail_together():
             stages = stages_of(model)

@@ -12,10 +12,10 @@ from torch import nn
 from shardinit.collector import paused_collector
 from shardinit.materializing import reshard
 from shardinit.ranks import Ranks
-from shardinit.saving import stages_of
+from shardinit.saving import saving_ranks, stages_of
 from shardinit.training.model_state import ModelState
 from shardinit.training.snapshots import HostMemory, NoCopies, Snapshots
-from shardinit.training.state_folders import Model, calling_ranks, has_state, place_among
+from shardinit.training.state_folders import Model, has_state, place_among
 from shardinit.training.state_reading import SavedState
 from shardinit.training.state_writing import Capture, capture, layout_digest, state_files
 from shardinit.training.states import State
@@ -100,14 +100,14 @@ def is_step(folder: Path) -> bool:
 
 def save_model_step(folder: Path, model: Model) -> None:
     """Write a step that has only the model. Every rank calls it, and waits for it."""
-    stages, ranks = _resharded(model), calling_ranks(None)
+    stages, ranks = _resharded(model), saving_ranks(None)
     states, source = model_states(stages, ranks), Snapshots(ranks)
     capture_step(Weights(stages), states, NoCopies(), source, ranks).write(folder, source, ranks)
 
 
 def load_model_step(folder: Path, model: Model) -> None:
     """Restore only the model from a step. Every rank calls it, once `model` has values."""
-    stages, ranks = _resharded(model), calling_ranks(None)
+    stages, ranks = _resharded(model), saving_ranks(None)
     with torch.inference_mode(False), torch.no_grad():
         states = model_states(stages, ranks)
         loads = restore_step(folder, stages, Weights(stages), states, {}, ranks)

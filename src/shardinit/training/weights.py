@@ -31,13 +31,12 @@ from shardinit.messages import listed
 from shardinit.model import is_extra_state, state_dict_tensors
 from shardinit.ranks import Ranks
 from shardinit.recipe import copied_from, read_by
-from shardinit.saving import Folder, library_folders_or_state_dict
+from shardinit.saving import Folder, library_folders_or_state_dict, members_of
 from shardinit.sources import LazyTensor
 from shardinit.training.encoding import Json
 from shardinit.training.generators import generators_unchanged
 from shardinit.training.sharded_parts import sharded_parts
 from shardinit.training.snapshots import HostMemory, Snapshots
-from shardinit.training.state_folders import members_of
 from shardinit.training.state_reading import SavedState, open_stem, overwrite
 from shardinit.training.state_writing import layout_digest
 

@@ -27,8 +27,8 @@ from shardinit.errors import CheckpointError
 from shardinit.integrations.transformers import internals
 from shardinit.materializing import load
 from shardinit.model import canonical, registered_slots
+from shardinit.saving import saving_ranks
 from shardinit.training import (
-    calling_ranks,
     has_state,
     is_step,
     load_model_step,
@@ -94,7 +94,7 @@ def exact_loading() -> Iterator[None]:
 
 def _is_written(folder: Path, write: Callable[[], None], is_there: Callable[[Path], bool]) -> bool:
     """Return whether `write` gave a folder that every rank sees. A refusal must not end the run."""
-    ranks = calling_ranks(None)
+    ranks = saving_ranks(None)
     try:
         write()
         with ranks.fail_together():
