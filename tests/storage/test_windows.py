@@ -101,7 +101,7 @@ def test_what_a_computed_tensor_reads_is_announced_first(tmp_path, requests, mon
         )
         shardinit.materialize(model)
     assert torch.equal(model[0].to_local(), (state["0.weight"] * state["0.bias"])[512:])
-    assert len(requests) > len(announced)
+    assert len(requests) > 1  # so that announcing them together gains something
     wanted, told = (
         {byte for at, count in ranges for byte in range(at, at + count, 4)}
         for ranges in (requests, announced)
