@@ -100,7 +100,9 @@ def _one_gigabyte(folder: Path) -> Iterator[Result]:
 
 def _forked(function: Callable[..., T], *arguments: object) -> T:
     """As in a real job, the memory is new, and the files are not mapped yet."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+    # After a fork, torch makes its thread pool again, and fails if two threads do that at once.
+    fork = multiprocessing.get_context("fork")
+    with ProcessPoolExecutor(1, fork, torch.set_num_threads, (torch.get_num_threads(),)) as pool:
         return pool.submit(function, *arguments).result()
 
 
