@@ -22,14 +22,15 @@ from shardinit.collector import paused_collector
 from shardinit.deferred.built import noting_names
 from shardinit.deferred.initialisers import named_views
 from shardinit.deferred.placeholders import adopt, restore, with_placeholders
+from shardinit.deferred.plain_shards import hold_windows
 from shardinit.deferred.store import keep, recipes_on
 from shardinit.deferred.unreachable import note_unreachable
-from shardinit.deferred.values import contents_of, hold, outdate, set_states
+from shardinit.deferred.values import contents_of, hold, lose, outdate, set_states
 from shardinit.deferred.watching import watch_all
 from shardinit.deferred.wrappers import is_recorded_wrapper, twin_slots
 from shardinit.errors import RecordingError
-from shardinit.layout import is_distributed
-from shardinit.model import Slot, slots, ties
+from shardinit.layout import global_shape_of, is_distributed, is_plain_shard
+from shardinit.model import Slot, describe_shards, slots, ties
 from shardinit.recipe import Recipe, Renamer, Write
 from shardinit.recording import Recording, current_recording, is_recording
 
@@ -85,6 +86,8 @@ def _record(build: Callable[[], T], arguments: object) -> T:
     given = list(leaves(arguments, nn.Module))
     has_grad = torch.is_grad_enabled()  # which leaving inference mode would turn on
     with torch.inference_mode(False), torch.set_grad_enabled(has_grad):
+        for module in given:
+            describe_shards(module)
         before = [slot for module in given for slot in slots(module)]
         adopt(recording, before)
         sharded = [slot for slot in before if slot.tensor.is_meta and is_distributed(slot.tensor)]
@@ -103,6 +106,8 @@ def _record(build: Callable[[], T], arguments: object) -> T:
                         f"build must return a torch.nn.Module, not {type(result).__name__}, or "
                         "be given the model that it edits, as in defer(edit, model)."
                     )
+                for root in () if originals else roots:  # placeholders have global shapes
+                    describe_shards(root)
                 everything = [slot for root in roots for slot in slots(root)]
                 recorded = [each for slot in everything for each in _plain_slots(recording, slot)]
                 _keep_recipes(recording, recorded, originals)
@@ -207,7 +212,7 @@ def _is_recorded(slot: Slot) -> bool:
             f"{slot.name} is lazy, and has no shape yet. Give its layer the input size, or call "
             "the model once inside defer."
         )
-    return tensor.is_meta and not is_distributed(tensor)
+    return tensor.is_meta and (not is_distributed(tensor) or is_plain_shard(tensor))
 
 
 def _keep_recipes(recording: Recording, found: list[Slot], originals: dict[int, Tensor]) -> None:
@@ -217,7 +222,7 @@ def _keep_recipes(recording: Recording, found: list[Slot], originals: dict[int, 
     views = recording.name_draws(named_views(groups, recording.final_views(tensors)))
     for tied, recorded in zip(groups, tensors, strict=True) if originals else ():
         tensor = originals.get(id(recorded), recorded)
-        if (tensor.shape, tensor.dtype) != (recorded.shape, recorded.dtype):
+        if (global_shape_of(tensor), tensor.dtype) != (global_shape_of(recorded), recorded.dtype):
             raise RecordingError(
                 f"{tied[0].name} is sharded, so an edit cannot change its shape or dtype. "
                 "Edit it first."
@@ -228,7 +233,7 @@ def _keep_recipes(recording: Recording, found: list[Slot], originals: dict[int, 
         tensor = originals.get(id(recorded), recorded)
         if tensor is recorded:
             states.setdefault(tensor.untyped_storage(), {})[view.dtype] = view.state
-        elif isinstance(tensor, DTensor):
+        elif isinstance(tensor, DTensor) or is_plain_shard(tensor):
             tensor.requires_grad_(recorded.requires_grad)
             shards.append((tensor, view))
         else:
@@ -242,7 +247,12 @@ def _keep_recipes(recording: Recording, found: list[Slot], originals: dict[int, 
     for storage, by_dtype in states.items():
         set_states(storage, by_dtype).on_cpu |= storage in on_cpu
     for shard, view in shards:  # last, since its local part may lie in one of those storages
-        hold(shard, Recipe(view))
+        if isinstance(shard, DTensor):
+            hold(shard, Recipe(view))
+        elif shard.untyped_storage() in recording.edited_storages:
+            lose(shard, "an edit wrote to its local tensor, and not through the model")
+        else:
+            hold_windows(shard, Recording().view(shard), view)
     reset_versions(kept)
     watch_all(kept)
 

@@ -15,6 +15,7 @@ from shardinit.deferred.placeholders import (
     with_placeholders,
 )
 from shardinit.errors import RecordingError
+from shardinit.layout import global_shape_of
 from shardinit.model import Slot, slots, ties
 from shardinit.recipe import Recipe, View, check_written, unwritten_parts
 from shardinit.recording import NamedView, Recording
@@ -145,7 +146,7 @@ def _check_same_tensors(before: list[Slot], after: dict[str, Tensor]) -> None:
     changed += [
         name
         for name, tensor in old.items()
-        if tensor.is_meta and (name not in after or after[name].shape != tensor.shape)
+        if tensor.is_meta and (name not in after or after[name].shape != global_shape_of(tensor))
     ]
     if changed:
         raise RecordingError(

@@ -20,6 +20,7 @@ from shardinit._torch import (
 )
 from shardinit.deferred.store import recipe_of
 from shardinit.deferred.values import TWIN_ATTRIBUTE, contents_of, notice_writes
+from shardinit.layout import SHARD_ATTRIBUTES, global_shape_of, is_plain_shard
 from shardinit.model import Slot, own_slots, ties
 from shardinit.recipe import Literal, Recipe, View
 from shardinit.recording import Recording
@@ -38,7 +39,7 @@ def adopt(recording: Recording, found: Iterable[Slot]) -> None:
                 notice_writes(tensor)
                 recording.adopt(tensor)
             else:
-                recipe = recipe_of(tied)
+                recipe = None if is_plain_shard(tensor) else recipe_of(tied)
                 recording.adopt(tensor, recipe.view if recipe else None)
 
 
@@ -75,13 +76,14 @@ def _placeholder(recording: Recording, tied: list[Slot]) -> Tensor:
     tensor = tied[0].tensor
     if is_lazy(tensor) or not is_strided(tensor):
         return tensor
-    if tensor.is_meta and not is_wrapper(tensor):
+    is_whole = not is_wrapper(tensor) and not is_plain_shard(tensor)
+    if tensor.is_meta and is_whole:
         with no_function_modes():  # torch's own `.data`, which has a count of writes to itself
             return plain_like(tensor, tensor.data)
     placeholder = unwritten_like(recording, tensor)
     if tensor.is_meta:
         recipe = recipe_of(tied)
-    elif is_wrapper(tensor):
+    elif not is_whole:
         recipe = Recipe.lost(tensor, f"reads {tied[0].name}, whose values are on other ranks")
     else:
         recipe = Recipe(View.of(Literal(tensor.detach()), tuple(tensor.shape), tensor.dtype))
@@ -91,8 +93,9 @@ def _placeholder(recording: Recording, tied: list[Slot]) -> Tensor:
 
 
 def unwritten_like(recording: Recording, tensor: Tensor) -> Tensor:
-    placeholder = plain_like(tensor, recording.empty(tensor.shape, tensor.dtype))
-    vars(placeholder).pop(TWIN_ATTRIBUTE, None)
+    placeholder = plain_like(tensor, recording.empty(global_shape_of(tensor), tensor.dtype))
+    for name in (TWIN_ATTRIBUTE, *(SHARD_ATTRIBUTES if is_plain_shard(tensor) else ())):
+        vars(placeholder).pop(name, None)
     return placeholder
 
 

@@ -18,6 +18,7 @@ from shardinit._torch import (
 )
 from shardinit.deferred.built import detach_record
 from shardinit.deferred.errors import still_deferred
+from shardinit.deferred.plain_shards import global_recipe
 from shardinit.deferred.raw_storages import STORAGE_WRITES
 from shardinit.deferred.ties import Tie, check_still_tied
 from shardinit.deferred.values import REPLACED, contents_of, hold, is_shard_of, recipe_for
@@ -113,12 +114,12 @@ def recipes_on(module: nn.Module) -> dict[str, Tensor]:
 
 
 def recipe_of(tied: Iterable[Slot]) -> Recipe | None:
-    """Return the recipe of the one tensor in these slots, or None if `defer` never saw them."""
+    """Return the global recipe of the tensor in these slots, or None if `defer` never saw them."""
     lost = None
     with no_function_modes():
         for slot in tied:
             if recipe := recipe_for(slot.tensor):
-                return recipe
+                return global_recipe(slot.tensor, recipe)
             kept = recipes_on(slot.module)
             if isinstance(kept, KeptTensors) and slot.path in kept:
                 kept(slot.path, None, slot.tensor)  # it may have come in unobserved

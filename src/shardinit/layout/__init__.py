@@ -3,6 +3,7 @@
 - A *window* is a rectangular part of a global tensor.
 - A *piece* is a plain tensor that holds one window. A rank's shard is usually one piece, but a
   strided shard is several, and a rank may have none.
+- A *plain shard* is a plain tensor of the local shape, whose attributes name its windows.
 - A *chunk* is a part of a tensor that is small enough to work on at once.
 - A *strided region* is an offset, a shape and strides: a view without its storage.
 
@@ -24,6 +25,15 @@ from shardinit.layout.pieces import (
     local_tensors,
     ranks_of,
     register_kind,
+)
+from shardinit.layout.plain_shards import (
+    SHARD_ATTRIBUTES,
+    PlainShard,
+    first_holders,
+    global_shape_of,
+    holds_no_window,
+    is_plain_shard,
+    with_zero_padding_,
 )
 from shardinit.layout.regions import CopyRequest, StridedRegion, split, translate
 from shardinit.layout.splits import Split, in_order_applied, runs_held, splits_by_dim

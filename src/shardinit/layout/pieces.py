@@ -26,16 +26,22 @@ class Piece:
     window: Window
 
     @property
+    def chunk(self) -> Chunk:
+        """Its offsets in the global tensor, and its shape."""
+        return Chunk(self.window.offsets, tuple(self.tensor.shape))
+
+    @property
     def slices(self) -> tuple[slice, ...]:
         """The index that cuts this piece out of the global tensor."""
-        return Chunk(self.window.offsets, tuple(self.tensor.shape)).slices
+        return self.chunk.slices
 
 
 @dataclass(frozen=True, eq=False)
 class Layout:
     """What this rank holds of one tensor. No piece is empty, and there may be none.
 
-    Over all `ranks`, the pieces of those with `is_first_replica` hold each element once.
+    Over all `ranks`, the pieces of those with `is_first_replica` hold each element once. A plain
+    shard does not know its ranks: see `first_holders`.
     """
 
     global_shape: tuple[int, ...]
@@ -93,8 +99,8 @@ class ShardedKind(abc.ABC, Generic[T]):
         """Return the tensors that hold this rank's data."""
 
     @abc.abstractmethod
-    def spread_over(self, tensor: T) -> DeviceMesh | ProcessGroup:
-        """Return the ranks that hold `tensor` between them."""
+    def spread_over(self, tensor: T) -> DeviceMesh | ProcessGroup | None:
+        """Return the ranks that hold `tensor` between them, or None if it does not say."""
 
     @abc.abstractmethod
     def allocate(self, tensor: T, memory_for: Callable[[Tensor], Tensor]) -> T:

@@ -12,7 +12,17 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from shardinit._torch import FsdpShard, fsdp_shards, is_meta
 from shardinit.kernels import allocate, share_huge_pages
-from shardinit.layout import Piece, ShardedKind, StridedRegion, kind_of, layout_of, local_tensors
+from shardinit.layout import (
+    Piece,
+    PlainShard,
+    ShardedKind,
+    StridedRegion,
+    is_plain_shard,
+    kind_of,
+    layout_of,
+    local_tensors,
+    with_zero_padding_,
+)
 from shardinit.materializing.live import writable_alias
 from shardinit.materializing.targets import ChosenRecipe
 from shardinit.model import ModelTensor
@@ -71,7 +81,7 @@ def allocate_all(
         if not (kind.is_meta(tensor) if kind else is_meta(tensor)):
             allocations[target] = _in_place(target)
             continue
-        if kind:
+        if kind and not is_plain_shard(tensor):
             where = device or _mesh_device(tensor) or default()
             allocations[target] = _sharded(target, kind, where, shards.get(id(tensor)))
             continue
@@ -85,6 +95,8 @@ def allocate_all(
     for group in sharing.values():
         where = _CPU if on_cpu.issuperset(group) else default()
         for target, values in zip(group, _plain([t.tensor for t in group], where), strict=True):
+            if is_plain_shard(target.tensor):
+                with_zero_padding_(PlainShard.of(target.tensor).mark_(values))
             allocations[target] = Allocation(target, values, values.nbytes)
     new = (each.values for each in allocations.values() if each.is_new)
     share_huge_pages(local for values in new for local in local_tensors(values))

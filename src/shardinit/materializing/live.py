@@ -15,6 +15,7 @@ from shardinit.layout import (
     StridedRegion,
     can_be_deferred,
     chunks,
+    global_shape_of,
     has_no_values,
     layout_of,
     local_tensors,
@@ -76,7 +77,7 @@ def check_unchanged(model: nn.Module, written: Mapping[int, View]) -> None:
 def _has_values(tensor: Tensor, view: View) -> bool:
     """Return whether this rank's part of `tensor` equals `view`, as after a second reset."""
     recipe = Recipe(view).cast(tensor.dtype)
-    if recipe.is_random or view.traits.has_unwritten or recipe.shape != tensor.shape:
+    if recipe.is_random or view.traits.has_unwritten or recipe.shape != global_shape_of(tensor):
         return False
     if not all(map(has_own_data, local_tensors(tensor))):
         return False

@@ -14,7 +14,7 @@ from shardinit.collector import paused_collector
 from shardinit.deferred import weight_links
 from shardinit.errors import RecordingError
 from shardinit.formats import CheckpointLike, open_checkpoint
-from shardinit.layout import ranks_of
+from shardinit.layout import global_shape_of, holds_no_window, ranks_of
 from shardinit.materializing.allocation import Allocation, allocate_all, check_device
 from shardinit.materializing.committing import commit, unswappable
 from shardinit.materializing.filling import fill
@@ -26,7 +26,7 @@ from shardinit.materializing.report import Report, ReportEntry
 from shardinit.materializing.stand_ins import plan_with_stand_ins
 from shardinit.materializing.unguarded import no_guard
 from shardinit.materializing.wrappers import wrap
-from shardinit.model import ModelTensor
+from shardinit.model import ModelTensor, describe_shards
 from shardinit.parallel import fsdp_units, sharded_replicas, take_first_replica_
 from shardinit.ranks import Ranks
 from shardinit.recipe import MAX_SCRATCH_BYTES, Recipe, ReplayJob, depends_on_device
@@ -117,6 +117,7 @@ def materialize(
     with torch.inference_mode(False), torch.no_grad():
         with ranks.fail_together() as has_live:
             chosen = check_device(device, process_group)
+            describe_shards(model)
             has_live.is_set = bool(live := sharded_replicas(model, ranks))
             if checkpoint is not None and not verify:
                 checkpoint = open_checkpoint(checkpoint, verify=False)
@@ -150,7 +151,7 @@ def materialize(
     entries = tuple(
         ReportEntry(
             target.names,
-            tuple(target.tensor.shape),
+            global_shape_of(target.tensor),
             target.tensor.dtype,
             source.kind,
             source.recipe.describe(),
@@ -182,7 +183,11 @@ def fill_model(
     `parameters` are the model's, and spare a walk if the caller has listed them.
     """
     targets = {target.name: target for target, _ in planned.sources}
-    recipes = {target.name: chosen.recipe for target, chosen in planned.sources}
+    recipes = {
+        target.name: chosen.recipe
+        for target, chosen in planned.sources
+        if not holds_no_window(target.tensor)
+    }
     units = functools.cache(lambda: fsdp_units(model))
     allocations: dict[ModelTensor, Allocation] = {}
     replaced: set[Allocation] = set()

@@ -13,6 +13,7 @@ from shardinit._torch import reset_method
 from shardinit.deferred import Attributes, built_of, check_ties, recipe_of, recipes_on, record_init
 from shardinit.errors import RecordingError
 from shardinit.formats import CheckpointLike
+from shardinit.layout import global_shape_of, holds_no_window
 from shardinit.materializing.live import check_unchanged, live_tensors
 from shardinit.materializing.loading import KeyMap, plan_loading
 from shardinit.materializing.rules import Rules, apply_rules
@@ -23,7 +24,10 @@ from shardinit.messages import listed
 from shardinit.model import ModelTensor
 from shardinit.recipe import (
     MAX_SCRATCH_BYTES,
+    Constant,
+    DrawName,
     Recipe,
+    View,
     check_scratch,
     check_seeded_buffers,
     check_written,
@@ -154,10 +158,7 @@ def _find_recipes(
     attributes: Attributes = []
     if init is None and (not targets or any(map(recipes_on, model.modules()))):
         kind, advice = "constructor", _UNWRITTEN.format(where="the constructor")
-        recipes = {
-            target: recipe_of(target.slots) or Recipe.lost(target.tensor, "not made by defer")
-            for target in targets
-        }
+        recipes = {target: _deferred_recipe(target) for target in targets}
     else:
         kind, where = "init", "init"
         if init is None and callable(getattr(model, "init_weights", None)):
@@ -177,6 +178,13 @@ def _find_recipes(
     named = ((target.name, recipe) for target, recipe in recipes.items())
     check_written(named, advice)
     return kind, recipes, attributes
+
+
+def _deferred_recipe(target: ModelTensor) -> Recipe:
+    tensor = target.tensor
+    if holds_no_window(tensor):  # so nothing was recorded, and nothing will be replayed
+        return Recipe(View.of(Constant(0), global_shape_of(tensor), tensor.dtype))
+    return recipe_of(target.slots) or Recipe.lost(tensor, "not made by defer")
 
 
 def _init_weights(model: Any) -> None:
@@ -205,11 +213,16 @@ def _needs_nothing(function: Callable[..., object]) -> bool:
 
 def _check_names(recipes: Mapping[ModelTensor, Recipe]) -> None:
     """Raise for two draws of one name, which would be equal. Seeded draws are meant to be."""
-    owners: dict[str | None, tuple[object, str]] = {}
+    owners: dict[str | None, tuple[DrawName, str]] = {}
     clashes = []
     for target, recipe in recipes.items():
         for draw_name in (draw for draw in recipe.draws() if draw.origin is None):
             first, owner = owners.setdefault(draw_name.text, (draw_name, target.name))
+            if first is not draw_name and (first.is_regrouped or draw_name.is_regrouped):
+                raise RecordingError(
+                    f"{owner} and {target.name} are cut from one draw, but not at the windows that "
+                    "they name. Draw each shard on its own."
+                )
             if first is not draw_name:
                 clashes.append(f"{owner} and {target.name} (both {draw_name.text!r})")
     if clashes:

@@ -8,6 +8,7 @@ from shardinit._torch import parameter_dict
 from shardinit.deferred import record_initialiser
 from shardinit.errors import ConfigError
 from shardinit.init import create_init_fn
+from shardinit.layout import global_shape_of
 from shardinit.materializing.live import check_writable
 from shardinit.materializing.rows import announce_write
 from shardinit.model import ModelTensor, join, match_tensors
@@ -35,7 +36,7 @@ def apply_rules(
                 if not target.tensor.is_meta:
                     check_writable(target)
                     announce_write(target.tensor)
-                shape, dtype = target.tensor.shape, target.tensor.dtype
+                shape, dtype = global_shape_of(target.tensor), target.tensor.dtype
                 try:
                     recipes[target] = record_initialiser(
                         function,

@@ -5,6 +5,7 @@
     layers = match_modules("layers.{*}", model)
 
 - A *canonical name* is the dotted name that a module or tensor would have with no wrapper around.
+- A *global name* takes its place where a framework numbers each rank's layers or experts from 0.
 - A *slot* is one place where a module keeps a tensor. A tied tensor is in several.
 """
 
@@ -14,16 +15,20 @@ from shardinit.model.inventory import (
     OUR_ATTRIBUTES,
     PICKLED_SUFFIX,
     RECIPES_ATTRIBUTE,
+    SHARD_DESCRIBERS,
     UNREACHABLE_ATTRIBUTE,
     ModelTensor,
     Slot,
     canonical_state_dict,
+    describe_shards,
+    global_names,
     has_only_scalars,
     is_extra_state,
     own_slots,
     parameter_slots,
     persistent_tensors,
     registered_slots,
+    set_global_name,
     slots,
     state_dict_tensors,
     ties,

@@ -1,6 +1,6 @@
 """The one list of a model's tensors and ties: parameters, buffers and plain attributes."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
 from typing import Final, Literal, NamedTuple
 
@@ -23,6 +23,7 @@ RECIPES_ATTRIBUTE = "_shardinit_recipes"
 UNREACHABLE_ATTRIBUTE = "_shardinit_hidden"
 NAMES_ATTRIBUTE = "_shardinit_names"
 BUILT_ATTRIBUTE = "_shardinit_built"
+_GLOBAL_NAMES = "_shardinit_global_names"
 OUR_ATTRIBUTES = {
     BUILT_ATTRIBUTE,
     RECIPES_ATTRIBUTE,
@@ -30,10 +31,16 @@ OUR_ATTRIBUTES = {
     NAMES_ATTRIBUTE,
     APPLY_ATTRIBUTE,
 }
-_NOT_ATTRIBUTES = {*vars(nn.Module()), *OUR_ATTRIBUTES}
+_NOT_ATTRIBUTES = {*vars(nn.Module()), *OUR_ATTRIBUTES, _GLOBAL_NAMES}
 PICKLED_SUFFIX = ".pickle"  # of the key of extra state that is saved as the bytes of its pickle
 _SCALARS = {int, float, bool, str, type(None)}
 _DEPTH = 4
+
+SHARD_DESCRIBERS: list[Callable[[nn.Module], None]] = []
+"""Each marks the plain shards of one framework in a model, and gives their global names.
+
+It may be called many times, and on any model. It must make no collective.
+"""
 
 
 class Slot(NamedTuple):
@@ -47,7 +54,18 @@ class Slot(NamedTuple):
 
     @property
     def name(self) -> str:
+        """Its name in the whole model, of which this rank may hold a part under other names."""
+        return self.global_name or self.local_name
+
+    @property
+    def local_name(self) -> str:
         return join(self.module_name, self.path)
+
+    @property
+    def global_name(self) -> str | None:
+        """The name that `set_global_name` gave it."""
+        names = self.module.__dict__.get(_GLOBAL_NAMES)
+        return names.get(self.path) if names else None
 
     @property
     def is_persistent(self) -> bool:
@@ -103,6 +121,28 @@ class ModelTensor:
     @property
     def is_persistent(self) -> bool:
         return any(slot.is_persistent for slot in self.slots)
+
+
+def describe_shards(model: nn.Module) -> None:
+    """Let the model's framework mark its plain shards and name them. Every job starts with this."""
+    for describe in SHARD_DESCRIBERS:
+        describe(model)
+
+
+def set_global_name(module: nn.Module, path: str, name: str) -> None:
+    """Make `name` stand for an entry of the module's own state dict, in every job."""
+    vars(module).setdefault(_GLOBAL_NAMES, {})[path] = name
+
+
+def global_names(model: nn.Module) -> dict[str, str]:
+    """Return what `set_global_name` has set in `model`, by canonical local name."""
+    if not any(_GLOBAL_NAMES in vars(module) for module in model.modules()):
+        return {}
+    return {
+        join(prefix, path): name
+        for prefix, module in named_modules(model)
+        for path, name in vars(module).get(_GLOBAL_NAMES, {}).items()
+    }
 
 
 def slots(model: nn.Module) -> list[Slot]:
@@ -161,7 +201,7 @@ def is_extra_state(key: str) -> bool:
 
 
 def canonical_state_dict(model: nn.Module) -> dict[str, object]:
-    """Return `model.state_dict()`, with the keys that it would have without wrappers.
+    """Return `model.state_dict()`, with its keys as without wrappers, or their global names.
 
     Going through `state_dict` makes FSDP2 reshard, and TorchRec hand out its `ShardedTensor`s.
     """
@@ -171,12 +211,13 @@ def canonical_state_dict(model: nn.Module) -> dict[str, object]:
         if isinstance(module, DATA_PARALLEL)
     ]
     state: dict[str, object] = {}
+    renamed = global_names(model)
     for key, value in model.state_dict(keep_vars=True).items():
         name = canonical(key)
         for path in reversed(data_parallel):  # Inner ones first: their paths name the outer ones.
             if name.startswith(prefix := join(path, "module.")):
                 name = join(path, name.removeprefix(prefix))
-        state[name] = value
+        state[renamed.get(name, name)] = value
     return state
 
 

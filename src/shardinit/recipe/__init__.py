@@ -27,6 +27,7 @@ from shardinit.recipe.jobs import (
     replay_many_,
     replay_rows,
 )
+from shardinit.recipe.lifting import cut, lift
 from shardinit.recipe.naming import Renamer, Reseeder, name_draws
 from shardinit.recipe.read_plans import direct_source
 from shardinit.recipe.recipe import Recipe, check_scratch, check_seeded_buffers, check_written

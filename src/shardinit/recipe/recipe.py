@@ -11,7 +11,7 @@ from torch import Tensor
 from shardinit._torch import map_leaves
 from shardinit.dtypes import raw_bytes
 from shardinit.errors import RecordingError, UninitializedError
-from shardinit.layout import StridedRegion
+from shardinit.layout import StridedRegion, global_shape_of
 from shardinit.messages import listed
 from shardinit.recipe.coverage import describe_unwritten, unwritten_parts
 from shardinit.recipe.describe import describe
@@ -43,7 +43,10 @@ class Recipe:
     def lost(tensor: Tensor, reason: str) -> "Recipe":
         """Return a recipe with no values, for a tensor that was changed unrecorded."""
         return Recipe(
-            View(Write.nothing(tensor.dtype, reason), StridedRegion.contiguous(tensor.shape))
+            View(
+                Write.nothing(tensor.dtype, reason),
+                StridedRegion.contiguous(global_shape_of(tensor)),
+            )
         )
 
     def __deepcopy__(self, memo: object) -> "Recipe":

@@ -68,7 +68,10 @@ class Recorder(EagerDispatchMode):
             op = operator(func)
             arguments = op.bind(args, kwargs or {})
             tensors = list(leaves(arguments, Tensor))
-            if any(is_distributed(tensor) for tensor in tensors) or "c10d" in func.namespace:
+            if (
+                any(is_wrapper(t) and is_distributed(t) for t in tensors)
+                or "c10d" in func.namespace
+            ):
                 self.histories.refuse(
                     f"{op} involves other ranks, and cannot be recorded. Build the model inside "
                     "defer, and shard it afterwards."

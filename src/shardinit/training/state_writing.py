@@ -240,7 +240,8 @@ def _held(
             f"{key} is a {type(tensor).__name__} of {tensor.dtype} that safetensors cannot hold. "
             "Pass a small wrapper whose state_dict and load_state_dict convert it to plain tensors."
         )
-    holders = members(kind.spread_over(tensor)) if (kind := kind_of(tensor)) else None
+    spread = kind.spread_over(tensor) if (kind := kind_of(tensor)) else None
+    holders = None if spread is None else members(spread)
     pieces = memory.copies(layout.pieces if layout.is_first_replica else ())
     return _Held(layout.global_shape, tensor.dtype, pieces, holders)
 

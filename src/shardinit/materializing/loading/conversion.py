@@ -16,7 +16,7 @@ from shardinit._torch import no_modes
 from shardinit.dtypes import raw_bytes
 from shardinit.errors import CheckpointError
 from shardinit.formats import Checkpoint, ExtraState
-from shardinit.layout import chunks
+from shardinit.layout import chunks, global_shape_of
 from shardinit.materializing.loading.keys import KeyMap, renamed
 from shardinit.messages import listed
 from shardinit.model import ModelTensor, is_extra_state, named_modules
@@ -77,7 +77,9 @@ def converted_for(
                     ready[name] = entry.read()
         # Some conversions keep the name and the shape, and would scramble a model's own state dict.
         elif is_extra_state(name) or (
-            checkpoint.is_state_dict and name in state and state[name].shape == entry.shape
+            checkpoint.is_state_dict
+            and name in state
+            and global_shape_of(state[name]) == entry.shape
         ):
             ready[name] = tensor_of(entry)
         else:
@@ -98,7 +100,7 @@ def with_ties_compared(
     result = dict(saved)
     for target in targets:
         copies = [saved[name] for name in target.names if name in saved]
-        if len(copies) > 1 and all(copy.shape == target.tensor.shape for copy in copies):
+        if len(copies) > 1 and all(copy.shape == global_shape_of(target.tensor) for copy in copies):
             result |= dict.fromkeys(target.names, _one_of_equals(copies, target.tensor.dtype))
     return result
 

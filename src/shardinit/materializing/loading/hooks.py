@@ -18,9 +18,17 @@ from shardinit._torch import (
     sole_inner,
 )
 from shardinit.deferred import Attributes, recipe_of, restore_module_state, unwritten_like
+from shardinit.layout import PlainShard, global_shape_of, is_plain_shard
 from shardinit.materializing.live import check_writable
-from shardinit.model import ModelTensor, named_modules, registered_slots, remove_wrappers_, ties
-from shardinit.recipe import Copy, Literal, Recipe, View, reachable
+from shardinit.model import (
+    ModelTensor,
+    global_names,
+    named_modules,
+    registered_slots,
+    remove_wrappers_,
+    ties,
+)
+from shardinit.recipe import Copy, Literal, Recipe, View, lift, reachable
 from shardinit.recording import current_recording, view_of
 
 
@@ -75,7 +83,7 @@ def _plain_copies(
         for name in (s.name for s in target.slots if s.is_persistent and s.name in state):
             is_plain = own_class(tensor) in (nn.Parameter, Tensor, DTensor)
             saved = state[name]
-            if not (is_plain and type(saved) is Tensor and saved.shape == tensor.shape):
+            if not (is_plain and type(saved) is Tensor and saved.shape == global_shape_of(tensor)):
                 return None
             views[target] = Recipe(view_of(saved)).cast(tensor.dtype).view
     return views
@@ -86,8 +94,10 @@ def _values_before(target: ModelTensor, in_defer: bool) -> View:
     tensor = target.tensor
     if tensor.is_meta and not in_defer:
         return (recipe_of(target.slots) or Recipe.lost(tensor, "not made by defer")).view
+    if is_plain_shard(tensor) and tensor.is_meta:
+        return lift(view_of(tensor), PlainShard.of(tensor))
     plain = sole_inner(tensor) if tensor.is_meta and is_wrapper(tensor) else tensor
-    if plain is None or is_wrapper(plain) or not is_strided(plain):
+    if plain is None or is_wrapper(plain) or is_plain_shard(plain) or not is_strided(plain):
         return Recipe.lost(tensor, f"reads {target.name}, whose values are not all here").view
     if tensor.is_meta:
         return view_of(plain)
@@ -109,12 +119,16 @@ def _load_into_placeholders(
             if target.slots[0].kind != "attribute":
                 recording.adopt(target.slots[0].get(), view)
             first_states[target] = view_of(target.slots[0].get()).state
-    incompatible = remove_wrappers_(model).load_state_dict(dict(state), strict=False)
+    renamed = global_names(model)
+    taken = {*renamed, *renamed.values()}  # a local name may be another rank's global one
+    local = {name: value for name, value in state.items() if name not in taken}
+    local |= {own: state[name] for own, name in renamed.items() if name in state}
+    incompatible = remove_wrappers_(model).load_state_dict(local, strict=False)
 
     views, kept = {}, set()
     for target, first in first_states.items():
         view = view_of(target.slots[0].get())
-        if view.region.shape != target.tensor.shape:
+        if view.region.shape != global_shape_of(target.tensor):
             raise RuntimeError(f"a hook reshapes {target.name}. Give it that shape before loading.")
         step = view.state.step
         if isinstance(step, Copy) and step.source.state is first:
@@ -122,7 +136,8 @@ def _load_into_placeholders(
         elif view.state is not first or (not view.region.numel and target.name in state):
             views[target] = view
     left_over = getattr(incompatible, "unexpected_keys", state)  # an override may return nothing
-    return HookResults(views, kept, [], left_over)
+    others = (renamed.keys() - renamed.values()) & state.keys()
+    return HookResults(views, kept, [], [*(renamed.get(n, n) for n in left_over), *others])
 
 
 def _snapshot_if_read(live: Iterable[View], readers: Iterable[View]) -> None:

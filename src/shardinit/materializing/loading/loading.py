@@ -13,7 +13,7 @@ from shardinit.collector import paused_collector
 from shardinit.deferred import defer
 from shardinit.errors import CheckpointError
 from shardinit.formats import CheckpointLike, open_checkpoint
-from shardinit.layout import is_distributed, ranks_of
+from shardinit.layout import PlainShard, is_distributed, is_plain_shard, ranks_of
 from shardinit.materializing.live import check_writable, live_tensors, reshard, takes_a_recipe
 from shardinit.materializing.loading.keys import KeyMap
 from shardinit.materializing.loading.planning import Loading, plan_loading
@@ -22,9 +22,9 @@ from shardinit.materializing.plan import Plan
 from shardinit.materializing.targets import ChosenRecipe, check_not_emptied
 from shardinit.materializing.unguarded import no_guard
 from shardinit.messages import listed
-from shardinit.model import ModelTensor, slots, ties
+from shardinit.model import ModelTensor, describe_shards, slots, ties
 from shardinit.ranks import Ranks
-from shardinit.recipe import MAX_SCRATCH_BYTES
+from shardinit.recipe import MAX_SCRATCH_BYTES, View, cut
 from shardinit.recording import current_recording, is_recording
 
 M = TypeVar("M", bound=nn.Module)
@@ -80,6 +80,7 @@ def load(
     in_defer = is_recording()
     with no_modes():
         reshard(model)
+        describe_shards(model)
         found = slots(model)
         deferred = [ModelTensor(tied) for tied in ties(found) if takes_a_recipe(tied[0].tensor)]
         live = live_tensors(model)
@@ -120,7 +121,7 @@ def _check_takes_a_recipe(target: ModelTensor, in_defer: bool) -> None:
     """Raise now for a deferred tensor that `_assign_recipes` could not write to."""
     tensor = target.tensor
     check_writable(target)
-    if is_distributed(tensor):
+    if is_distributed(tensor) and not is_plain_shard(tensor):
         if in_defer:  # `defer` has put placeholders only into the modules that it was given
             raise CheckpointError(
                 f"{target.name} is sharded. Pass the model to defer, as in defer(edit, model)."
@@ -147,7 +148,11 @@ def _assign_recipes(model: nn.Module, deferred: list[ModelTensor], loading: Load
     recording = current_recording()
     with no_modes():
         for target in filter(loading.views.__contains__, deferred):
-            recording.assign(_plain(target.slots[0].get()), loading.views[target])
+            tensor, view = _plain(target.slots[0].get()), loading.views[target]
+            if is_plain_shard(tensor):  # made in this very recording, so it has no placeholder
+                local = recording.view(tensor)
+                view = View(cut(view, PlainShard.of(tensor), local), local.region)
+            recording.assign(tensor, view)
     for owner, name, value in loading.recorded_attributes:
         object.__setattr__(owner, name, value)
     if loading.recorded_attributes and loading.recording is not recording:

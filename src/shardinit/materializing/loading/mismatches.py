@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from shardinit._torch import buffer_dict, child_dict, non_persistent_buffers, parameter_dict
 from shardinit.deferred import Built, built_of
+from shardinit.layout import global_shape_of
 from shardinit.materializing.loading.keys import dropping_key_map, suggest_key_map
 from shardinit.messages import listed
 from shardinit.model import ModelTensor, canonical, named_modules, parents
@@ -48,9 +49,9 @@ def _moved_by_an_edit(missing: list[str], unused: Sequence[str]) -> tuple[str, s
 
 def shape_message(model: Mapping[str, Tensor], found: Mapping[str, object]) -> str:
     wrong = [
-        f"{name} is {list(saved.shape)} there and {list(tensor.shape)} in the model"
+        f"{name} is {list(saved.shape)} there and {list(global_shape_of(tensor))} in the model"
         for name, tensor in model.items()
-        if isinstance(saved := found.get(name), Tensor) and saved.shape != tensor.shape
+        if isinstance(saved := found.get(name), Tensor) and saved.shape != global_shape_of(tensor)
     ]
     advice = "Check the model's config. To initialise a tensor instead, give it a rule, or"
     advice += " leave its key out with key_map={key: None} and allow it to be missing."
