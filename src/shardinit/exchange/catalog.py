@@ -155,7 +155,7 @@ def _pickled(value: object) -> Tensor:
 def _check_values(tensors: Mapping[str, Tensor]) -> None:
     if empty := [name for name, tensor in tensors.items() if has_no_values(tensor)]:
         raise UninitializedError(
-            f"The model has no values to save in {listed(empty)}. Call shardinit.materialize first."
+            f"The model has no values in {listed(empty)}. Call shardinit.materialize first."
         )
     if partitioned := [name for name, tensor in tensors.items() if hasattr(tensor, "ds_id")]:
         raise CheckpointError(

@@ -13,7 +13,6 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from shardinit.dtypes import copy_
 from shardinit.errors import CheckpointError
 from shardinit.exchange.all_to_all import (
     SLICE_BYTES,
@@ -23,7 +22,7 @@ from shardinit.exchange.all_to_all import (
     copy_values_,
 )
 from shardinit.exchange.catalog import Catalog, has_plain_values
-from shardinit.layout import Chunk, chunks
+from shardinit.layout import Chunk, Piece, chunks
 from shardinit.ranks import Ranks, through_host
 from shardinit.sources import LazyTensor, Progress, Read, Reader, Source, Tallies, TensorWindow
 
@@ -31,6 +30,8 @@ from shardinit.sources import LazyTensor, Progress, Read, Reader, Source, Tallie
 _PREFETCH_BYTES = 64 * 2**20
 # A strided view has thousands of small windows, which are read exactly as they were announced.
 _MAX_SEARCHED = 16
+# What a rank asks for in one round may all arrive at once, from as many ranks as there are.
+_ROUND_BYTES = 2 * SLICE_BYTES
 
 
 class _Wanted(NamedTuple):
@@ -43,10 +44,15 @@ _Announcement = Sequence[_Wanted] | Literal["done", "failed"]
 
 
 class Exchange(Source):
-    """The source of a sharded model's tensors. During `run`, any rank can read any window."""
+    """The source of a sharded model's tensors. During `run`, any rank can read any window.
 
-    def __init__(self, catalog: Catalog, ranks: Ranks) -> None:
+    Values come from the first replica. With `prefers_own`, a rank reads a parameter from its own
+    replica where that has the whole window.
+    """
+
+    def __init__(self, catalog: Catalog, ranks: Ranks, *, prefers_own: bool = False) -> None:
         self.catalog, self._ranks = catalog, ranks
+        self._own = {c.name: c.pieces for c in reversed(catalog.copies)} if prefers_own else {}
         self._all_to_all = AllToAll(Ranks())  # until `run`
         self._prefetched: dict[str, dict[Chunk, Tensor]] = {}
         self._state: _State = "between rounds"
@@ -87,17 +93,17 @@ class Exchange(Source):
                 raise error
 
     def read_many(self, reads: Sequence[Read], reader: Reader, progress: Progress) -> None:
-        """Fetch, in one round, all the windows that `prefetch` has not brought here."""
+        """Fetch, in as few rounds as bounded memory allows, the windows that are not here."""
         missing, computed = [], []
         for read in reads:
             if (own := self.catalog.deferred.get(read.tensor.location)) is not None:
                 computed.append(read._replace(tensor=own))
-            elif (values := self._find_prefetched(read)) is None:
+            elif (values := self._find_here(read)) is None:
                 missing.append(read)
             else:
-                copy_(read.out, values)
-        if missing:
-            self._fetch(missing)
+                copy_values_(read.out, values)
+        for share in _by_round(missing):
+            self._fetch(share)
         reader.read_many(computed)
         progress(sum(read.out.nbytes for read in reads))
 
@@ -120,7 +126,7 @@ class Exchange(Source):
     def own_samples(self, name: str, numel: int) -> Iterator[tuple[Chunk, Tensor]]:
         """Yield a copy of the start of each part of `name` that this rank gives. No collectives."""
         listing, pieces = self.catalog.listings[name], self.catalog.pieces.get(name, ())
-        given = [Chunk(tuple(p.window.offsets), tuple(p.tensor.shape)) for p in pieces]
+        given = [_window_of(piece) for piece in pieces]
         if name in self.catalog.serves:
             given = [Chunk((0,) * len(listing.shape), listing.shape)]
         for offsets, shape in given if listing.is_plain else ():
@@ -130,11 +136,13 @@ class Exchange(Source):
                     copy_values_(out, values)
                     yield window, out
 
-    def _find_prefetched(self, read: Read) -> Tensor | None:
+    def _find_here(self, read: Read) -> Tensor | None:
+        """Return the values of `read` if they are prefetched, or in this rank's own replica."""
         wanted, held = read.window, self._prefetched.get(read.tensor.location, {})
         if wanted in held:
             return held[wanted]
-        for window, values in itertools.islice(held.items(), _MAX_SEARCHED):
+        own = ((_window_of(p), p.tensor) for p in self._own.get(read.tensor.location, ()))
+        for window, values in itertools.islice(itertools.chain(held.items(), own), _MAX_SEARCHED):
             if window.overlap(wanted) == wanted:
                 return values[wanted.within(window).slices]
         return None
@@ -203,9 +211,28 @@ class Exchange(Source):
                     f"{piece.tensor.layout}), and safetensors holds only plain tensors. "
                     "Save this model with torch.distributed.checkpoint."
                 )
-            held = Chunk(tuple(piece.window.offsets), tuple(piece.tensor.shape))
+            held = _window_of(piece)
             common = held.overlap(window)
             if all(size > 0 for size in common.shape):
                 for part in chunks(common.shape, SLICE_BYTES // piece.tensor.itemsize):
                     part = part.shifted(common.offsets)
                     yield part, piece.tensor[part.within(held).slices]
+
+
+def _window_of(piece: Piece) -> Chunk:
+    return Chunk(tuple(piece.window.offsets), tuple(piece.tensor.shape))
+
+
+def _by_round(reads: Sequence[Read]) -> Iterator[list[Read]]:
+    """Cut `reads` into lists for which at most `_ROUND_BYTES` travel."""
+    share: list[Read] = []
+    room = _ROUND_BYTES
+    for tensor, out, offsets in reads:
+        for part in chunks(out.shape, _ROUND_BYTES // tensor.dtype.itemsize):
+            if (nbytes := math.prod(part.shape) * tensor.dtype.itemsize) > room:
+                yield share
+                share, room = [], _ROUND_BYTES
+            share.append(Read(tensor, out[part.slices], part.shifted(offsets).offsets))
+            room -= nbytes
+    if share:
+        yield share

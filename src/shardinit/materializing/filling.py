@@ -1,6 +1,7 @@
 """`fill`: the one way from named recipes to the memory that each rank holds."""
 
 import contextlib
+import operator
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
@@ -19,6 +20,9 @@ Place = Callable[[Mapping[str, Recipe]], contextlib.AbstractContextManager[Seque
 Its block ends once the pieces are written. It must make no collective.
 """
 
+Run = Callable[[Callable[[], None]], None]
+"""Calls the work that it is given. `Exchange.run` is one: it serves other ranks meanwhile."""
+
 
 def fill(
     recipes: Mapping[str, Recipe],
@@ -32,6 +36,7 @@ def fill(
     same_tensors: bool = True,
     progress: bool | None = None,
     verify: bool = True,
+    run: Run = operator.call,
 ) -> None:
     """Check that all ranks have the same recipes, then write each rank's pieces of them.
 
@@ -51,6 +56,7 @@ def fill(
         progress: Whether rank 0 shows a bar. By default it does after a second, on a terminal.
         verify: Whether saved tensors that the ranks read whole must match their checksums,
             and whether their copies of the files are compared.
+        run: Every rank reads its values inside one call of this.
     """
     is_loading_together = False
     if ranks.groups:
@@ -73,12 +79,13 @@ def fill(
             with ranks.fail_together():
                 replicas = Replicas(make_jobs(), files_are_compared=verify)
             with ranks.fail_together():
-                _write_all(replicas.divide(ranks), progress, tallies)
+                jobs = replicas.divide(ranks)
+                run(lambda: _write_all(jobs, progress, tallies))
         with ranks.fail_together() as has_checksums, placed:
             if is_loading_together:
                 replicas.pass_on()
             else:
-                _write_all(make_jobs(), progress, tallies)
+                run(lambda: _write_all(make_jobs(), progress, tallies))
             has_checksums.is_set = bool(tallies)
     if has_checksums.is_set:
         verify_reads(tallies or {}, ranks, saved)

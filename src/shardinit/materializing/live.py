@@ -91,6 +91,12 @@ def _has_values(tensor: Tensor, view: View) -> bool:
     return True
 
 
+def addresses(tensor: Tensor) -> tuple[int, int]:
+    """Return where the memory of a plain tensor starts and ends, with any gaps in it."""
+    length = StridedRegion.of(tensor).last + 1 - int(tensor.storage_offset())
+    return tensor.data_ptr(), tensor.data_ptr() + length * tensor.itemsize
+
+
 def writable_alias(tensor: Tensor) -> Tensor:
     """A plain tensor on the same memory, which takes writes also if `tensor` is for inference."""
     alias = torch.empty(0, dtype=tensor.dtype, device=tensor.device)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 import time
 from collections.abc import Iterable, Iterator, Mapping
 
@@ -17,7 +18,7 @@ from shardinit.formats import CheckpointLike, open_checkpoint
 from shardinit.layout import global_shape_of, holds_no_window, ranks_of
 from shardinit.materializing.allocation import Allocation, allocate_all, check_device
 from shardinit.materializing.committing import commit, unswappable
-from shardinit.materializing.filling import fill
+from shardinit.materializing.filling import Run, fill
 from shardinit.materializing.live import overwriting, reshard
 from shardinit.materializing.loading import KeyMap
 from shardinit.materializing.plan import Init, Plan, Rules, plan_sources
@@ -175,6 +176,7 @@ def fill_model(
     progress: bool | None = False,
     verify: bool = True,
     ends_deferral: bool = False,
+    run: Run = operator.call,
 ) -> tuple[Plan, dict[ModelTensor, Allocation]]:
     """Carry out a plan with `fill`. Every rank calls it.
 
@@ -218,6 +220,7 @@ def fill_model(
             same_tensors=same_tensors,
             progress=progress,
             verify=verify,
+            run=run,
         )
     new = [allocation for allocation in allocations.values() if allocation.is_new]
     commit(model, new, replaced, planned.attributes, ends_deferral=ends_deferral)

@@ -16,7 +16,8 @@ from torch.distributed import ProcessGroup
 
 from shardinit._torch import uninterrupted
 from shardinit.exchange import Sent, broadcast_, buffer_for
-from shardinit.layout import Piece, StridedRegion
+from shardinit.layout import Piece
+from shardinit.materializing.live import addresses
 from shardinit.ranks import Ranks, backends_of, identify, rank_device
 from shardinit.recipe import ReplayJob, direct_source, saved_in
 from shardinit.sources import LazyTensor
@@ -122,7 +123,7 @@ def _part(job: int, values: object, piece: Piece, can_be_cut: bool) -> _Part:
 def _overlapping(jobs: Sequence[ReplayJob]) -> set[int]:
     """Return the jobs that may write to another's memory, so that their order counts."""
     spans = sorted(
-        (str(piece.tensor.device), *_addresses(piece.tensor), number)
+        (str(piece.tensor.device), *addresses(piece.tensor), number)
         for number, job in enumerate(jobs)
         for piece in job.pieces
     )
@@ -136,11 +137,6 @@ def _overlapping(jobs: Sequence[ReplayJob]) -> set[int]:
             found |= run | {number}
         run, reach = {number}, max(reach, (device, stop))
     return found
-
-
-def _addresses(tensor: Tensor) -> tuple[int, int]:
-    length = StridedRegion.of(tensor).last + 1 - int(tensor.storage_offset())
-    return tensor.data_ptr(), tensor.data_ptr() + length * tensor.itemsize
 
 
 def _held_by_all(parts: list[_Part], ranks: Ranks) -> tuple[list[_Part], list[_Part]]:

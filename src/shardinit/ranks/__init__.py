@@ -12,5 +12,11 @@ something of each tensor there are `merge`, `differences` and `deliver`.
 
 from shardinit.ranks.collectives import Ranks, identify
 from shardinit.ranks.devices import backends_of, rank_device
-from shardinit.ranks.groups import fresh_serial, new_gloo_group, new_group, through_host
+from shardinit.ranks.groups import (
+    as_one_group,
+    fresh_serial,
+    new_gloo_group,
+    new_group,
+    through_host,
+)
 from shardinit.ranks.once import once_per_job

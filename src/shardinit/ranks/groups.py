@@ -13,6 +13,10 @@ from shardinit.ranks.devices import backends_of
 
 _SERIALS = [0]  # in the names of the groups that this process has made
 _GLOO_GROUPS: weakref.WeakKeyDictionary[ProcessGroup, ProcessGroup] = weakref.WeakKeyDictionary()
+# Under each default group, the groups that `as_one_group` has made, by their global ranks.
+_SPANNING: weakref.WeakKeyDictionary[ProcessGroup, dict[tuple[int, ...], ProcessGroup]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 def fresh_serial(ranks: Ranks) -> int:
@@ -54,3 +58,26 @@ def through_host(ranks: Ranks) -> Ranks:
         if "cpu" not in backends_of(group) and group not in _GLOO_GROUPS:
             _GLOO_GROUPS[group] = new_gloo_group(group)
     return Ranks(tuple(_GLOO_GROUPS.get(group, group) for group in ranks.shared_groups()))
+
+
+def as_one_group(ranks: Ranks) -> Ranks:
+    """Return the same ranks in one group, as an all-to-all among them needs. Collective.
+
+    If no group has them all, a gloo group is made, and kept for later calls.
+    """
+    if len(ranks.groups) < 2:
+        return ranks
+    members = tuple(rank for rank, _ in ranks.gather(None))
+    if not ranks.all_equal(members):
+        raise ValueError(
+            "The meshes overlap so that their ranks do not all reach each other. Pass "
+            "process_group=, with every rank that calls."
+        )
+    world = dist.group.WORLD
+    assert world is not None
+    for group in (*ranks.groups, world):
+        if group.size() == len(members):
+            return Ranks((group,))
+    if members not in (made := _SPANNING.setdefault(world, {})):
+        made[members] = new_group(members, f"{fresh_serial(ranks)}.all", ranks.groups[0], "gloo")
+    return Ranks((made[members],))

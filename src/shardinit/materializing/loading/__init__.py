@@ -14,8 +14,8 @@ files. In the order in which `planning` uses them:
 - `mismatches` words the errors for a checkpoint of another architecture.
 - `edits` refuses a load that should have come before an edit.
 
-`loading` has the public `load`. It builds on the rest of `materializing`, so it is not imported
-here.
+`other_models` makes such a checkpoint of a live model. `loading` has the public `load`. It builds
+on the rest of `materializing`, so it is not imported here.
 """
 
 from shardinit.materializing.loading.conversion import CONVERTERS, Conversion

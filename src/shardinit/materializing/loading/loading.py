@@ -1,7 +1,7 @@
 """`load`: saved values become the recipes of deferred tensors, and overwrite live ones."""
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
 import torch
@@ -11,11 +11,12 @@ from torch.distributed import ProcessGroup
 from shardinit._torch import interrupt_safe, is_wrapper, no_modes, sole_inner
 from shardinit.collector import paused_collector
 from shardinit.deferred import defer
-from shardinit.errors import CheckpointError
+from shardinit.errors import CheckpointError, RecordingError, UninitializedError
 from shardinit.formats import CheckpointLike, open_checkpoint
-from shardinit.layout import PlainShard, is_distributed, is_plain_shard, ranks_of
+from shardinit.layout import PlainShard, has_no_values, is_distributed, is_plain_shard, ranks_of
 from shardinit.materializing.live import check_writable, live_tensors, reshard, takes_a_recipe
 from shardinit.materializing.loading.keys import KeyMap
+from shardinit.materializing.loading.other_models import OtherModel
 from shardinit.materializing.loading.planning import Loading, plan_loading
 from shardinit.materializing.materializing import fill_model
 from shardinit.materializing.plan import Plan
@@ -34,14 +35,14 @@ M = TypeVar("M", bound=nn.Module)
 @paused_collector()
 def load(
     model: M,
-    checkpoint: CheckpointLike,
+    checkpoint: CheckpointLike | nn.Module | Sequence[nn.Module],
     *,
     key_map: KeyMap | None = None,
     allow_missing: str | Iterable[str] = (),
     verify: bool = True,
     process_group: ProcessGroup | None = None,
 ) -> M:
-    """Give a module the values of a checkpoint.
+    """Give a module the values of a checkpoint, or of another model.
 
     A deferred tensor takes them as its recipe, and only headers are read for it. A tensor that has
     values is overwritten now and in place, so optimisers and FSDP2 keep their references. If such
@@ -50,14 +51,20 @@ def load(
     It works inside or outside `defer`, before or after sharding, on a submodule, and several
     times. Later edits see the saved values. The model's `load_state_dict` hooks run.
 
+    From another model, it copies the state dict in place, across layouts, dtypes and devices, in
+    bounded scratch. Both must have values, and every rank of their meshes must call. Where ranks
+    hold different parts, as in a pipeline, pass `process_group`. A rank with no part of one of the
+    models passes an empty `nn.Module()` for it. Buffers come from the first rank that has them.
+
     Args:
         model: A module that is deferred, has values, or is partly each.
-        checkpoint: A file, a folder or a hub name.
+        checkpoint: A file, a folder, a hub name, another model, or this rank's stages of one.
         key_map: Renames the checkpoint's keys: a mapping of prefixes, or a function.
         allow_missing: Patterns of the tensors that stay as they are if the checkpoint lacks them.
         verify: Whether weights that `save` wrote must be of one save and match their checksums,
             and whether the ranks' own copies of the files are compared.
-            Deferred tensors are verified when `materialize` reads them.
+            Deferred tensors are verified when `materialize` reads them. For another model, whether
+            the replicas of its parameters are compared.
         process_group: More ranks that must agree and fail together, such as other pipeline
             stages. Inside `defer`, no ranks do.
 
@@ -67,6 +74,7 @@ def load(
     Raises:
         CheckpointError: The checkpoint cannot be read, or does not fit. The model is unchanged,
             unless the fault comes while values are read: the error then names what was overwritten.
+        UninitializedError: Values are to go from one model to another, and either is deferred.
 
     Example:
         >>> from safetensors.torch import save_file
@@ -74,10 +82,19 @@ def load(
         >>> layer = shardinit.load(shardinit.defer(nn.Linear, 2, 2), "layer.safetensors")
         >>> shardinit.materialize(layer).loaded
         ('weight', 'bias')
+        >>> shardinit.load(nn.Linear(2, 2, dtype=torch.bfloat16), layer).bias.tolist()
+        [1.0, 1.0]
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
     in_defer = is_recording()
+    if isinstance(checkpoint, nn.Module | Sequence) and not isinstance(checkpoint, str):
+        if in_defer:
+            raise RecordingError(
+                "Inside defer, load takes no live model. Materialize defer's result, then load."
+            )
+        _load_from_model(model, checkpoint, key_map, allow_missing, verify, process_group)
+        return model
     with no_modes():
         reshard(model)
         describe_shards(model)
@@ -115,6 +132,40 @@ def load(
     if stays_deferred:
         defer(_assign_recipes, model, deferred, loading)
     return model
+
+
+@no_guard()
+def _load_from_model(
+    model: nn.Module,
+    other: nn.Module | Sequence[nn.Module],
+    key_map: KeyMap | None,
+    allow_missing: str | Iterable[str],
+    verify: bool,
+    process_group: ProcessGroup | None,
+) -> None:
+    with torch.inference_mode(False), no_modes():
+        source = OtherModel(other, model, process_group, compare_replicas=verify)
+        plan = Plan.of([])
+
+        def make_plan() -> None:
+            nonlocal plan
+            found = slots(model)
+            check_not_emptied(found)
+            if empty := [slot.name for slot in found if has_no_values(slot.tensor)]:
+                raise UninitializedError(
+                    f"The model to load into has no memory for {listed(empty)}, and another "
+                    "model's values cannot wait for it. Call shardinit.materialize first."
+                )
+            if live := live_tensors(model):
+                loading = plan_loading(
+                    model, live, source.checkpoint, key_map, allow_missing, is_last=False
+                )
+                plan = _plan_in_place(loading, live)
+                source.check_can_give({t: chosen.recipe for t, chosen in plan.sources})
+                plan.attributes.extend(loading.attributes)
+
+        source.run(make_plan)  # extra state and load hooks may read values
+        fill_model(model, plan, source.ranks, same_tensors=False, verify=False, run=source.run)
 
 
 def _check_takes_a_recipe(target: ModelTensor, in_defer: bool) -> None:
