@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from shardinit.checks import outliers, state
-from shardinit.checks.meshes import sum_over_meshes
+from shardinit.checks.meshes import sum_over_meshes, sum_over_windows
 from shardinit.checks.summaries import JUDGES, RECORD, Records, record
-from shardinit.layout import layout_of, ranks_of
-from shardinit.model import registered_slots, state_dict_tensors
+from shardinit.layout import first_holders, is_plain_shard, layout_of, ranks_of
+from shardinit.model import describe_shards, registered_slots, renumbered_layers, state_dict_tensors
 from shardinit.ranks import Ranks, identify, through_host
 
 
@@ -55,7 +55,8 @@ def audit(model: nn.Module, *, process_group: ProcessGroup | None = None) -> lis
 
     Raises:
         TypeError: If `model` is no module, or `process_group` no group that this rank is in.
-        ValueError: If the ranks of a mesh hold tensors of different names or shapes on it.
+        ValueError: If the ranks of a mesh hold tensors of different names or shapes on it, the
+            ranks' plain shards do not make up a tensor, or stages number their layers alike.
 
     Example:
         >>> model = nn.Linear(4, 4)
@@ -67,6 +68,7 @@ def audit(model: nn.Module, *, process_group: ProcessGroup | None = None) -> lis
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
+    describe_shards(model)
     saved = state_dict_tensors(model)  # first, since it makes FSDP2 reshard
     found = state.current_slots(model, saved.values())
     unsaved = [slot for slot in found if not slot.is_persistent]
@@ -79,6 +81,8 @@ def audit(model: nn.Module, *, process_group: ProcessGroup | None = None) -> lis
         if isinstance(module, nn.parallel.DistributedDataParallel)
     ]
     everyone = ranks_of(map(tensors.__getitem__, sorted(tensors)), [*replicated, process_group])
+    if message := renumbered_layers([model], everyone):
+        raise ValueError(message)
     verdicts = everyone.gather(list(_judge(_own_share(_records(tensors, everyone), everyone))))
     findings = [
         Finding(name, "meta", "it has no values")
@@ -99,19 +103,22 @@ def audit(model: nn.Module, *, process_group: ProcessGroup | None = None) -> lis
 
 def _records(tensors: Mapping[str, Tensor], everyone: Ranks) -> Records:
     """Return a record of each of this rank's pieces that has values."""
-    with everyone.fail_together():
+    with everyone.fail_together() as has_shards:
         # Meta tensors stay in: ranks may differ in that, and must make the same collectives.
         layouts = {
             name: layout_of(tensor)
             for name, tensor in tensors.items()
             if state.is_readable(tensor) and not nn.parameter.is_lazy(tensor)
         }
-        samples = {
-            name: outliers.local_sample(layout)
-            for name, layout in layouts.items()
-            if outliers.is_sampled(tensors[name], layout)
-        }
+        shards = {name: each for name, each in layouts.items() if is_plain_shard(tensors[name])}
+        sampled = {n: each for n, each in layouts.items() if outliers.is_sampled(tensors[n], each)}
+        samples = {n: outliers.local_sample(each) for n, each in sampled.items() if n not in shards}
+        has_shards.is_set = bool(shards)
     samples = sum_over_meshes(layouts, samples, everyone)
+    if has_shards.is_set:
+        first_holders(shards, everyone)  # or windows on ranks that were left out would go unseen
+        wanted = {name: layout for name, layout in shards.items() if name in sampled}
+        samples |= sum_over_windows(wanted, outliers.local_sample, everyone)
     with everyone.fail_together():
         bulks = {name: outliers.bulk_of(sample) for name, sample in samples.items()}
         rank = everyone.global_rank()

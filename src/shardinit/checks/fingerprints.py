@@ -8,14 +8,14 @@ import numpy as np
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from shardinit.checks.meshes import sum_over_meshes
+from shardinit.checks.meshes import Numbers, sum_over_meshes, sum_over_windows
 from shardinit.checks.state import first_names, is_readable
 from shardinit.dtypes import dtype_name
 from shardinit.errors import UninitializedError
 from shardinit.kernels import MODULUS, signed, window_sum
-from shardinit.layout import Layout, has_no_values, layout_of, ranks_of
+from shardinit.layout import Layout, has_no_values, is_plain_shard, layout_of, ranks_of
 from shardinit.messages import listed
-from shardinit.model import state_dict_tensors
+from shardinit.model import describe_shards, renumbered_layers, state_dict_tensors
 from shardinit.ranks import Ranks
 
 _VERSION = "v1"
@@ -41,7 +41,8 @@ def fingerprint(
 
     Args:
         module_or_tensor: A model or a tensor, sharded or not.
-        process_group: More ranks to bring in, such as other pipeline stages with their tensors.
+        process_group: More ranks to bring in, such as other pipeline stages with their tensors,
+            or those that hold the other windows of plain shards.
 
     Returns:
         A versioned string, the same for every layout and on every rank.
@@ -51,7 +52,8 @@ def fingerprint(
         TypeError: If an argument has the wrong type, a tensor is sparse, quantised, nested or a
             wrapper subclass, or this rank is not in `process_group`.
         ValueError: If ranks disagree on the tensors' names, dtypes or shapes, or this rank is
-            outside a tensor's mesh and no rank of `process_group` is inside.
+            outside a tensor's mesh and no rank of `process_group` is inside. Also if the ranks'
+            plain shards do not make up a tensor, or stages number their layers alike.
 
     Example:
         >>> shardinit.fingerprint(torch.arange(6.0).view(2, 3))
@@ -60,23 +62,34 @@ def fingerprint(
     tensors = _tensors_of(module_or_tensor)
     everyone = ranks_of((tensors[name] for name in sorted(tensors)), [process_group])
     distinct = first_names(tensors.items())
-    with everyone.fail_together():
+    with everyone.fail_together() as has_shards:
         _check_readable(distinct)
         layouts = {name: layout_of(tensor) for name, tensor in distinct.items()}
-        sums = {name: np.array([_local_sum(layout)], np.int64) for name, layout in layouts.items()}
+        shards = {name: layout_of(t) for name, t in tensors.items() if is_plain_shard(t)}
+        sums = {name: _local_sum(layout) for name, layout in layouts.items() if name not in shards}
+        has_shards.is_set = bool(shards)
     totals = sum_over_meshes(layouts, sums, everyone)
+    if has_shards.is_set:
+        totals |= sum_over_windows(shards, _local_sum, everyone)
     by_id = {
         id(tensor): _summary(tensor, layouts[name], int(totals[name][0]))
         for name, tensor in distinct.items()
     }
     summaries = {name: by_id[id(tensors[name])] for name in sorted(tensors)}
-    return _digest(summaries if everyone.all_equal(summaries) else _merge(everyone, summaries))
+    if everyone.all_equal(summaries):
+        return _digest(summaries)
+    merged = _merge(everyone, summaries)
+    stages = [module_or_tensor] if isinstance(module_or_tensor, nn.Module) else []
+    if message := renumbered_layers(stages, everyone):
+        raise ValueError(message)
+    return _digest(merged)
 
 
 def _tensors_of(subject: nn.Module | Tensor) -> dict[str, Tensor]:
     if isinstance(subject, Tensor):
         return {"": subject}
     if isinstance(subject, nn.Module):
+        describe_shards(subject)
         return {
             name: tensor
             for name, tensor in state_dict_tensors(subject).items()
@@ -102,9 +115,10 @@ def _listed(names: Sequence[str]) -> str:
     return listed(name or "the tensor" for name in names)
 
 
-def _local_sum(layout: Layout) -> int:
+def _local_sum(layout: Layout) -> Numbers:
     pieces = layout.pieces if layout.is_first_replica else ()
-    return signed(sum(window_sum(piece.tensor, piece.window) for piece in pieces))
+    total = sum(window_sum(piece.tensor, piece.window) for piece in pieces)
+    return np.array([signed(total)], np.int64)
 
 
 def _summary(tensor: Tensor, layout: Layout, total: int) -> _Summary:

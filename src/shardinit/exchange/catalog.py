@@ -16,10 +16,11 @@ from torch.distributed.tensor import DTensor
 
 from shardinit._torch import flatten, has_own_data, inner_tensors
 from shardinit.errors import CheckpointError, UninitializedError
+from shardinit.exchange.plain_shards import HeldShard, share_out
 from shardinit.exchange.replicas import Copy, check_replicas, different_tensors
-from shardinit.layout import Layout, Piece, has_no_values, is_distributed, layout_of
+from shardinit.layout import Layout, Piece, has_no_values, is_distributed, is_plain_shard, layout_of
 from shardinit.messages import listed
-from shardinit.model import PICKLED_SUFFIX, canonical_state_dict, is_extra_state
+from shardinit.model import PICKLED_SUFFIX, canonical_state_dict, is_extra_state, renumbered_layers
 from shardinit.ranks import Ranks
 from shardinit.sources import LazyTensor
 
@@ -46,9 +47,14 @@ class Catalog:
     copies: Sequence[Copy]  # this rank's parts of those copies
     deferred: Mapping[str, LazyTensor] = field(default_factory=dict)  # those this rank can compute
     serves: frozenset[str] = frozenset()  # those of them that it computes for ranks that cannot
+    # A plain shard is compared window by window. This has the name behind each window's label.
+    window_names: Mapping[str, str] = field(default_factory=dict)
+    false_replicas: str | None = None  # why layers of one name are no copies, whatever their values
 
     def check_replicas(self, ranks: Ranks) -> None:
         """Raise on every rank if two copies of a parameter differ. Collective."""
+        if self.false_replicas is not None:
+            raise CheckpointError(self.false_replicas)
         check_replicas(self.copies, self.replicated, ranks)
 
 
@@ -74,7 +80,8 @@ def catalog_of(
     mine: _Listings = []
     given: dict[str, tuple[Layout, frozenset[int]]] = {}
     copies: list[Copy] = []
-    with ranks.fail_together():
+    shards: dict[str, list[HeldShard]] = {}
+    with ranks.fail_together() as has_shards:
         in_mesh = functools.cache(lambda mesh: frozenset(mesh.mesh.flatten().tolist()))
         stages = [model] if isinstance(model, nn.Module) else model
         tensors = [item for stage in stages for item in _state_as_tensors(stage).items()]
@@ -98,6 +105,10 @@ def catalog_of(
             first_name = name if is_extra_state(name) else first_names.setdefault(id(tensor), name)
             replica, count = _replica(tensor, layout)
             mine.append((name, _listing(tensor, layout, first_name, len(holders) // count)))
+            if is_plain_shard(tensor):
+                shards.setdefault(name, []).append(HeldShard(layout, mine[-1][1].is_compared))
+                has_shards.is_set = True
+                continue
             given.setdefault(name, (layout, holders))
             if mine[-1][1].is_compared:
                 copies.append(Copy(name, (min(holders), replica, seen[name]), layout.pieces))
@@ -113,9 +124,18 @@ def catalog_of(
         for name, (layout, holders) in given.items()
         if layout.is_first_replica and first_holders[name] in holders
     }
+    window_names: dict[str, str] = {}
+    if has_shards.is_set:
+        shares = share_out(shards, ranks)
+        pieces |= shares.pieces
+        copies += shares.copies
+        replicated = {n: size for n, size in replicated.items() if n not in shares.pieces}
+        replicated |= shares.replicated
+        window_names = shares.names
     lazy = {name: each for name, each in lazy.items() if each.stamp == listings[name].stamp}
     serves = frozenset(name for name in lazy if first_holders[name] == ranks.global_rank())
-    catalog = Catalog(listings, pieces, replicated, copies, lazy, serves)
+    renumbered = renumbered_layers(stages, ranks)
+    catalog = Catalog(listings, pieces, replicated, copies, lazy, serves, window_names, renumbered)
     if compare_replicas:
         catalog.check_replicas(ranks)
     return catalog

@@ -47,6 +47,7 @@ class PlainShard:
                 "shard through global_shape and global_offsets. Use a dense, plain tensor."
             )
         shape, *lists = given = [getattr(tensor, name) for name in SHARD_ATTRIBUTES]
+        problem: str | None
         try:
             shard = PlainShard(_index(shape), *(tuple(map(_index, each)) for each in lists))
         except TypeError:

@@ -27,7 +27,7 @@ from shardinit.materializing.report import Report, ReportEntry
 from shardinit.materializing.stand_ins import plan_with_stand_ins
 from shardinit.materializing.unguarded import no_guard
 from shardinit.materializing.wrappers import wrap
-from shardinit.model import ModelTensor, describe_shards
+from shardinit.model import ModelTensor, describe_shards, renumbered_layers
 from shardinit.parallel import fsdp_units, sharded_replicas, take_first_replica_
 from shardinit.ranks import Ranks
 from shardinit.recipe import MAX_SCRATCH_BYTES, Recipe, ReplayJob, depends_on_device
@@ -92,7 +92,7 @@ def materialize(
         UninitializedError: If some elements would never be written.
         RecordingError: If the ranks disagree on the seed or the model, an initialiser cannot be
             replayed or needs over `max_scratch_bytes`, modules deferred apart would be copies
-            (see `prefix`), or this is called inside `defer`.
+            (see `prefix`), stages number their layers alike, or this is called inside `defer`.
         CheckpointError: If the checkpoint cannot be read, is damaged, or does not fit the model.
         ConfigError: If a pattern or a config string is wrong, or a rule matches nothing.
         TypeError: If an argument has the wrong type.
@@ -184,6 +184,8 @@ def fill_model(
     theirs. Return the plan with each tensor's first rank's seeds, and the memory that was written.
     `parameters` are the model's, and spare a walk if the caller has listed them.
     """
+    if not same_tensors and (message := renumbered_layers([model], ranks)):
+        raise RecordingError(message)
     targets = {target.name: target for target, _ in planned.sources}
     recipes = {
         target.name: chosen.recipe

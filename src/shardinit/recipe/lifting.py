@@ -46,7 +46,9 @@ def lift(local: View, shard: PlainShard) -> View:
         for number, (window, region) in enumerate(shard.windows_in(local.region))
     )
     result = run_task(lifter.lifted({local.state: parts})) if parts else "it holds no window"
-    return View(Write.nothing(local.dtype, result), lifter.whole) if type(result) is str else result
+    if isinstance(result, str):
+        return View(Write.nothing(local.dtype, result), lifter.whole)
+    return result
 
 
 def cut(whole: View, shard: PlainShard, local: View) -> Write:

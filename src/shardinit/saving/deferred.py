@@ -7,7 +7,7 @@ from dataclasses import replace
 from torch import nn
 
 from shardinit.errors import CheckpointError
-from shardinit.layout import has_no_values
+from shardinit.layout import has_no_values, holds_no_window
 from shardinit.materializing import (
     Spread,
     agree_on_recipes,
@@ -16,6 +16,7 @@ from shardinit.materializing import (
     plan_sources,
     plan_with_stand_ins,
 )
+from shardinit.messages import listed
 from shardinit.model import ModelTensor
 from shardinit.parallel import fsdp_units
 from shardinit.ranks import Ranks
@@ -81,6 +82,11 @@ def _planned(
         return []
     plan = functools.partial(plan_sources, model, seed=seed, max_scratch_bytes=max_scratch_bytes)
     sources = plan_with_stand_ins(model, tensors, plan).sources
+    if empty := [target.name for target, _ in sources if holds_no_window(target.tensor)]:
+        raise CheckpointError(
+            f"This rank holds no window of {listed(empty)}, so it has recorded no values for that. "
+            "Call shardinit.materialize before save."
+        )
     return [(target, chosen.recipe) for target, chosen in sources]
 
 

@@ -14,6 +14,7 @@ from shardinit._torch import interrupt_safe
 from shardinit.errors import CheckpointError, RecordingError
 from shardinit.exchange import Exchange, catalog_of
 from shardinit.messages import listed
+from shardinit.model import describe_shards
 from shardinit.recipe import MAX_SCRATCH_BYTES
 from shardinit.recording import is_recording
 from shardinit.redaction import redacted
@@ -93,6 +94,8 @@ def save(
     ranks = saving_ranks(process_group)
     with ranks.fail_together():
         stages = stages_of(model)
+        for stage in stages:
+            describe_shards(stage)
         path, max_file_bytes = _checked(folder, max_file_mb, dtype)
     arguments = {"max_file_mb": max_file_mb, "dtype": dtype, "as_state_dict": as_state_dict}
     check_same_arguments({"folder": str(path), **arguments}, ranks)

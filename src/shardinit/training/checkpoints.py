@@ -23,6 +23,7 @@ from shardinit.collector import paused_collector
 from shardinit.errors import CheckpointError, RecordingError
 from shardinit.materializing import materialize, reshard
 from shardinit.messages import did_you_mean, listed
+from shardinit.model import describe_shards
 from shardinit.ranks import Ranks, new_gloo_group
 from shardinit.recording import is_recording
 from shardinit.saving import check_same_arguments, checked_folder, saving_ranks, stages_of
@@ -85,6 +86,8 @@ class Checkpoints:
         self._ranks = saving_ranks(process_group)
         self._number, self._size = place_among(self._ranks)
         self._stages = stages_of(model)
+        for stage in self._stages:
+            describe_shards(stage)
         self._weights = Weights(self._stages)
         users = states_of(state, self._stages)
         self._names = [*users, *self._weights.parts.skippable]

@@ -8,12 +8,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from shardinit._torch import has_own_data, inner_tensors
+from shardinit._torch import EXTRA_STATE_KEY, has_own_data, inner_tensors
 from shardinit.errors import CheckpointError
 from shardinit.exchange import has_plain_values
 from shardinit.kernels import window_sum
-from shardinit.layout import has_no_values, local_tensors
-from shardinit.model import Slot, named_modules, registered_slots
+from shardinit.layout import has_no_values, is_plain_shard, local_tensors
+from shardinit.model import Slot, global_names, join, named_modules, registered_slots
 from shardinit.training.encoding import SavedTensor, split_dims
 from shardinit.training.sharded_parts import sharded_parts
 from shardinit.training.states import Entry, SavedEntries, Sharing, State, in_new_memory
@@ -50,7 +50,7 @@ class ModelState(State):
             if not slot.is_persistent and self._was_written_in_place(slot):
                 entries[f"buffers/{slot.name}"] = Entry(slot.tensor, Sharing.ONCE_AND_BY_RANK)
             elif slot.is_persistent and not self._is_alone and _has_replicas(slot.tensor):
-                local = list(local_tensors(slot.tensor))
+                local = _local_parts(slot.tensor)
                 entries[f"replicas/{slot.name}"] = Entry(local, Sharing.NEVER_OR_BY_RANK)
         for path, module in self._with_extra_state():
             entries[path] = Entry(module.get_extra_state(), Sharing.ONCE_AND_BY_RANK)
@@ -75,7 +75,7 @@ class ModelState(State):
             if saved.can_read(path := f"buffers/{slot.name}"):
                 saved.read(path, _in_place, slot.tensor)
             if saved.can_read(path := f"replicas/{slot.name}"):
-                saved.read(path, _in_place, list(local_tensors(slot.tensor)))
+                saved.read(path, _in_place, _local_parts(slot.tensor))
         extra = [(module, saved.read(path)) for path, module in self._with_extra_state()]
 
         def load() -> None:
@@ -95,9 +95,11 @@ class ModelState(State):
 
     def _with_extra_state(self) -> Iterator[tuple[str, nn.Module]]:
         for stage in self._stages:
+            renamed = global_names(stage)
             for name, module in dict(named_modules(stage)).items():
                 if type(module).set_extra_state is not nn.Module.set_extra_state:
-                    yield f"extra_state/{name}", module
+                    key = join(name, EXTRA_STATE_KEY)
+                    yield f"extra_state/{renamed.get(key, key).rpartition('.')[0]}", module
 
     def _was_written_in_place(self, slot: Slot) -> bool:
         """A buffer that was replaced is a cache, which is right only with its module's numbers."""
@@ -110,7 +112,13 @@ def _is_readable(tensor: Tensor) -> bool:
 
 
 def _has_replicas(tensor: Tensor) -> bool:
-    return ((dims := split_dims(tensor)) is None or None in dims) and _is_readable(tensor)
+    dims = split_dims(tensor)
+    return (dims is None or None in dims or is_plain_shard(tensor)) and _is_readable(tensor)
+
+
+def _local_parts(tensor: Tensor) -> list[Tensor]:
+    """Return this rank's data, as tensors that are no shards."""
+    return [tensor.detach()] if is_plain_shard(tensor) else list(local_tensors(tensor))
 
 
 def _sums(tensor: Tensor) -> list[int]:

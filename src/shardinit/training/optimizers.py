@@ -15,11 +15,20 @@ from torch.distributed import tensor as dtensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.optim import Optimizer
 
-from shardinit._torch import has_own_data, leaves
+from shardinit._torch import has_own_data, leaves, map_leaves
 from shardinit.dtypes import dtype_name
 from shardinit.errors import CheckpointError
 from shardinit.kernels import allocate
-from shardinit.layout import has_no_values, is_distributed, kind_of, local_tensors
+from shardinit.layout import (
+    PlainShard,
+    global_shape_of,
+    has_no_values,
+    is_distributed,
+    is_plain_shard,
+    kind_of,
+    local_tensors,
+    with_zero_padding_,
+)
 from shardinit.materializing import reshard
 from shardinit.messages import listed
 from shardinit.model import parameter_slots
@@ -74,6 +83,8 @@ class OptimizerState(State):
                 sharing = Sharing.ALWAYS_BY_RANK if is_sharded else Sharing.ONCE_OR_BY_RANK
                 entries[_WRAPPED + known_as[0]] = Entry(parts, sharing)
                 state = {key: each for key, each in state.items() if key not in parts}
+            if is_plain_shard(parameter):
+                state = _with_windows(state, parameter)
             value = {"group": number, "state": state, "parameter": _facts(parameter)}
             if parameter not in names:  # as a master copy, which nothing else would save
                 value["value"] = parameter
@@ -203,9 +214,12 @@ class OptimizerState(State):
             paths[parameter], entry = path, saved.peek(path)
             if numbers.setdefault(number, entry["group"]) != entry["group"]:
                 moved.append(known_as[0])
-            if (was := entry["parameter"]["shape"]) != list(parameter.shape):
-                problem = f"{known_as[0]} had the shape {was}, and now has {list(parameter.shape)}"
+            if (was := entry["parameter"]["shape"]) != (now := list(global_shape_of(parameter))):
+                problem = f"{known_as[0]} had the shape {was}, and now has {now}"
                 raise saved.refusal(problem, "Build the model as the saved run did")
+            if is_plain_shard(parameter) and not _can_be_cut(entry, saved.tensors(path)):
+                problem = f"the state of {known_as[0]} has no value for each element to shard by"
+                raise saved.refusal(problem, "Shard the model as the saved run did")
         if new:
             raise saved.refusal(f"the saved optimiser did not have {listed(new)}", _SAME_SET_UP)
         if moved:
@@ -254,11 +268,26 @@ def _by_parts(state: Mapping[str, Any], parameter: Tensor) -> dict[str, Any]:
 def _facts(parameter: Tensor) -> dict[str, object]:
     """Return what tells, in another layout, how each tensor of state relates to its parameter."""
     return {
-        "shape": list(parameter.shape),
+        "shape": list(global_shape_of(parameter)),
         "dtype": dtype_name(parameter.dtype),
         "device": parameter.device.type,
         "split_dims": split_dims(parameter),
     }
+
+
+def _with_windows(state: Mapping[str, Any], parameter: Tensor) -> Any:
+    """Return the state of a plain shard with that shard's windows, if it is all by element."""
+    if any(each.ndim and each.shape != parameter.shape for each in leaves(state, Tensor)):
+        return state
+    shard = PlainShard.of(parameter)
+    return map_leaves(state, Tensor, lambda each: shard.mark_(each.detach()) if each.ndim else each)
+
+
+def _can_be_cut(entry: Mapping[str, Any], state: Sequence[SavedTensor]) -> bool:
+    """Return whether a plain shard can take this state: its own, or windows of its whole shape."""
+    facts = entry["parameter"]
+    shapes = ([*each.values.shape] for each in state)
+    return facts["split_dims"] == [] or all(shape in ([], facts["shape"]) for shape in shapes)
 
 
 def _may_be_a_shard(tensor: Tensor) -> bool:
@@ -300,6 +329,18 @@ def _empty_like(parameter: Tensor, dtype: torch.dtype) -> Tensor:
     return kind.allocate(parameter, memory_for) if kind else memory_for(parameter)
 
 
+def _kind(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.shape, tensor.dtype, tensor.device, tensor.layout
+
+
+def _shard_like(parameter: Tensor, dtype: torch.dtype, like: object) -> Tensor:
+    """Return memory with the windows of a plain shard: that of `like`, if it fits."""
+    shard, local = PlainShard.of(parameter), parameter.detach()
+    if isinstance(like, Tensor) and _kind(like) == (local.shape, dtype, local.device, local.layout):
+        return shard.mark_(like.detach())
+    return with_zero_padding_(shard.mark_(_empty_like(local, dtype)))
+
+
 def _beside(
     parameter: Tensor, entry: Mapping[str, Any], saved: SavedTensor, like: object
 ) -> Tensor:
@@ -309,12 +350,15 @@ def _beside(
         dtype = parameter.dtype
     if like is parameter:
         return parameter
+    is_by_element = shape == global_shape_of(parameter) and saved.split_dims == facts["split_dims"]
+    if shape and is_by_element and is_plain_shard(parameter):
+        return _shard_like(parameter, dtype, like)
     if _fits(like, saved, dtype):  # so that a live optimiser's state is not held twice
         return like
     was_plain = saved.split_dims is None
     if was_plain and (not shape or _stayed_on_the_host(saved.device, facts)):
         return in_new_memory(saved)
-    if shape == parameter.shape and saved.split_dims == facts["split_dims"]:
+    if is_by_element:
         return _empty_like(parameter, dtype)
     if not isinstance(parameter, DTensor) or (was_plain and facts["split_dims"] is not None):
         return torch.empty(shape, dtype=dtype, device=parameter.device)

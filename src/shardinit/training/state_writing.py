@@ -15,10 +15,18 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from shardinit.errors import CheckpointError
-from shardinit.exchange import has_plain_values
+from shardinit.exchange import HeldShard, check_replicas, has_plain_values, share_out
 from shardinit.formats import DTYPES
 from shardinit.kernels import MODULUS, window_sum
-from shardinit.layout import Layout, Piece, has_no_values, kind_of, layout_of, local_tensors
+from shardinit.layout import (
+    Layout,
+    Piece,
+    has_no_values,
+    is_plain_shard,
+    kind_of,
+    layout_of,
+    local_tensors,
+)
 from shardinit.model import parameter_slots
 from shardinit.ranks import Ranks, identify
 from shardinit.saving import Folder
@@ -40,6 +48,7 @@ class _Held(NamedTuple):
     dtype: torch.dtype
     pieces: tuple[Piece, ...]
     holders: frozenset[int] | None  # the global ranks that share it, if it is sharded
+    plain_shard: Layout | None = None  # which tells no holders, with the same pieces
 
 
 class Captured(NamedTuple):
@@ -105,6 +114,7 @@ def state_files(
     """
     members = [rank for rank, _ in ranks.gather(None)]
     number = members.index(own := ranks.global_rank())
+    captured = _with_shares(captured, ranks, frozenset(members))
     firsts, differing = _compared(captured, ranks, len(members))
     shared, by_rank = _Document(), _Document(prefix=f"{number}/")
     pieces: dict[str, tuple[Piece, ...]] = {}
@@ -243,7 +253,38 @@ def _held(
     spread = kind.spread_over(tensor) if (kind := kind_of(tensor)) else None
     holders = None if spread is None else members(spread)
     pieces = memory.copies(layout.pieces if layout.is_first_replica else ())
-    return _Held(layout.global_shape, tensor.dtype, pieces, holders)
+    shard = replace(layout, pieces=pieces) if is_plain_shard(tensor) else None
+    return _Held(layout.global_shape, tensor.dtype, pieces, holders, shard)
+
+
+def _with_shares(captured: Capture, ranks: Ranks, members: frozenset[int]) -> Capture:
+    """Make each plain shard a tensor of all `members`, with the windows that this rank gives."""
+    with ranks.fail_together() as has_any:
+        shards = {
+            key: [HeldShard(held.plain_shard, held.dtype.is_floating_point and is_same)]
+            for *_, entry in _entries(captured)
+            for is_same in [entry.sharing is not Sharing.ONCE_AND_BY_RANK]
+            for key, held in entry.tensors.items()
+            if held.plain_shard is not None
+        }
+        has_any.is_set = bool(shards)
+    if not has_any.is_set:
+        return captured
+    shares = share_out(shards, ranks)
+    check_replicas(shares.copies, shares.replicated, ranks)
+
+    def shared_out(entry: Captured) -> Captured:
+        tensors = {
+            key: held._replace(pieces=shares.pieces[key], holders=members)
+            for key, held in entry.tensors.items()
+            if key in shards
+        }
+        return entry._replace(tensors={**entry.tensors, **tensors})
+
+    return {
+        name: {path: shared_out(entry) for path, entry in entries.items()}
+        for name, entries in captured.items()
+    }
 
 
 def _apart_from(first: int, entry: Captured) -> Captured:

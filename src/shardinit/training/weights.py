@@ -25,7 +25,7 @@ from shardinit.errors import CheckpointError
 from shardinit.exchange import Catalog, catalog_of, has_plain_values
 from shardinit.formats import Checkpoint
 from shardinit.kernels import MODULUS, signed, window_sum
-from shardinit.layout import Piece, has_no_values, layout_of
+from shardinit.layout import Piece, has_no_values, is_plain_shard, layout_of
 from shardinit.materializing import load, materialize
 from shardinit.messages import listed
 from shardinit.model import is_extra_state, state_dict_tensors
@@ -132,7 +132,11 @@ class Weights:
                 "Train adapters on this model, or keep it with torch.distributed.checkpoint."
             )
         with ranks.fail_together():
-            replicated = {name: size for name, size in catalog.replicated.items() if name in read}
+            replicated = {
+                label: size
+                for label, size in catalog.replicated.items()
+                if catalog.window_names.get(label, label) in read
+            }
             copied = replace(
                 catalog,
                 pieces={n: memory.copies(p) for n, p in catalog.pieces.items() if n in read},
@@ -249,8 +253,9 @@ class Weights:
             return {}, {}
         catalog, wanted = self._catalog(ranks), set(names)
         with ranks.fail_together():
-            summaries = _summaries(self._tensors(), lambda name, tensor: name in wanted)
-        sums = {name: summaries[name][2] if name in catalog.pieces else 0 for name in names}
+            tensors = self._tensors()
+            summaries = _summaries(tensors, lambda name, tensor: name in wanted)
+            sums = _given_sums(names, tensors, summaries, catalog)
         return _fingerprints(sums, catalog, ranks), summaries
 
     def _base(self, catalog: Catalog, ranks: Ranks) -> tuple[dict[str, int], set[str]]:
@@ -268,7 +273,7 @@ class Weights:
         names = [name for name in catalog.listings if not is_extra_state(name)]
         marks = ((name in changed) * (1 + _is_frozen(tensors.get(name))) for name in names)
         anywhere = dict(zip(names, ranks.max(_numbers(marks)).tolist(), strict=True))
-        sums = {n: now[n][2] if n in catalog.pieces else 0 for n in names if not anywhere[n]}
+        sums = _given_sums([name for name in names if not anywhere[name]], tensors, now, catalog)
         return sums, {name for name, mark in anywhere.items() if mark == 2}
 
     def _tensors(self) -> dict[str, Tensor]:
@@ -399,6 +404,22 @@ def _summaries(
             layout = layout_of(tensor)
             by_id[id(tensor)] = tensor.dtype, layout.global_shape, _sum(layout.pieces)
     return {name: by_id[id(tensor)] for name, tensor in wanted.items()}
+
+
+def _given_sums(
+    names: Iterable[str],
+    tensors: Mapping[str, Tensor],
+    summaries: Mapping[str, _Summary],
+    catalog: Catalog,
+) -> dict[str, int]:
+    """Return the sum of what this rank gives of each name: of a plain shard, maybe only a part."""
+
+    def given(name: str) -> int:
+        if not (pieces := catalog.pieces.get(name)):
+            return 0
+        return _sum(pieces) if is_plain_shard(tensors[name]) else summaries[name][2]
+
+    return {name: given(name) for name in names}
 
 
 def _fingerprints(sums: Mapping[str, int], catalog: Catalog, ranks: Ranks) -> dict[str, Json]:
