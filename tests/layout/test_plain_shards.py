@@ -4,11 +4,14 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 import shardinit
 from shardinit import Key, RecordingError, UninitializedError
 from tests.support.bits import same_bits
 from tests.support.plain_shards import mark, windows_of
+from tests.support.ranks import fake_rank
 
 SHAPE = (8, 6)
 # Each is a local shape, then the arguments of `mark`.
@@ -141,6 +144,50 @@ def test_what_depends_on_the_local_shape_is_refused_and_the_advice_works(make):
 
     shardinit.defer(edit, module)
     assert_windows(filled(module), torch.eye(*SHAPE))
+
+
+def _linear(shape):
+    return nn.Linear(*shape[::-1]).weight.data
+
+
+def _by(initialiser, **options):
+    return lambda shape: initialiser(torch.empty(shape), **options)
+
+
+@pytest.mark.parametrize("split", ["rows", "columns"])
+@pytest.mark.parametrize(
+    ("make", "keeps_its_fans"),
+    [
+        (_linear, "rows"),
+        (lambda shape: _linear(shape).normal_(), "rows columns"),
+        (_by(nn.init.kaiming_normal_), "rows"),
+        (_by(nn.init.kaiming_uniform_, mode="fan_out"), "columns"),
+        (_by(nn.init.xavier_uniform_), ""),
+        (_by(shardinit.init.kaiming_normal_), "rows"),
+        (_by(shardinit.init.xavier_normal_), ""),
+    ],
+)
+def test_a_draw_that_is_scaled_by_other_fans_is_refused(make, keeps_its_fans, split):
+    if split in keeps_its_fans:
+        assert_windows(filled(shard(make, split)), filled(shardinit.defer(holding, make, SHAPE)))
+    else:
+        with pytest.raises(RecordingError, match="fans of its local shape"):
+            filled(shard(make, split))
+
+
+@pytest.mark.parametrize("copy", [torch.clone, torch.detach])
+def test_a_slice_that_is_cut_after_defer_is_a_window(copy):
+    module = shardinit.defer(nn.Linear, 6, 8)
+    module.weight = mark(nn.Parameter(copy(module.weight[:, 2:4])), SHAPE, 1, (2,))
+    assert_windows(filled(module), filled(shardinit.defer(nn.Linear, 6, 8)))
+
+
+def test_sharding_a_plain_shard_again_is_refused():
+    module = shard(torch.randn, "rows")
+    with fake_rank(0, 2):
+        fully_shard(module, mesh=init_device_mesh("cpu", (2,)))
+        with pytest.raises(RecordingError, match="local shape for the global one"):
+            filled(module)
 
 
 def test_an_unwritten_shard_is_refused():

@@ -111,6 +111,7 @@ from shardinit._torch.patching import patched, replaced, replaced_on_all_threads
 from shardinit._torch.pickles import unpickle_weights_only
 from shardinit._torch.recording_patches import (
     SOBOL_FUNCTIONS,
+    hearing_of_fans,
     ignoring_loads_in_fsdp,
     replacing_initialisers,
     replacing_trunc_normal,

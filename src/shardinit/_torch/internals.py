@@ -12,6 +12,8 @@ _FSDP = "distributed.fsdp._fully_shard"
 TRUNC_NORMAL = TABLE.add(
     "nn.init:_no_grad_trunc_normal_", "Its loop over rejected values cannot be recorded."
 )
+FANS = TABLE.add("nn.init:_calculate_fan_in_and_fan_out", "A draw does not say what scaled it.")
+ONE_FAN = TABLE.add("nn.init:_calculate_correct_fan", "A draw does not say what scaled it.")
 LOAD = TABLE.add("serialization:load", "It would read a whole file on every rank.")
 SAVE = TABLE.add("serialization:save", "It reads values unseen by any mode.")
 PICKLE = TABLE.add(":Tensor._reduce_ex_internal", "It reads values unseen by any mode.")

@@ -85,6 +85,26 @@ def replacing_trunc_normal(
     return replaced(*internals.TRUNC_NORMAL.place(), replacement)
 
 
+@contextmanager
+def hearing_of_fans(note: Callable[..., None]) -> Iterator[None]:
+    """On this thread, call `note(shape)` for both fans of a tensor, and add `(mode,)` for one."""
+
+    def both(original: Wrapper, tensor: Tensor) -> Any:
+        result = original(tensor)
+        note(tuple(tensor.shape))
+        return result
+
+    def one(original: Wrapper, tensor: Tensor, mode: str) -> Any:
+        result = original(tensor, mode)
+        note(tuple(tensor.shape), (mode.lower(),))
+        return result
+
+    with ExitStack() as stack:
+        _wrap(stack, *internals.FANS.place(), both)
+        _wrap(stack, *internals.ONE_FAN.place(), one)
+        yield
+
+
 def ignoring_loads_in_fsdp() -> AbstractContextManager[object]:
     """Keep FSDP2 from taking a recording's placeholder for a parameter's new shard.
 

@@ -20,6 +20,7 @@ from shardinit.init.draws import (
     xavier_normal_,
     xavier_uniform_,
 )
+from shardinit.init.fans import UsedFans, note_fans, take_fans
 from shardinit.init.keys import deferred_keys
 from shardinit.init.legacy import LAYOUT_DEPENDENT, USE_TRUNC_NORMAL, legacy_trunc_normal_
 from shardinit.init.orthogonal import orthogonal_

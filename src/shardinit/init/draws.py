@@ -10,6 +10,7 @@ from typing import Any, cast
 import torch
 from torch import Generator, Tensor
 
+from shardinit.init.fans import fans, note_fans
 from shardinit.init.filling import check_pieces, draw_piece_, number, overwriting, scale
 from shardinit.init.keys import choose_key
 from shardinit.layout import Layout, Piece
@@ -363,26 +364,19 @@ def _as_real(piece: Piece) -> Piece:
     return Piece(torch.view_as_real(piece.tensor), window)
 
 
-def _fans(global_shape: tuple[int, ...]) -> dict[str, int]:
-    if len(global_shape) < 2:
-        raise ValueError(
-            f"tensor needs at least 2 dims to have fans, but its shape is {tuple(global_shape)}."
-        )
-    outputs, inputs, *kernel = global_shape
-    return {"fan_in": inputs * math.prod(kernel), "fan_out": outputs * math.prod(kernel)}
-
-
 # Both follow torch's order of operations, so that a recorded `torch.nn.init` call gives the same
 # bits. A fan is 0 only for a tensor with no elements.
 def _xavier_std(global_shape: tuple[int, ...], gain: float) -> float:
-    return scale("gain", gain) * math.sqrt(2.0 / max(sum(_fans(global_shape).values()), 1))
+    note_fans(global_shape)
+    return scale("gain", gain) * math.sqrt(2.0 / max(sum(fans(global_shape).values()), 1))
 
 
 def _kaiming_std(global_shape: tuple[int, ...], a: float, mode: str, nonlinearity: str) -> float:
     # Unlike for Xavier's, torch accepts a vector with no elements.
-    fan = _fans((0, 0) if global_shape == (0,) else global_shape).get(str(mode).lower())
+    fan = fans((0, 0) if global_shape == (0,) else global_shape).get(str(mode).lower())
     if fan is None:
         raise ValueError(f"mode must be 'fan_in' or 'fan_out', not {mode!r}.")
+    note_fans(global_shape, (str(mode).lower(),))
     slope = None if a is None else number("a", a)
     if slope is not None and not math.isfinite(slope):
         raise ValueError(f"a must be finite, but is {slope}.")

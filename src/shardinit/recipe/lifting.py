@@ -36,6 +36,7 @@ _Lifted = View | str  # or why there is none
 
 _LOCAL = "it is a shard, and its values were computed for its local shape"
 _SEEDED = "it is a shard, and was drawn on its local shape from a seed that the code set"
+_SCALED = "it is a shard, and its draw was scaled by the fans of its local shape"
 
 
 def lift(local: View, shard: PlainShard) -> View:
@@ -147,6 +148,8 @@ class _Lifter:
         )
         if is_local and name.origin is not None:
             return _SEEDED
+        if is_local and draw.fans is not None and not draw.fans.hold_for(self.whole.shape):
+            return _SCALED
         if is_local or all(_is_at(part, self.whole, self.whole) for _, part in parts):
             draw = dataclasses.replace(draw, stream=self.whole)
         elif draw.key is name and _are_other_windows(parts, draw.stream, self.whole):

@@ -8,6 +8,7 @@ from typing import Any, Final, NamedTuple
 
 import torch
 
+from shardinit.init import UsedFans
 from shardinit._torch import Operator, WrapperSpec, leaves
 from shardinit.layout import CopyRequest, StridedRegion, split
 from shardinit.recipe.skipping import Bounds
@@ -114,6 +115,7 @@ class Draw:
     distribution: Distribution
     key: DrawName | int  # an int where the constructor passed a key of its own
     stream: StridedRegion  # each element's global index in the draw
+    fans: UsedFans | None = None  # those that an initialiser scaled it by
 
 
 @dataclass(frozen=True, eq=False, slots=True)

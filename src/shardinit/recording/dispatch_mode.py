@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
+from shardinit.init import take_fans
 from shardinit._torch import (
     IS_ALL_TRUE,
     TO_COPY,
@@ -253,7 +254,7 @@ class Recorder(EagerDispatchMode):
             key = self.histories.seeds.draw_name(out.numel(), distribution)
             start += key.start
         stream = StridedRegion(start, tuple(out.shape), steps)
-        self.histories.write(out, Draw(distribution, key, stream))
+        self.histories.write(out, Draw(distribution, key, stream, take_fans(stream.shape)))
 
     def _lift(self, op: Operator, a: Arguments) -> Tensor:
         """Borrow the result of `torch.tensor` or `torch.from_numpy`."""

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.nn.parameter import is_lazy
 
+from shardinit.init import note_fans, take_fans
+from shardinit._torch import hearing_of_fans
 from shardinit._torch import (
     has_own_data,
     ignoring_loads_in_fsdp,
@@ -64,6 +66,8 @@ class Recording:
                 stack.enter_context(torch.device("cpu"))
             stack.enter_context(with_subclass_functions())
             stack.enter_context(following_seeds(histories))
+            take_fans(None)  # from before the recording
+            stack.enter_context(hearing_of_fans(note_fans))
             stack.enter_context(giving_values(histories))
             stack.enter_context(watching_workers(histories))
             stack.enter_context(ignoring_loads_in_fsdp())

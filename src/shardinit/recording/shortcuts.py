@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shardinit.init import note_fans, take_fans
 from shardinit.kernels import check_draw
 from shardinit.layout import StridedRegion
 from shardinit.recipe import Constant, Copy, Draw, DrawName, Load, View, direct_source
@@ -89,6 +90,7 @@ def _kaiming_uniform(
         return None
     std = nn.init.calculate_gain(nonlinearity, a) / math.sqrt(math.prod(shape[1:]))
     bound = math.sqrt(3.0) * std
+    note_fans(tuple(shape), (mode,))
     return _draw(Uniform, histories, tensor, -bound, bound, generator)
 
 
@@ -113,7 +115,8 @@ def _draw(
     distribution = _checked(kind, first, second, out.dtype)
     histories.has_drawn = True
     histories.note_unseeded_draw()
-    histories.write(out, Draw(distribution, DrawName(), StridedRegion.contiguous(out.shape)))
+    stream = StridedRegion.contiguous(out.shape)
+    histories.write(out, Draw(distribution, DrawName(), stream, take_fans(stream.shape)))
     return out
 
 
