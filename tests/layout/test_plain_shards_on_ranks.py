@@ -77,9 +77,7 @@ def _check_faults(folder, world):
         with pytest.raises(ValueError, match=r"rows \(they hold 3,072 of .*process_group="):
             check(model)
     model.gated.data += rank == 3
-    with pytest.raises(
-        CheckpointError, match=r"gated\[32:64, 0:4\] \(other .* ranks 1 and 3"
-    ):
+    with pytest.raises(CheckpointError, match=r"gated\[32:64, 0:4\] \(other .* ranks 1 and 3"):
         shardinit.save(model, folder / "drifted")
     model.columns.data.copy_(torch.arange(256.0).view(8, 32))
     model.rows.data[0, 0] = 1e6 if rank % 2 else 0

@@ -18,7 +18,7 @@ from shardinit._torch import (
 )
 from shardinit.deferred.built import detach_record
 from shardinit.deferred.errors import still_deferred
-from shardinit.deferred.plain_shards import global_recipe
+from shardinit.deferred.plain_shards import check_same_whole, global_recipe
 from shardinit.deferred.raw_storages import STORAGE_WRITES
 from shardinit.deferred.ties import Tie, check_still_tied
 from shardinit.deferred.values import REPLACED, contents_of, hold, is_shard_of, recipe_for
@@ -88,6 +88,7 @@ class KeptTensors(dict[str, Tensor]):
             self[path] = new
             if isinstance(new, DTensor) and old is not None and old is not new:
                 self._follow_sharding(path, old, new)
+                check_same_whole(old, new)
             if contents_of(new):
                 watch_all([new])
 

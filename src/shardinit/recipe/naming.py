@@ -88,7 +88,9 @@ class Renamer:
                 case Draw(key=DrawName() as draw_name):
                     key = self._draw_name(draw_name)
                     start = step.stream.offset - draw_name.start + key.start
-                    step = Draw(step.distribution, key, step.stream._replace(offset=start), step.fans)
+                    step = Draw(
+                        step.distribution, key, step.stream._replace(offset=start), step.fans
+                    )
                 case Literal():
                     step = self._literal(step)
                 case Wrapped():

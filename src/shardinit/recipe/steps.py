@@ -8,8 +8,8 @@ from typing import Any, Final, NamedTuple
 
 import torch
 
-from shardinit.init import UsedFans
 from shardinit._torch import Operator, WrapperSpec, leaves
+from shardinit.init import UsedFans
 from shardinit.layout import CopyRequest, StridedRegion, split
 from shardinit.recipe.skipping import Bounds
 from shardinit.sources import LazyTensor

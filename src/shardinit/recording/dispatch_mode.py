@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from shardinit.init import take_fans
 from shardinit._torch import (
     IS_ALL_TRUE,
     TO_COPY,
@@ -23,6 +22,7 @@ from shardinit._torch import (
     no_modes,
     operator,
 )
+from shardinit.init import take_fans
 from shardinit.kernels import DRAW_OP, decode_draw
 from shardinit.layout import StridedRegion, chunks, is_distributed
 from shardinit.recipe import (

@@ -10,10 +10,9 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.nn.parameter import is_lazy
 
-from shardinit.init import note_fans, take_fans
-from shardinit._torch import hearing_of_fans
 from shardinit._torch import (
     has_own_data,
+    hearing_of_fans,
     ignoring_loads_in_fsdp,
     install_,
     interrupt_safe_context,
@@ -27,6 +26,7 @@ from shardinit._torch import (
     wrappers_on_meta,
 )
 from shardinit.errors import RecordingError
+from shardinit.init import note_fans, take_fans
 from shardinit.layout import StridedRegion
 from shardinit.recipe import Copy, Load, Recipe, Renamer, Step, View, lazy_replay, name_draws
 from shardinit.recording.dispatch_mode import Recorder
