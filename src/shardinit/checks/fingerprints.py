@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
+from shardinit.exchange import renumbered_layers
 from shardinit.checks.meshes import Numbers, sum_over_meshes, sum_over_windows
 from shardinit.checks.state import first_names, is_readable
 from shardinit.dtypes import dtype_name
@@ -15,7 +16,7 @@ from shardinit.errors import UninitializedError
 from shardinit.kernels import MODULUS, signed, window_sum
 from shardinit.layout import Layout, has_no_values, is_plain_shard, layout_of, ranks_of
 from shardinit.messages import listed
-from shardinit.model import describe_shards, renumbered_layers, state_dict_tensors
+from shardinit.model import describe_shards, state_dict_tensors
 from shardinit.ranks import Ranks
 
 _VERSION = "v1"

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.distributed import ProcessGroup
 
+from shardinit.exchange import renumbered_layers
 from shardinit._torch import interrupt_safe
 from shardinit.collector import paused_collector
 from shardinit.deferred import weight_links
@@ -27,7 +28,7 @@ from shardinit.materializing.report import Report, ReportEntry
 from shardinit.materializing.stand_ins import plan_with_stand_ins
 from shardinit.materializing.unguarded import no_guard
 from shardinit.materializing.wrappers import wrap
-from shardinit.model import ModelTensor, describe_shards, renumbered_layers
+from shardinit.model import ModelTensor, describe_shards
 from shardinit.parallel import fsdp_units, sharded_replicas, take_first_replica_
 from shardinit.ranks import Ranks
 from shardinit.recipe import MAX_SCRATCH_BYTES, Recipe, ReplayJob, depends_on_device

@@ -34,7 +34,6 @@ from shardinit.model.inventory import (
     ties,
 )
 from shardinit.model.matching import match_modules, match_tensors
-from shardinit.model.numbering import renumbered_layers
 from shardinit.model.paths import (
     canonical,
     is_under,

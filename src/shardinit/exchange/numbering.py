@@ -15,7 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from shardinit.layout import kind_of
 from shardinit.messages import listed
-from shardinit.model.inventory import registered_slots
+from shardinit.model import registered_slots
 from shardinit.ranks import Ranks, identify
 
 _NUMBER = re.compile(r"(?<![^.])[0-9]+(?![^.])|[0-9]+(?=\.)")  # layers.3 or layer_3
