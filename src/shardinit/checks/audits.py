@@ -7,10 +7,10 @@ import numpy as np
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from shardinit.exchange import renumbered_layers
 from shardinit.checks import outliers, state
 from shardinit.checks.meshes import sum_over_meshes, sum_over_windows
 from shardinit.checks.summaries import JUDGES, RECORD, Records, record
+from shardinit.exchange import renumbered_layers
 from shardinit.layout import first_holders, is_plain_shard, layout_of, ranks_of
 from shardinit.model import describe_shards, registered_slots, state_dict_tensors
 from shardinit.ranks import Ranks, identify, through_host

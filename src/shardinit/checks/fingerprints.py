@@ -8,11 +8,11 @@ import numpy as np
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from shardinit.exchange import renumbered_layers
 from shardinit.checks.meshes import Numbers, sum_over_meshes, sum_over_windows
 from shardinit.checks.state import first_names, is_readable
 from shardinit.dtypes import dtype_name
 from shardinit.errors import UninitializedError
+from shardinit.exchange import renumbered_layers
 from shardinit.kernels import MODULUS, signed, window_sum
 from shardinit.layout import Layout, has_no_values, is_plain_shard, layout_of, ranks_of
 from shardinit.messages import listed

@@ -10,9 +10,9 @@ while it runs, any rank can read any window, and the ranks that hold the values 
 Where one rank has what all others of a group want, `broadcast_` sends it.
 """
 
-from shardinit.exchange.numbering import renumbered_layers
 from shardinit.exchange.broadcasts import Sent, broadcast_, buffer_for
 from shardinit.exchange.catalog import Catalog, catalog_of, has_plain_values
+from shardinit.exchange.numbering import renumbered_layers
 from shardinit.exchange.plain_shards import HeldShard, share_out
 from shardinit.exchange.replicas import check_replicas
 from shardinit.exchange.rounds import Exchange

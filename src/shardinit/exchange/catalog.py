@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from shardinit.exchange.numbering import renumbered_layers
 from shardinit._torch import flatten, has_own_data, inner_tensors
 from shardinit.errors import CheckpointError, UninitializedError
+from shardinit.exchange.numbering import renumbered_layers
 from shardinit.exchange.plain_shards import HeldShard, share_out
 from shardinit.exchange.replicas import Copy, check_replicas, different_tensors
 from shardinit.layout import Layout, Piece, has_no_values, is_distributed, is_plain_shard, layout_of

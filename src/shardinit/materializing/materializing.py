@@ -10,11 +10,11 @@ import torch
 from torch import nn
 from torch.distributed import ProcessGroup
 
-from shardinit.exchange import renumbered_layers
 from shardinit._torch import interrupt_safe
 from shardinit.collector import paused_collector
 from shardinit.deferred import weight_links
 from shardinit.errors import RecordingError
+from shardinit.exchange import renumbered_layers
 from shardinit.formats import CheckpointLike, open_checkpoint
 from shardinit.layout import global_shape_of, holds_no_window, ranks_of
 from shardinit.materializing.allocation import Allocation, allocate_all, check_device
