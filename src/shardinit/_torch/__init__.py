@@ -26,6 +26,7 @@ from shardinit._torch.distributed import (
     shard_order,
     swap_shards_,
     with_local_shards,
+    with_placements,
 )
 from shardinit._torch.edit_guard import (
     APPLY_ATTRIBUTE,

@@ -12,6 +12,7 @@ from torch.distributed._shard.sharded_tensor.shard import Shard as LocalShard
 from torch.distributed._shard.sharding_spec.api import _infer_sharding_spec_from_shards_metadata
 from torch.distributed.remote_device import _remote_device
 from torch.distributed.tensor import DTensor, Placement, Shard
+from torch.distributed.tensor._dtensor_spec import DTensorSpec
 from torch.distributed.tensor.placement_types import _StridedShard
 
 from shardinit._torch import internals
@@ -72,6 +73,12 @@ def placed_like(tensor: DTensor, local: Tensor) -> DTensor:
     """Wrap `local` as `tensor` is. Unlike `from_local`, keep its device and the shards' order."""
     # Its `__init__` does nothing, slowly.
     return DTensor.__new__(DTensor, local, tensor._spec, requires_grad=False)
+
+
+def with_placements(tensor: DTensor, placements: Sequence[Placement]) -> DTensor:
+    """Wrap the local tensor anew. Unlike `from_local`, never move it to the mesh's device."""
+    spec = DTensorSpec(tensor.device_mesh, tuple(placements), tensor._spec.tensor_meta)
+    return DTensor.__new__(DTensor, tensor._local_tensor, spec, requires_grad=False)
 
 
 def install_(tensor: Tensor, values: Tensor) -> Tensor:

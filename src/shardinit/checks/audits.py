@@ -11,7 +11,7 @@ from shardinit.checks import outliers, state
 from shardinit.checks.meshes import sum_over_meshes, sum_over_windows
 from shardinit.checks.summaries import JUDGES, RECORD, Records, record
 from shardinit.exchange import renumbered_layers
-from shardinit.layout import first_holders, is_plain_shard, layout_of, ranks_of
+from shardinit.layout import first_holders, is_partial, is_plain_shard, layout_of, ranks_of
 from shardinit.model import describe_shards, registered_slots, state_dict_tensors
 from shardinit.ranks import Ranks, identify, through_host
 
@@ -109,7 +109,9 @@ def _records(tensors: Mapping[str, Tensor], everyone: Ranks) -> Records:
         layouts = {
             name: layout_of(tensor)
             for name, tensor in tensors.items()
-            if state.is_readable(tensor) and not nn.parameter.is_lazy(tensor)
+            if state.is_readable(tensor)
+            and not nn.parameter.is_lazy(tensor)
+            and not is_partial(tensor)  # no rank holds its values
         }
         shards = {name: each for name, each in layouts.items() if is_plain_shard(tensors[name])}
         sampled = {n: each for n, each in layouts.items() if outliers.is_sampled(tensors[n], each)}

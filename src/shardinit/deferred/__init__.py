@@ -9,6 +9,7 @@
   `materialize` it has a subclass of its own class, which follows edits (`watching.py`, `edits.py`).
 - Its values are *lost* after an edit that cannot be followed. `materialize` then raises.
 - A module remembers its deferred tensors, since sharding replaces them (`store.py`).
+  The new shard may be made of a plain slice (`slices.py`), and may part a tie (`ties.py`).
 - A *placeholder* is a plain meta tensor that takes a sharded tensor's slot during a recording, so
   that the code sees the global shape.
 """
@@ -19,4 +20,5 @@ from shardinit.deferred.gradients import weight_links
 from shardinit.deferred.initialisers import record_init, record_initialiser
 from shardinit.deferred.placeholders import Attributes, restore_module_state, unwritten_like
 from shardinit.deferred.store import check_ties, forget, recipe_of, recipes_on, was_emptied
+from shardinit.deferred.ties import PartedShards, rejoining
 from shardinit.deferred.unreachable import check_all_reachable

@@ -14,6 +14,7 @@ from shardinit.deferred.placeholders import (
     untie,
     with_placeholders,
 )
+from shardinit.deferred.ties import check_no_new_ties
 from shardinit.errors import RecordingError
 from shardinit.layout import global_shape_of
 from shardinit.model import Slot, slots, ties
@@ -75,7 +76,7 @@ def record_init(
         if len(remade) == len(untied):
             break
         untied = remade
-    _check_no_new_ties(groups, after)
+    check_no_new_ties(groups, after)
     attributes += [
         (first.tensor, "requires_grad", after[first.name].requires_grad)
         for first, *_ in groups
@@ -128,16 +129,6 @@ def _run_init(
     recording.fill_escaped_constants()
     plain = [change for change in attributes if not [*leaves(change[2], Tensor)]]
     return after, views, plain, written
-
-
-def _check_no_new_ties(groups: list[list[Slot]], after: dict[str, Tensor]) -> None:
-    first_names: dict[int, str] = {}
-    for name in (first.name for first, *_ in groups if first.kind == "parameter"):
-        if (other := first_names.setdefault(id(after[name]), name)) != name:
-            raise RecordingError(
-                f"The model's init ties {name} to {other}, but it may only write values. "
-                "Tie them before you shard and materialize the model."
-            )
 
 
 def _check_same_tensors(before: list[Slot], after: dict[str, Tensor]) -> None:

@@ -20,6 +20,7 @@ from shardinit.deferred.built import detach_record
 from shardinit.deferred.errors import still_deferred
 from shardinit.deferred.plain_shards import check_same_whole, global_recipe
 from shardinit.deferred.raw_storages import STORAGE_WRITES
+from shardinit.deferred.slices import is_alias, recipe_of_shard
 from shardinit.deferred.ties import Tie, check_still_tied
 from shardinit.deferred.values import REPLACED, contents_of, hold, is_shard_of, recipe_for
 from shardinit.deferred.watching import Deferred, fill_companions, release, watch_all
@@ -61,13 +62,14 @@ class _Whole:
 class KeptTensors(dict[str, Tensor]):
     """The last deferred tensor in each of a module's slots."""
 
-    __slots__ = ("emptied", "hooks", "wholes")
+    __slots__ = ("emptied", "hooks", "uncut", "wholes")
 
     def __init__(self, tensors: Any = (), emptied: frozenset[str] = frozenset()) -> None:
         super().__init__(tensors)
         self.emptied = emptied  # the slots to which `to_empty` gave memory, and no values
         self.hooks = _Hooks.alive() or _Hooks()
         self.wholes: dict[str, _Whole] = {}
+        self.uncut: dict[str, Tensor] = {}  # what was in each slot that now has a smaller tensor
 
     def __reduce__(self) -> tuple[Any, ...]:
         return KeptTensors, (dict(self), self.emptied)
@@ -79,9 +81,9 @@ class KeptTensors(dict[str, Tensor]):
         if path in self.emptied and new is not old:
             self.emptied -= {path}
         old = self.get(path) if old is None else old
-        if not isinstance(new, DTensor):
-            self.wholes.pop(path, None)
         with no_function_modes():
+            if not isinstance(new, DTensor) and new is not old:
+                self._follow_cut(path, old, new)
             if not new.is_meta:
                 self.pop(path, None)
                 return
@@ -96,16 +98,30 @@ class KeptTensors(dict[str, Tensor]):
         self.wholes[path] = _Whole.by_id.get(id(tensor)) or _Whole(tensor)
         return self.wholes[path]
 
+    def _follow_cut(self, path: str, old: Tensor | None, new: Tensor) -> None:
+        """Remember the whole tensor, if the plain `new` may be on its way to be a shard of it."""
+        whole, uncut = self.wholes.pop(path, None), self.uncut.pop(path, old)
+        if old is None or uncut is None or isinstance(old, DTensor):
+            return
+        if not contents_of(old) or not contents_of(new):
+            return
+        if new.numel() < uncut.numel():
+            self.uncut[path] = uncut
+        if new.numel() < old.numel() or is_alias(new, old):  # a copy is meant to untie
+            self.wholes[path] = whole = whole or self.whole(path, old)
+            whole.tie.is_parted = True
+
     def _follow_sharding(self, path: str, old: Tensor, new: DTensor) -> None:
+        uncut = self.uncut.pop(path, None)
         if (recipe := recipe_for(old)) is None:
             return
-        if not isinstance(old, DTensor):
-            self.whole(path, old)
-        elif contents_of(new):
-            self.wholes.pop(path, None)
         if not contents_of(new):
-            is_shard = is_shard_of(new, old)
-            hold(new, recipe.cast(new.dtype) if is_shard else Recipe.lost(new, REPLACED))
+            hold(new, recipe_of_shard(new, old, recipe, uncut))
+        elif isinstance(old, DTensor):
+            self.wholes.pop(path, None)
+        whole = self.wholes.get(path)
+        if not isinstance(old, DTensor) and (whole is None or whole.tensor.shape != new.shape):
+            self.whole(path, old)
 
 
 def recipes_on(module: nn.Module) -> dict[str, Tensor]:
@@ -132,7 +148,7 @@ def tensor_before_sharding(slot: Slot) -> Tensor | None:
     """Return the deferred tensor that a shard has replaced in this slot, if any."""
     kept = recipes_on(slot.module)
     whole = kept.wholes.get(slot.path) if isinstance(kept, KeptTensors) else None
-    return None if whole is None else whole.tensor
+    return whole.tensor if whole and isinstance(slot.tensor, DTensor) else None
 
 
 def was_emptied(slot: Slot) -> bool:
@@ -175,7 +191,11 @@ def check_ties(model: nn.Module) -> None:
             for slot in registered_slots(model)
             if isinstance(kept := recipes_on(slot.module), KeptTensors)
         )
-        check_still_tied((slot, whole.tie) for slot, whole in found if whole)
+        check_still_tied(
+            (slot, whole.tie)
+            for slot, whole in found
+            if whole and whole.tensor.shape == slot.tensor.shape  # a resized tensor is a new one
+        )
 
 
 def _on_registration(module: nn.Module, path: str, tensor: Tensor | None) -> Tensor | None:
@@ -189,7 +209,7 @@ def _on_registration(module: nn.Module, path: str, tensor: Tensor | None) -> Ten
             old = kept.get(path)
             is_whole = old is not None and not isinstance(old, DTensor) and contents_of(old)
             if old is not None and is_whole and tensor.is_meta and is_shard_of(tensor, old):
-                return kept.whole(path, old).tie.rejoined(old, tensor)
+                return (kept.wholes.get(path) or kept.whole(path, old)).tie.rejoined(old, tensor)
     return None
 
 

@@ -13,6 +13,7 @@ sharded tensor is one file with a `ShardedKind`, as `dtensors.py` and `sharded_t
 
 from shardinit.layout import dtensors, sharded_tensors  # each registers its kind
 from shardinit.layout.chunking import Chunk, chunks, chunks_of_shape
+from shardinit.layout.dtensors import as_replicated, is_partial, is_window_held
 from shardinit.layout.pieces import (
     Layout,
     Piece,

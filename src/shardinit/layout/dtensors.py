@@ -2,13 +2,13 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate
 
-from shardinit._torch import install_, is_meta, local_tensor, placed_like
+from shardinit._torch import install_, is_meta, local_tensor, placed_like, with_placements
 from shardinit.layout.pieces import Layout, Piece, ShardedKind, check_local_shape, register_kind
 from shardinit.layout.splits import runs_held, splits_by_dim
 from shardinit.stream import Window
@@ -56,6 +56,34 @@ class DTensors(ShardedKind[DTensor]):
 
     def install_(self, tensor: DTensor, values: DTensor) -> Tensor:
         return install_(tensor, values)
+
+
+def is_partial(tensor: Tensor) -> bool:
+    """Return whether the values are a reduction over ranks, which no rank holds."""
+    return isinstance(tensor, DTensor) and any(each.is_partial() for each in tensor.placements)
+
+
+def as_replicated(tensor: Tensor) -> Tensor:
+    """Return `tensor` on the same memory, with `Replicate` for each `Partial` placement.
+
+    That is true of zeros alone, which every reduction leaves as they are.
+    """
+    if not isinstance(tensor, DTensor) or not is_partial(tensor):
+        return tensor
+    placements = [Replicate() if each.is_partial() else each for each in tensor.placements]
+    return with_placements(tensor, placements)
+
+
+def is_window_held(tensor: DTensor, window: Sequence[range]) -> bool:
+    """Return whether this rank holds `window`, or did before the last of the tensor's splits."""
+    if (coordinate := tensor.device_mesh.get_coordinate()) is None:
+        return True
+    by_dim = splits_by_dim(cast(DTensor, as_replicated(tensor)), coordinate)
+    for dim, (size, run) in enumerate(zip(tensor.shape, window, strict=True)):
+        splits = by_dim.get(dim, [])
+        if all(runs_held(size, splits[:count]) != [run] for count in range(len(splits) + 1)):
+            return False
+    return True
 
 
 def _cut(

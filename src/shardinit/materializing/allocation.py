@@ -17,6 +17,8 @@ from shardinit.layout import (
     PlainShard,
     ShardedKind,
     StridedRegion,
+    as_replicated,
+    is_partial,
     is_plain_shard,
     kind_of,
     layout_of,
@@ -40,10 +42,13 @@ class Allocation:
     padded: tuple[FsdpShard, Tensor] | None = None
     is_new: bool = True  # False for the memory that a live tensor has
 
-    def pieces(self) -> Sequence[Piece]:
+    def pieces(self, chosen: ChosenRecipe) -> Sequence[Piece]:
+        """Return the places that the chosen recipe fills."""
         values = self.values
         if not kind_of(values) and values.numel():  # `layout_of` would take longer than the fill
             return [Piece(values, _whole(values.shape))]
+        if is_partial(values) and chosen.recipe.is_zero:
+            values = as_replicated(values)
         return layout_of(values).pieces
 
 

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import operator
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import torch
 from torch import nn
@@ -12,7 +12,7 @@ from torch.distributed import ProcessGroup
 
 from shardinit._torch import interrupt_safe
 from shardinit.collector import paused_collector
-from shardinit.deferred import weight_links
+from shardinit.deferred import PartedShards, rejoining, weight_links
 from shardinit.errors import RecordingError
 from shardinit.exchange import renumbered_layers
 from shardinit.formats import CheckpointLike, open_checkpoint
@@ -116,7 +116,7 @@ def materialize(
     parameters = list(model.parameters())
     tensors = [*parameters, *model.buffers()]
     ranks = ranks_of(tensors, [process_group]).on(device)
-    with torch.inference_mode(False), torch.no_grad():
+    with torch.inference_mode(False), torch.no_grad(), contextlib.ExitStack() as ties:
         with ranks.fail_together() as has_live:
             chosen = check_device(device, process_group)
             describe_shards(model)
@@ -134,7 +134,7 @@ def materialize(
                 allow_missing=allow_missing,
                 max_scratch_bytes=max_scratch_bytes,
             )
-            planned = plan_with_stand_ins(model, tensors, plan)
+            planned = _with_ties_joined(lambda: plan_with_stand_ins(model, tensors, plan), ties)
             links = weight_links(model, {t: source.recipe for t, source in planned.sources})
         planned, allocations = fill_model(
             model,
@@ -164,6 +164,15 @@ def materialize(
         for target, source in planned.sources
     )
     return Report(entries, planned.unused, time.perf_counter() - start)
+
+
+def _with_ties_joined(plan: Callable[[], Plan], undo: contextlib.ExitStack) -> Plan:
+    """Call `plan`, and again after joining each set of tied shards that it finds parted."""
+    while True:
+        try:
+            return plan()
+        except PartedShards as parted:
+            undo.enter_context(rejoining(parted.pairs))
 
 
 def fill_model(
@@ -205,7 +214,7 @@ def fill_model(
         plain = planned.plain().sources
         allocations.update(allocate_all(model, parameters or model.parameters(), plain, device))
         yield [
-            ReplayJob(t.name, c.recipe, allocations[t].pieces(), c.seed, c.max_scratch_bytes)
+            ReplayJob(t.name, c.recipe, allocations[t].pieces(c), c.seed, c.max_scratch_bytes)
             for t, c in sorted(plain, key=lambda pair: _ORDER[pair[1].kind])
         ]
         wrap(model, planned.unwrapped, allocations)

@@ -72,6 +72,12 @@ class Recipe:
         """Whether its values depend on the seed."""
         return self.view.traits.needs_seed
 
+    @property
+    def is_zero(self) -> bool:
+        """Whether it is the constant 0, perhaps copied or cast."""
+        steps = (write.step for write in reachable(self.view))
+        return all(isinstance(s, Copy) or (isinstance(s, Constant) and s.is_zero) for s in steps)
+
     def describe(self) -> str:
         return describe(self.view)
 
