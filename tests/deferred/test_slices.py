@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 
 import shardinit
 from shardinit import RecordingError
+from shardinit.layout import PlainShard
 from tests.support.bits import model_bytes
 from tests.support.eager import materialized
 from tests.support.ranks import run_ranks
@@ -144,6 +145,16 @@ def a_tie_between_slices_is_joined_again(mesh):
     assert model_bytes(model) == model_bytes(materialized(Tied))
 
 
+def a_tie_between_plain_shards_is_joined_again(mesh):
+    model, start = shardinit.defer(Tied), 2 * dist.get_rank()
+    for part in model.children():
+        part.weight = nn.Parameter(own_part(1)(part.weight.detach()))
+        PlainShard((7, 4), ((0, start),), ((0, 0),), ((7, 2),)).mark_(part.weight)
+    shardinit.materialize(model, seed=0)
+    assert model.embedding.weight is model.head.weight
+    assert torch.equal(model.head.weight, own_part(1)(materialized(Tied).head.weight))
+
+
 def a_tie_between_unlike_slices_is_refused(mesh):
     model = shardinit.defer(Tied)
     for dim, part in enumerate(model.children()):
@@ -192,6 +203,7 @@ CASES = [
     any_other_partial_buffer_is_refused,
     a_deferred_tie_is_joined_again,
     a_tie_between_slices_is_joined_again,
+    a_tie_between_plain_shards_is_joined_again,
     a_tie_between_unlike_slices_is_refused,
     a_tie_whose_parts_got_other_values_is_refused,
     a_copy_unties,

@@ -24,6 +24,7 @@ from shardinit.deferred.slices import is_alias, recipe_of_shard
 from shardinit.deferred.ties import Tie, check_still_tied
 from shardinit.deferred.values import REPLACED, contents_of, hold, is_shard_of, recipe_for
 from shardinit.deferred.watching import Deferred, fill_companions, release, watch_all
+from shardinit.layout import global_shape_of
 from shardinit.model import (
     NAMES_ATTRIBUTE,
     RECIPES_ATTRIBUTE,
@@ -194,7 +195,8 @@ def check_ties(model: nn.Module) -> None:
         check_still_tied(
             (slot, whole.tie)
             for slot, whole in found
-            if whole and whole.tensor.shape == slot.tensor.shape  # a resized tensor is a new one
+            # A resized tensor is a new one.
+            if whole and global_shape_of(whole.tensor) == global_shape_of(slot.tensor)
         )
 
 

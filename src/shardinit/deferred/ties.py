@@ -7,7 +7,7 @@ are joined only in `materialize`, since `fully_shard` raises if a tie is made wh
 
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 from shardinit._torch import no_function_modes, parameter_dict
 from shardinit.deferred.values import recipe_for
 from shardinit.errors import RecordingError
+from shardinit.layout import PlainShard, is_plain_shard
 from shardinit.messages import listed
 from shardinit.model import Slot, ties
 
@@ -68,7 +69,7 @@ def check_still_tied(found: Iterable[tuple[Slot, Tie]]) -> None:
         tie: slots
         for tie, slots in parts.items()
         if any(slot.tensor is not slots[0].tensor for slot in slots)
-        and any(isinstance(slot.tensor, DTensor) for slot in slots)
+        and any(_placing(slot.tensor) for slot in slots)
         and any(slot.tensor.requires_grad for slot in slots)
     }
     if not broken:
@@ -144,13 +145,21 @@ def _is_replicated(shard: DTensor) -> bool:
 
 
 def _are_like_shards(first: Tensor, second: Tensor) -> bool:
-    is_sharded = isinstance(first, DTensor) and isinstance(second, DTensor)
-    return is_sharded and _traits(cast(DTensor, first)) == _traits(cast(DTensor, second))
+    return _placing(first) is not None and _traits(first) == _traits(second)
 
 
-def _traits(shard: DTensor) -> tuple[object, ...]:
-    return shard.device_mesh, shard.placements, shard.shape, shard.dtype, shard.requires_grad
+def _traits(shard: Tensor) -> tuple[object, ...]:
+    return _placing(shard), shard.shape, shard.dtype, shard.requires_grad
+
+
+def _placing(tensor: Tensor) -> object:
+    """Return what says which part of the whole a shard is, or None for a whole tensor."""
+    if isinstance(tensor, DTensor):
+        return tensor.device_mesh, tensor.placements
+    return PlainShard.of(tensor) if is_plain_shard(tensor) else None
 
 
 def _layout(tensor: Tensor) -> str:
-    return ", ".join(map(repr, tensor.placements)) if isinstance(tensor, DTensor) else "whole"
+    if isinstance(tensor, DTensor):
+        return ", ".join(map(repr, tensor.placements))
+    return f"at {PlainShard.of(tensor).global_offsets}" if is_plain_shard(tensor) else "whole"
