@@ -4,8 +4,8 @@
     weight = checkpoint.tensors["head.weight"].read()
 
 The formats are safetensors, the pickles of `torch.save`, and `torch.distributed.checkpoint`. Each
-has a reader that returns a `Checkpoint`, and `locate.py` chooses among them. `dequantised` turns
-float8 and FP4 codes with their scales into plain tensors.
+has a reader that returns a `Checkpoint`, and `locate.py` chooses among them. `unpacked` turns
+quantised codes with their scales into plain tensors.
 """
 
 from shardinit.formats.checkpoints import Checkpoint, CheckpointLike, ExtraState
@@ -18,7 +18,16 @@ from shardinit.formats.locate import (
     open_pickle,
     open_safetensors,
 )
-from shardinit.formats.packed_weights import FLOAT8_METHODS, dequantised
+from shardinit.formats.packed import (
+    CONFIG_FILES,
+    CONFIG_KEYS,
+    Quantisation,
+    Unpacked,
+    may_be_packed,
+    stated_in,
+    unpacked,
+    without_quantisation,
+)
 from shardinit.formats.safetensors_reader import (
     DTYPES,
     FORMAT_KEY,

@@ -43,6 +43,7 @@ parallel.IS_CACHE.append(transformers.is_cache)
 parallel.ADAPTER_FINDERS.append(peft.adapted_experts)
 materializing.TIES_IN_INIT.append(transformers.ties_in_init)
 materializing.SETTINGS_READERS.append(transformers.saved_generation_config)
+materializing.QUANTISATION_FINDERS.append(transformers.stated_quantisation)
 materializing.CONVERTERS.extend(
     [transformers.from_saved, diffusers.from_saved, torchrec.refuse_sharded]
 )

@@ -2,6 +2,7 @@
 
 A checkpoint that is laid out for publishing is copied key by key, with no model. A state dict of a
 transformers model goes through its class, since the published keys and shapes may be others.
+Either way, packed weights are decoded.
 """
 
 import json
@@ -16,9 +17,17 @@ import torch
 from torch import nn
 
 from shardinit.deferred import defer
-from shardinit.dtypes import dtype_name
+from shardinit.dtypes import dtype_name, parse_float_dtype
 from shardinit.errors import CheckpointError, ConfigError
-from shardinit.formats import STATE_DICT_METADATA, Checkpoint, with_extra_state_as_tensors
+from shardinit.formats import (
+    CONFIG_FILES,
+    STATE_DICT_METADATA,
+    Checkpoint,
+    stated_in,
+    unpacked,
+    with_extra_state_as_tensors,
+    without_quantisation,
+)
 from shardinit.integrations import diffusers, transformers
 from shardinit.materializing import Plan, load, plan_sources
 from shardinit.model import is_extra_state
@@ -58,9 +67,15 @@ def converted_folders(
             "under other keys. Pass --model with a function that builds that model."
         )
     files = {name: _json(content) for name, content in configs.items()} | _side_files(source)
+    plain = _decoded(checkpoint, config, dtype, is_for_model=make_model is not None)
+    if plain is not checkpoint or make_model is not None:
+        files = {name: content for name, content in files.items() if name not in CONFIG_FILES}
+    if plain is not checkpoint and config:
+        configs["config.json"] = without_quantisation(config)
+        files["config.json"] = _json(configs["config.json"])
     if make_model is None:
-        return [_as_it_is(checkpoint, configs, files, dtype)], []
-    model = make_model(saved_dtype := _main_dtype(checkpoint) or dtype)
+        return [_as_it_is(plain, configs, files, dtype)], []
+    model = make_model(saved_dtype := _main_dtype(plain) or dtype)
     try:
         plan = plan_sources(model, checkpoint=checkpoint, seed=0)
         _widen_(model, plan)
@@ -76,6 +91,33 @@ def converted_folders(
     first, *others = folders_for(model, tied, dtype=dtype or saved_dtype)
     files = {name: content for name, content in files.items() if name not in _CONFIGS}
     return [replace(first, small_files={**files, **first.small_files}), *others], [*plan.unused]
+
+
+def _decoded(
+    checkpoint: Checkpoint,
+    config: Mapping[str, Any],
+    dtype: torch.dtype | None,
+    *,
+    is_for_model: bool,
+) -> Checkpoint:
+    """Return `checkpoint` with plain weights in `dtype`, or else in that of its other tensors.
+
+    With no config to say that they are packed, a state dict's codes and those of an unknown method
+    may be a model's own, and stay as they are.
+    """
+    stated = stated_in(config)
+    if stated is None and (checkpoint.is_state_dict or is_for_model):
+        return checkpoint
+    result = unpacked(checkpoint.tensors, (), stated)
+    if stated and result.refusal and not is_for_model:
+        raise CheckpointError(f"{checkpoint.name}: {result.refusal}")
+    if result.refusal or not (stated or result.packed_keys):
+        return checkpoint
+    rest = {key: t for key, t in result.tensors.items() if t is checkpoint.tensors.get(key)}
+    named = parse_float_dtype(str(config.get("dtype") or config.get("torch_dtype")))
+    dtype = dtype or named or _main_dtype(replace(checkpoint, tensors=rest)) or torch.bfloat16
+    tensors = {key: rest.get(key) or replace(t, dtype=dtype) for key, t in result.tensors.items()}
+    return replace(checkpoint, tensors=tensors)
 
 
 def _maker_from(config: Mapping[str, Any]) -> ModelMaker:
@@ -129,10 +171,10 @@ def _as_it_is(
     config = configs.get("config.json", {})
     if dtype is not None:
         is_float8 = any(t.dtype.is_floating_point and t.dtype.itemsize == 1 for t in tensors)
-        if is_float8 or config.get("quantization_config"):
+        if is_float8:
             raise CheckpointError(
-                f"{checkpoint.name} is quantised, and a cast would round its scales. Leave --dtype "
-                "out, or pass --model to decode float8 weights."
+                f"{checkpoint.name} has float8 tensors, and a cast would round any scales of "
+                "theirs. Leave --dtype out, or pass --model to load them into that model."
             )
         tensors = [cast for (cast,) in in_dtype([[tensor] for tensor in tensors], dtype, set())]
         if stated := {key: dtype_name(dtype) for key in ("dtype", "torch_dtype") if key in config}:

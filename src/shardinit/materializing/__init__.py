@@ -17,6 +17,7 @@ from shardinit.materializing.filling import fill
 from shardinit.materializing.live import live_tensors, reshard
 from shardinit.materializing.loading import (
     CONVERTERS,
+    QUANTISATION_FINDERS,
     SETTINGS_READERS,
     Conversion,
     KeyMap,

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from shardinit._torch import refresh_normed_weights_
+from shardinit.formats import may_be_packed
 from shardinit.integrations.diffusers import internals
 from shardinit.integrations.loaders import (
     NO_DEVICE_MAP,
@@ -13,7 +14,6 @@ from shardinit.integrations.loaders import (
     decoding,
     deferred_state_dict,
     gate,
-    may_be_quantised,
     refuse,
     refuse_options,
     without_threads,
@@ -48,7 +48,7 @@ def _load_files(original: Callable[..., Any], /, *args: Any, **options: Any) -> 
     needed = "model", "state_dict", "resolved_model_file", "loaded_keys"
     call = bound(internals.LOAD_WEIGHTS, original, args, options, *needed)
     model, saved = call.arguments["model"], call.arguments["state_dict"]
-    if saved is not None and not may_be_quantised(saved):
+    if saved is not None and not may_be_packed(saved):
         return original(*args, **options)
     paths = call.arguments["resolved_model_file"]
     saved = deferred_state_dict(paths)

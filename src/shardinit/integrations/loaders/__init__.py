@@ -18,5 +18,5 @@ from shardinit.integrations.loaders.gates import (
     refuse,
     refuse_options,
 )
-from shardinit.integrations.loaders.quantised import decoding, may_be_quantised
+from shardinit.integrations.loaders.quantised import decoding
 from shardinit.integrations.loaders.threads import alone, alone_inside, without_threads

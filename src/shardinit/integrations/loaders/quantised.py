@@ -1,44 +1,55 @@
-"""Keep a library's loader from casting the codes of quantised weights as if they were values."""
+"""Give a library's loader plain weights, and keep it from casting codes as if they were values."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import replace
 
-import torch
 from torch import Tensor, nn
 
 from shardinit._torch import no_modes
 from shardinit.errors import CheckpointError
-from shardinit.formats import dequantised
+from shardinit.formats import Quantisation, may_be_packed, unpacked
 from shardinit.materializing import dtype_message
 from shardinit.model import ModelTensor, persistent_tensors, slots, ties
-from shardinit.recipe import saved_in
-from shardinit.recording import view_of
-
-
-def may_be_quantised(saved: Mapping[str, Any]) -> bool:
-    """Return whether any tensor has a dtype that codes are kept in."""
-    tensors = (each for each in saved.values() if isinstance(each, Tensor))
-    return any(each.itemsize == 1 and each.dtype != torch.bool for each in tensors)
+from shardinit.recipe import Recipe, direct_source, lazy_replay, saved_in
+from shardinit.recording import tensor_of, view_of
+from shardinit.sources import LazyTensor
 
 
 @contextmanager
 def decoding(
-    model: nn.Module, saved: Mapping[str, Tensor], config: Mapping[str, Any] | None = None
+    model: nn.Module, saved: Mapping[str, Tensor], stated: Quantisation | None = None
 ) -> Iterator[dict[str, Tensor]]:
     """Yield `saved`, decoded, for a loader to put into `model`.
 
     Afterwards, raise if the loader has cast codes as if they were values, as `load` would.
     """
-    if config is None and not may_be_quantised(saved):
+    if stated is None and not may_be_packed(saved):
         yield dict(saved)
         return
+    start = f"from_pretrained of {type(model).__name__}"
+    lazy = {key: _as_lazy(key, each) for key, each in saved.items() if isinstance(each, Tensor)}
     with no_modes():
-        names = list(persistent_tensors(model))
-    yield dict(dequantised(saved, names, config))
+        result = unpacked(lazy, list(persistent_tensors(model)), stated)
+    if result.refusal:
+        raise CheckpointError(f"{start}: {result.refusal}")
+    yield {key: each for key, each in saved.items() if key not in lazy} | {
+        key: saved[key] if each is lazy.get(key) else tensor_of(each)
+        for key, each in result.tensors.items()
+    }
     with no_modes():
         targets = [ModelTensor(tied) for tied in ties(slots(model)) if tied[0].tensor.is_meta]
     views = {target: view_of(target.tensor) for target in targets if target.is_persistent}
     used = {each.key for view in views.values() for each in saved_in(view)}
-    if message := dtype_message(views, [key for key in saved if key not in used]):
-        raise CheckpointError(f"from_pretrained of {type(model).__name__}: {message}")
+    unused = [key for key in saved if key not in used]
+    if message := dtype_message(views, unused, result.packed_keys):
+        raise CheckpointError(f"{start}: {message}")
+
+
+def _as_lazy(key: str, tensor: Tensor) -> LazyTensor:
+    """Return the saved tensor that `tensor` stands for. The user's `state_dict` may hold others."""
+    view = view_of(tensor)
+    source = direct_source(view)
+    if source and (source.shape, source.dtype) == (view.region.shape, view.dtype):
+        return source
+    return replace(lazy_replay(key, Recipe(view)), made_from=tuple(saved_in(view)))

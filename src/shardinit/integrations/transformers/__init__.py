@@ -5,15 +5,10 @@ lists in `shardinit.integrations`.
 """
 
 from shardinit.integrations.transformers.configs import builder_from_config
-from shardinit.integrations.transformers.conversion import unconverted_keys
+from shardinit.integrations.transformers.conversion import from_saved, unconverted_keys
 from shardinit.integrations.transformers.distributed import shard_by_config
 from shardinit.integrations.transformers.generation import saved_generation_config
-from shardinit.integrations.transformers.hooks import (
-    from_saved,
-    is_cache,
-    plain_module_path,
-    ties_in_init,
-)
+from shardinit.integrations.transformers.hooks import is_cache, plain_module_path, ties_in_init
 from shardinit.integrations.transformers.internals import HAS_ADAPTERS
 from shardinit.integrations.transformers.outline import (
     float32_parameters,
@@ -21,6 +16,7 @@ from shardinit.integrations.transformers.outline import (
     unwrapped_copy,
 )
 from shardinit.integrations.transformers.pretrained import GATES
+from shardinit.integrations.transformers.quantisation import stated_quantisation
 from shardinit.integrations.transformers.reopening import (
     built_on_meta,
     float32_names,

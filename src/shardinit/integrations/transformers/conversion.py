@@ -29,7 +29,7 @@ _Route = tuple[str, str, Any, str | None]
 _ALWAYS_IGNORED = (r"rotary_emb\.inv_freq", r"(^|\.)(position_ids|masked_bias)$", r"(^|\.)pooler\.")
 
 
-def convert(model: nn.Module, given: Conversion, wanted: Collection[str]) -> Conversion:
+def from_saved(model: nn.Module, given: Conversion, wanted: Collection[str]) -> Conversion:
     """Convert the keys under each transformers model in `model`, and leave the others alone."""
     saved, tensors, never_saved = given.tensors, dict(given.tensors), set(given.never_saved)
     unmatched = dict(given.unmatched)

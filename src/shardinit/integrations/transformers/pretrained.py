@@ -24,9 +24,9 @@ from shardinit.integrations.loaders import (
 )
 from shardinit.integrations.transformers import internals
 from shardinit.integrations.transformers.quantisation import (
+    configs_of,
     forget_quantisation_,
-    is_float8,
-    quantisation_of,
+    stated_by,
     stated_quantisation,
 )
 from shardinit.integrations.transformers.resizing import summing_in_blocks
@@ -110,9 +110,9 @@ def _load_files(original: Callable[..., Any], /, *args: Any, **options: Any) -> 
     model, saved = call.arguments["model"], call.arguments["state_dict"]
     stated = stated_quantisation(model)
     with ExitStack() as stack:
-        if is_float8(stated):
+        if stated and stated.is_decoded:
             call.arguments["state_dict"] = stack.enter_context(decoding(model, saved, stated))
-            forget_quantisation_(model)
+            forget_quantisation_(*configs_of(model))
         elif saved and not stated:  # else the user has asked transformers to dequantise
             call.arguments["state_dict"] = stack.enter_context(decoding(model, saved))
         # Without a pool, it runs each job when the result is needed, and keeps no future for it.
@@ -121,18 +121,16 @@ def _load_files(original: Callable[..., Any], /, *args: Any, **options: Any) -> 
 
 
 def _only_dequantising(config: Any, asked: Any, device_map: Any, *args: Any, **options: Any) -> Any:
-    """Refuse a quantiser unless it only dequantises. `_load_files` decodes float8 itself."""
+    """Refuse a quantiser unless it only dequantises. `_load_files` decodes our formats."""
     from transformers.quantizers.auto import get_hf_quantizer
 
-    saved = quantisation_of(config) or quantisation_of(config.get_text_config(decoder=True))
+    saved = stated_by(config)
     if asked is not None and not (saved and getattr(asked, "dequantize", False)):
         refuse(f"from_pretrained(quantization_config=...) cannot be deferred. {NO_QUANTISER}")
-    if is_float8(saved):
+    if saved and saved.is_decoded:
         return None, config, device_map
     if saved and asked is None:
-        method = saved.get("quant_method")
-        name = getattr(method, "value", method)
-        refuse(f"weights that are quantised with {name} cannot be deferred. {NO_QUANTISER}")
+        refuse(f"weights that are quantised with {saved.method} cannot be deferred. {NO_QUANTISER}")
     return get_hf_quantizer(config, asked, device_map, *args, **options)
 
 

@@ -15,6 +15,7 @@ from shardinit.errors import CheckpointError
 from shardinit.integrations.transformers import internals
 from shardinit.integrations.transformers.conversion import for_publishing, misrouted
 from shardinit.integrations.transformers.outline import pretrained_models
+from shardinit.integrations.transformers.quantisation import forget_quantisation_
 from shardinit.integrations.transformers.reopening import reopened
 from shardinit.messages import listed
 from shardinit.model import is_extra_state
@@ -111,10 +112,10 @@ def _config_to_save(model: Any, dtype: torch.dtype | None) -> Any:
     """Return a copy of the model's config that describes the model's own weights."""
     config = copy.deepcopy(model.config)
     config.architectures, config.dtype = [type(model).__name__], dtype or model.dtype
+    forget_quantisation_(config)  # it describes the publisher's weights
     for each in (config, *(getattr(config, name, None) for name in config.sub_configs)):
         if each is None:
             continue
-        vars(each).pop("quantization_config", None)  # it describes the publisher's weights
         if dtype is not None:
             each.dtype = dtype
         for name, kinds in vars(each).items():  # after a cut that set only the depth

@@ -18,7 +18,7 @@ files. In the order in which `planning` uses them:
 on the rest of `materializing`, so it is not imported here.
 """
 
-from shardinit.materializing.loading.conversion import CONVERTERS, Conversion
+from shardinit.materializing.loading.conversion import CONVERTERS, QUANTISATION_FINDERS, Conversion
 from shardinit.materializing.loading.keys import KeyMap, clash
 from shardinit.materializing.loading.mismatches import dtype_message
 from shardinit.materializing.loading.planning import SETTINGS_READERS, Loading, plan_loading

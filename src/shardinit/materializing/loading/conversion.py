@@ -5,7 +5,7 @@ Call it while recording. Model libraries add their own translations to `CONVERTE
 
 import functools
 import zlib
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
@@ -15,7 +15,15 @@ from torch import Tensor, nn
 from shardinit._torch import no_modes
 from shardinit.dtypes import raw_bytes
 from shardinit.errors import CheckpointError
-from shardinit.formats import Checkpoint, ExtraState
+from shardinit.formats import (
+    Checkpoint,
+    ExtraState,
+    Quantisation,
+    Unpacked,
+    may_be_packed,
+    stated_in,
+    unpacked,
+)
 from shardinit.layout import chunks, global_shape_of
 from shardinit.materializing.loading.keys import KeyMap, renamed
 from shardinit.messages import listed
@@ -35,6 +43,8 @@ class Conversion:
     never_saved: Collection[str] = ()  # the model's library leaves these to the constructor
     # Keys that fit no tensor: the name that each would have, or None if the library ignores it.
     unmatched: Mapping[str, str | None] = field(default_factory=dict)
+    packed_keys: Collection[str] = ()  # of the codes and scales that are decoded
+    refusal: str = ""  # if the quantisation is one that we do not decode, why tensors may not fit
 
 
 class Converter(Protocol):
@@ -49,6 +59,9 @@ class Converter(Protocol):
 
 
 CONVERTERS: list[Converter] = []  # each takes the result of the one before
+
+QUANTISATION_FINDERS: list[Callable[[nn.Module], Quantisation | None]] = []
+"""Each returns what a model's own config says about the checkpoint that it was published with."""
 
 
 def converted_for(
@@ -68,9 +81,16 @@ def converted_for(
         for name, module in (named_modules(model) if checkpoint.extra_state else ())
         if type(module).set_extra_state is not nn.Module.set_extra_state
     }
+    entries = renamed(entries, key_map, state)
+    stored = {name: entry for name, entry in entries.items() if isinstance(entry, LazyTensor)}
+    plain = Unpacked(stored)
+    if may_be_packed(stored):
+        with no_modes():
+            plain = unpacked(stored, state, _quantisation(model, checkpoint))
+        entries = {n: entry for n, entry in entries.items() if n not in stored} | {**plain.tensors}
     ready: dict[str, Any] = {}
     to_convert = {}
-    for name, entry in renamed(entries, key_map, state).items():
+    for name, entry in entries.items():
         if isinstance(entry, ExtraState):
             if name.rpartition(".")[0] in takes_extra_state:  # other modules' may be unreadable
                 with no_modes():
@@ -87,7 +107,18 @@ def converted_for(
     conversion = Conversion(to_convert)
     for convert in CONVERTERS:
         conversion = convert(model, conversion, wanted - ready.keys())
-    return replace(conversion, tensors={**conversion.tensors, **ready})
+    tensors = {**conversion.tensors, **ready}
+    return replace(
+        conversion, tensors=tensors, packed_keys=plain.packed_keys, refusal=plain.refusal
+    )
+
+
+def _quantisation(model: nn.Module, checkpoint: Checkpoint) -> Quantisation | None:
+    """Return what the folder's config states, or else the model's, as for a file by itself."""
+    if stated := stated_in(checkpoint.read_config("config.json") or {}):
+        return stated
+    found = (find(model) for find in QUANTISATION_FINDERS)
+    return next((each for each in found if each and each.is_decoded), None)
 
 
 def with_ties_compared(

@@ -58,12 +58,16 @@ def shape_message(model: Mapping[str, Tensor], found: Mapping[str, object]) -> s
     return f"wrong shapes: {listed(wrong, '; ')}. {advice}" if wrong else ""
 
 
-def dtype_message(loaded: Mapping[ModelTensor, View], unused: Sequence[str]) -> str:
+def dtype_message(
+    loaded: Mapping[ModelTensor, View], unused: Sequence[str], packed_keys: Collection[str]
+) -> str:
+    """Name the saved tensors that no cast turns into values. Those of `packed_keys` are decoded."""
     has_scales = any("scale" in key for key in unused)
     wrong = [
         f"{saved.key} is {saved.dtype} there and {view.dtype} in the model"
         for view in loaded.values()
         for saved in saved_in(view)
+        if saved.key not in packed_keys
         if not _casts(saved.dtype, view.dtype, has_scales) and not is_computed(view)
     ]
     advice = "If the checkpoint is quantised, dequantise it first."

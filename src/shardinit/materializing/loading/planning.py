@@ -101,7 +101,7 @@ def plan_loading(
             results = record_load_state_dict(model, targets, given, in_defer=is_nested)
         except RuntimeError as error:
             message = shape_message({name: state[name] for name in state if name in wanted}, given)
-            raise CheckpointError(f"{opened.name}: {message or error}") from error
+            raise CheckpointError(f"{opened.name}: {saved.refusal or message or error}") from error
         used = {source.key for view in results.views.values() for source in saved_in(view)}
         unread = _unread(saved, state, results, used)
 
@@ -109,9 +109,10 @@ def plan_loading(
     if not used and state.keys().isdisjoint(saved.tensors):
         allowed.clear()  # a checkpoint that fits nothing is a mistake, whatever is allowed
     missing = _missing(targets, results, saved, allowed)
-    _raise_any(opened, missing_message(missing, unused), dtype_message(results.views, unused))
+    miscast = dtype_message(results.views, unused, saved.packed_keys)
+    _raise_any(opened, saved, missing_message(missing, unused), miscast)
     check_earlier_edits(model, targets, results.views, saved.tensors, unused, is_last=is_last)
-    _raise_any(opened, unplaced_message(model, unread, opened.tensors))
+    _raise_any(opened, saved, unplaced_message(model, unread, opened.tensors))
     if is_last:  # after `load`, `defer` names what the hooks have drawn
         name_draws([(target.name, view) for target, view in results.views.items()])
     _LOG.info("%s: %d keys fit the model, and %d are unused", opened.name, len(used), len(unused))
@@ -151,6 +152,7 @@ def _unread(
     return unread
 
 
-def _raise_any(checkpoint: Checkpoint, *messages: str) -> None:
-    if any(messages):
+def _raise_any(checkpoint: Checkpoint, saved: Conversion, *messages: str) -> None:
+    if any(messages):  # for undecoded weights, their advice would leave the model at random
+        messages = (saved.refusal,) if saved.refusal else messages
         raise CheckpointError(f"{checkpoint.name}: " + "\n".join(filter(None, messages)))
