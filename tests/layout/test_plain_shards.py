@@ -92,8 +92,21 @@ def test_two_shards_cut_from_one_local_draw_are_no_twins():
     )
     for weight in module:
         mark(weight, SHAPE, 0, (0,))
-    with pytest.raises(RecordingError, match="cut from one draw"):
+    with pytest.raises(RecordingError, match="in several ways, by 0, 1"):
         shardinit.materialize(module, seed=0)
+
+
+def test_a_copy_of_a_shard_needs_its_windows():
+    def build():
+        return nn.ParameterList([weight := torch.randn(4, 6), weight.clone()])
+
+    module = shardinit.defer(build)
+    mark(module[0], SHAPE, 0, (4,))
+    with pytest.raises(RecordingError, match="Give a copy the windows of its shard"):
+        shardinit.materialize(module, seed=0)
+    mark(module[1], SHAPE, 0, (4,))
+    shardinit.materialize(module, seed=0)
+    assert same_bits(*module)
 
 
 def test_shards_in_one_flat_buffer_stay_there():
@@ -127,6 +140,8 @@ def test_local_rows_may_merge_the_leading_dims():
     "make",
     [
         lambda shape: torch.eye(*shape),
+        lambda shape: (values := torch.randn(shape)) / values.std(),
+        lambda shape: (values := torch.ones(shape)) / values.sum(0, keepdim=True),
         lambda shape: torch.arange(24.0).view(shape),
         lambda shape: nn.init.orthogonal_(torch.empty(shape)),
         lambda shape: torch.randn(shape[::-1]).t().contiguous(),

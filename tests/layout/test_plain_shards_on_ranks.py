@@ -69,6 +69,8 @@ def _check_same_model(folder, world):
         saved = load_file(out / "model.safetensors")
         assert all(same_bits(saved[name], tensor) for name, tensor in whole.named_parameters())
         assert_part_of(built(6 - parts, checkpoint=out, process_group=world), whole)
+        other = Model(dist.get_rank() % (6 - parts), 6 - parts)
+        assert_part_of(shardinit.load(other, model, process_group=world), whole)
 
 
 def _check_faults(folder, world):

@@ -218,12 +218,14 @@ def _check_names(recipes: Mapping[ModelTensor, Recipe]) -> None:
     for target, recipe in recipes.items():
         for draw_name in (draw for draw in recipe.draws() if draw.origin is None):
             first, owner = owners.setdefault(draw_name.text, (draw_name, target.name))
-            if first is not draw_name and (first.is_regrouped or draw_name.is_regrouped):
+            if first.lifted_as != draw_name.lifted_as:
                 raise RecordingError(
-                    f"{owner} and {target.name} are cut from one draw, but not at the windows that "
-                    "they name. Draw each shard on its own."
+                    f"The draw {draw_name.text!r} cannot become a global one, since it is used on "
+                    f"its local shape in several ways, by {listed({owner: 0, target.name: 0})}. "
+                    "Give a copy the windows of its shard, and make anything else in "
+                    "shardinit.defer(edit, model), where shards have their global shapes."
                 )
-            if first is not draw_name:
+            if first is not draw_name and first.lifted_as is None:
                 clashes.append(f"{owner} and {target.name} (both {draw_name.text!r})")
     if clashes:
         raise RecordingError(

@@ -16,15 +16,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from shardinit._torch import map_leaves
 from shardinit.layout import CopyRequest, PlainShard, StridedRegion, translate
 from shardinit.recipe.steps import (
+    BlockwiseOp,
     Constant,
     Copy,
     Draw,
     DrawName,
     Elementwise,
+    FullTensorOp,
     TensorSpec,
     Unwritten,
     View,
     Write,
+    reachable,
     trace,
 )
 from shardinit.recipe.trampoline import Task, run_task
@@ -87,7 +90,7 @@ class _Lifter:
         for region in () if others or state is self._own else self._candidates(parts):
             is_match = region.offset >= 0 and all(_is_at(p, self.whole, region) for _, p in parts)
             if is_match and not (view := View(state, region)).traits.has_unwritten:
-                return view
+                return view if region.is_nested or not self._is_statistic(view) else None
         return None
 
     def _candidates(self, parts: _Parts) -> Iterator[StridedRegion]:
@@ -150,22 +153,37 @@ class _Lifter:
             return _SEEDED
         if is_local and draw.fans is not None and not draw.fans.hold_for(self.whole.shape):
             return _SCALED
-        if is_local or all(_is_at(part, self.whole, self.whole) for _, part in parts):
-            draw = dataclasses.replace(draw, stream=self.whole)
+        if is_local:
+            places: object = self._windows
+        elif all(_is_at(part, self.whole, self.whole) for _, part in parts):
+            places = None
         elif draw.key is name and _are_other_windows(parts, draw.stream, self.whole):
-            # With a name of its own, a second tensor that is cut from this draw is a clash.
-            draw = dataclasses.replace(draw, key=dataclasses.replace(name, is_regrouped=True))
+            places = parts
         else:
             return _LOCAL
-        return View.of(draw, self.whole.shape, write.dtype)
+        if places is not None and draw.key is name:  # so that `materialize` finds any other use
+            draw = dataclasses.replace(
+                draw, key=dataclasses.replace(name, lifted_as=(name, places))
+            )
+        stream = self.whole._replace(offset=name.start if places is parts else 0)
+        return View.of(dataclasses.replace(draw, stream=stream), self.whole.shape, write.dtype)
+
+    def _is_statistic(self, view: View) -> bool:
+        """Return whether `view` depends on an op that reads a tensor of the local shape whole."""
+        return self._local.shape != self.whole.shape and any(
+            source.region.shape == self._local.shape
+            for write in reachable(view)
+            if isinstance(write.step, BlockwiseOp | FullTensorOp)
+            for source in write.inputs
+        )
 
     def _elementwise(self, write: Write, step: Elementwise, parts: _Parts) -> Task[_Lifted]:
         inputs: dict[View, _Lifted] = {}
         for view in write.inputs:
             if not view.region.shape:  # torch promotes the dtype of a scalar in its own way
-                inputs[view] = view
-                continue
-            inputs[view] = yield self.lifted({view.state: _moved(parts, write, view.region)})
+                inputs[view] = _LOCAL if self._is_statistic(view) else view
+            else:
+                inputs[view] = yield self.lifted({view.state: _moved(parts, write, view.region)})
             if isinstance(inputs[view], str):
                 return inputs[view]
 

@@ -25,7 +25,7 @@ class DrawName:
     origin: str | None = None  # the name of the seed that the code set for it
     start: int = 0  # its first element's index, among the draws of one seed that share a text
     lacks_torchs_values: bool = False  # a seeded buffer needs those, and they could not be made
-    is_regrouped: bool = False  # a plain shard took other blocks of it than its windows
+    lifted_as: object = None  # for a plain shard: the recorded draw, and where its elements went
 
 
 class Traits(NamedTuple):

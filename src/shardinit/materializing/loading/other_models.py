@@ -89,7 +89,8 @@ class OtherModel:
         """Return the targets that lie in the source's memory, and get other values than it has."""
         given: dict[object, list[tuple[str, Piece, Tensor]]] = {}
         own = [*self._catalog.pieces.items(), *((c.name, c.pieces) for c in self._catalog.copies)]
-        for name, pieces in own:
+        for label, pieces in own:
+            name = self._catalog.window_names.get(label, label)
             if (tensor := self.checkpoint.tensors.get(name)) is not None:
                 for storage, piece, memory in _memory_of(pieces):
                     given.setdefault(storage, []).append((tensor.location, piece, memory))
