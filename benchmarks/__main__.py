@@ -20,6 +20,7 @@ NAMES = (
     "checksums",
     "resuming",
     "surgery",
+    "qlora",
     "kernels",
     "recording",
     "models",

@@ -122,7 +122,7 @@ def _write_inputs(root: Path, sizes: dict[str, int]) -> int:
     return max(weight.nbytes for weight in model.parameters())
 
 
-def _write_sparse(folder: Path, sizes: dict[str, int]) -> None:
+def write_sparse(folder: Path, sizes: dict[str, int]) -> None:
     """Write a model of zeros, as a hole that takes no room."""
     model = on_meta(lambda: llama(**sizes, tie_word_embeddings=True))
     model.config.dtype = torch.bfloat16
@@ -138,7 +138,7 @@ def _write_sparse(folder: Path, sizes: dict[str, int]) -> None:
 
 
 def _huge_merge_peak(root: Path) -> float:
-    _write_sparse(root / "sparse", LLAMA_405B | {"num_hidden_layers": 1})
+    write_sparse(root / "sparse", LLAMA_405B | {"num_hidden_layers": 1})
     _ours(_linear, [root / "sparse"] * 2, root / "out")
     return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) / 1024
 

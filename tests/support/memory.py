@@ -21,3 +21,8 @@ def peak_growth():
     start, growth = _status("VmRSS"), SimpleNamespace(bytes=None)
     yield growth
     growth.bytes = _status("VmHWM") - start
+
+
+def bytes_read():
+    """Linux's count for this process. It leaves out what `recv` brings from other ranks."""
+    return int(Path("/proc/self/io").read_text().split()[1])

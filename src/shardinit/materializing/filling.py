@@ -5,14 +5,16 @@ import operator
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
+import torch
+
 from shardinit.materializing.agreement import agree_on_recipes
 from shardinit.materializing.progress import progress_bar
 from shardinit.materializing.rank_seeds import Spread
 from shardinit.materializing.replicas import Replicas
 from shardinit.materializing.same_files import check_same_files
 from shardinit.ranks import Ranks
-from shardinit.recipe import Recipe, ReplayJob, replay_many_, saved_in
-from shardinit.sources import Reader, Tallies, verify_reads
+from shardinit.recipe import Recipe, ReplayJob, direct_source, replay_many_, saved_in
+from shardinit.sources import LazyTensor, Reader, Tallies, is_summary, pool_summaries, verify_reads
 
 Place = Callable[[Mapping[str, Recipe]], contextlib.AbstractContextManager[Sequence[ReplayJob]]]
 """Takes the agreed recipes, finds or allocates this rank's pieces, and yields their jobs.
@@ -76,8 +78,12 @@ def fill(
             return placed.enter_context(place(recipes))
 
         if is_loading_together:
-            with ranks.fail_together():
-                replicas = Replicas(make_jobs(), files_are_compared=verify)
+            with ranks.fail_together() as has_summaries:
+                replicas = Replicas(jobs := make_jobs(), files_are_compared=verify)
+                summaries, device = _summaries(jobs)
+                has_summaries.is_set = bool(summaries)
+            if has_summaries.is_set:
+                pool_summaries(summaries, ranks, device)
             with ranks.fail_together():
                 jobs = replicas.divide(ranks)
                 run(lambda: _write_all(jobs, progress, tallies))
@@ -89,6 +95,13 @@ def fill(
             has_checksums.is_set = bool(tallies)
     if has_checksums.is_set:
         verify_reads(tallies or {}, ranks, saved)
+
+
+def _summaries(jobs: Sequence[ReplayJob]) -> tuple[list[LazyTensor], torch.device]:
+    """Return the summaries that `jobs` copy, and the device that those go to."""
+    sources = ((direct_source(job.recipe.view), job) for job in jobs if job.pieces)
+    found = {s: job.pieces[0].tensor.device for s, job in sources if s and is_summary(s)}
+    return list(found), next(iter(found.values()), torch.device("cpu"))
 
 
 def _write_all(jobs: Sequence[ReplayJob], progress: bool | None, tallies: Tallies | None) -> None:

@@ -44,7 +44,7 @@ def meta_tensors(model: nn.Module) -> list[ModelTensor]:
             raise RecordingError(
                 f"{target.name} is a {kind.__name__} of {kind.__module__.partition('.')[0]}, which "
                 "quantises as it moves to a device, and materialize moves nothing. Quantise inside "
-                "defer with torchao, as in torchao.quantization.to_nf4."
+                "defer with from_pretrained(quantization_config=...), or with torchao's to_nf4."
             )
     return targets
 

@@ -37,6 +37,7 @@ from shardinit.parallel.first_replica import take_first_replica_, unsharded_repl
 from shardinit.parallel.mesh import DataRanks, calling_ranks
 from shardinit.parallel.owners import Slots, owner, units_above
 from shardinit.parallel.precision import float32_units, kept_in_float32, uncast
+from shardinit.parallel.quantised import check_can_be_cut
 from shardinit.parallel.runtime import (
     allow_unused_parameters,
     guard_added_parameters,
@@ -263,6 +264,7 @@ def _divide(model: nn.Module, selection: Selection, config: ShardConfig) -> _Par
     chains = units_above(model, dense, units)
     whole |= unshardable({p: owner(chains[p]) for p in dense if p not in whole})
     whole_slots = {parameter: held for parameter, held in dense.items() if parameter in whole}
+    check_can_be_cut({p: held for p, held in fresh.items() if p not in whole_slots})
     synced = {p: held for p, held in fresh.items() if p.requires_grad or p not in whole_slots}
     return _Parts(slots, synced, whole_slots, experts, in_float32, own_units)
 

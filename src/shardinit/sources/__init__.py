@@ -27,4 +27,5 @@ from shardinit.sources.lazy_tensors import (
     no_progress,
 )
 from shardinit.sources.stacks import stacked
+from shardinit.sources.summaries import is_summary, pool_summaries, summary
 from shardinit.sources.verifying import verify_reads

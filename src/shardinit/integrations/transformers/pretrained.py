@@ -29,6 +29,7 @@ from shardinit.integrations.transformers.quantisation import (
     stated_by,
     stated_quantisation,
 )
+from shardinit.integrations.transformers.quantisers import as_plain, deferred_quantiser
 from shardinit.integrations.transformers.resizing import summing_in_blocks
 from shardinit.internals import Target
 from shardinit.recipe import Recipe, saved_in
@@ -48,7 +49,7 @@ def _from_pretrained(original: Callable[..., Any], /, *args: Any, **options: Any
         refuse(reason)
     refuse_options(options, _REFUSED)
     replacements: dict[Target, Callable[..., Any]] = {
-        internals.GET_QUANTISER: _only_dequantising,
+        internals.GET_QUANTISER: _get_quantiser,
         internals.IS_FSDP: lambda: False,
         internals.RANK_FILES: _refuse_rank_files,
         internals.ARE_TIED_EQUAL: _are_equal,
@@ -107,6 +108,7 @@ def _load_files(original: Callable[..., Any], /, *args: Any, **options: Any) -> 
     call = bound(internals.LOAD_WEIGHTS, original, args, options, *needed)
     if call.arguments["state_dict"] is None and (paths := call.arguments["checkpoint_files"]):
         call.arguments["state_dict"] = deferred_state_dict(paths)
+    call.arguments["state_dict"] = as_plain(call.arguments["model"], call.arguments["state_dict"])
     model, saved = call.arguments["model"], call.arguments["state_dict"]
     stated = stated_quantisation(model)
     with ExitStack() as stack:
@@ -118,6 +120,12 @@ def _load_files(original: Callable[..., Any], /, *args: Any, **options: Any) -> 
         # Without a pool, it runs each job when the result is needed, and keeps no future for it.
         stack.enter_context(patched(*internals.THREAD_POOL.place(), lambda **options: None))
         return original(*call.args, **call.kwargs)
+
+
+def _get_quantiser(config: Any, asked: Any, device_map: Any, *args: Any, **options: Any) -> Any:
+    if quantiser := deferred_quantiser(config, asked):
+        return quantiser, config, device_map
+    return _only_dequantising(config, asked, device_map, *args, **options)
 
 
 def _only_dequantising(config: Any, asked: Any, device_map: Any, *args: Any, **options: Any) -> Any:

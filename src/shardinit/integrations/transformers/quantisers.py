@@ -1,0 +1,65 @@
+"""The quantisers that `from_pretrained` runs while recording: bitsandbytes' 4-bit, and torchao."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from shardinit.integrations.loaders import refuse
+from shardinit.integrations.transformers.quantisation import quantisation_of
+
+_USABLE = (
+    "Pass BitsAndBytesConfig(load_in_4bit=True) or a TorchAoConfig, which each rank applies to "
+    "its own shard."
+)
+
+
+def deferred_quantiser(config: Any, asked: Any) -> Any:
+    """Return the quantiser for what the user `asked` or `config` states, or None for no such one.
+
+    It is given plain weights to load. So `config` keeps only what says how to decode the files.
+    """
+    from transformers.quantizers import AutoHfQuantizer, AutoQuantizationConfig
+
+    if isinstance(asked, dict):
+        asked = AutoQuantizationConfig.from_dict(asked)
+    holders = [c for c in (config, config.get_text_config(decoder=True)) if quantisation_of(c)]
+    saved = _method(quantisation_of(holders[0])) if holders else None
+    if is_saved_in_4_bits := saved == "bitsandbytes":
+        asked = AutoHfQuantizer.merge_quantization_configs(holders[0].quantization_config, asked)
+        for holder in holders:
+            vars(holder).pop("quantization_config", None)
+    method = None if asked is None else _method(vars(asked))
+    if method == "bitsandbytes":
+        if not asked.load_in_4bit:
+            refuse(
+                "Weights that are quantised with bitsandbytes in 8 bits cannot be deferred. Open "
+                f"the plain model. {_USABLE}"
+            )
+        AutoHfQuantizer.from_config(asked).validate_environment()  # is it installed?
+        from shardinit.integrations.bitsandbytes import DeferredQuantiser
+
+        return DeferredQuantiser(asked, is_saved_in_4_bits=is_saved_in_4_bits)
+    if saved == "torchao":
+        refuse(f"Weights that torchao saved cannot be deferred. Open the plain model. {_USABLE}")
+    if method == "torchao":
+        from shardinit.integrations.transformers.torchao_quantiser import TorchAoQuantiser
+
+        quantiser = TorchAoQuantiser(asked, pre_quantized=False)
+        quantiser.validate_environment()
+        return quantiser
+    if method and not (saved and getattr(asked, "dequantize", False)):
+        refuse(f"A quantization_config for {method} cannot be deferred. {_USABLE}")
+    return None
+
+
+def as_plain(model: nn.Module, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Return the checkpoint `state` as the quantiser of `model` wants transformers to see it."""
+    convert = getattr(vars(model).get("hf_quantizer"), "as_plain", None)
+    return convert(state) if convert and state else state
+
+
+def _method(quantisation: dict[str, Any]) -> object:
+    if quantisation.get("load_in_4bit") or quantisation.get("load_in_8bit"):  # older configs
+        return "bitsandbytes"
+    method = quantisation.get("quant_method")
+    return getattr(method, "value", method)
