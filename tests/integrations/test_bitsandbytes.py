@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 import shardinit
+from tests.docs.blocks import run_script, scripts_and_files
 from tests.integrations.qlora_jobs import (
     TOKENS,
     adamw,
@@ -223,3 +224,11 @@ def test_refusals_name_their_cause(base, tmp_path):
     save_file(state, tmp_path / "model.safetensors", {"format": "pt"})
     with pytest.raises(shardinit.CheckpointError, match=r"lacks .*nested_absmax"):
         shardinit.defer(opened, tmp_path)
+
+
+def test_the_guide_saves_an_adapter_that_peft_opens(tmp_path):
+    base = publish(tmp_path / "base")
+    run_script(scripts_and_files("docs/guides/quantised.md")[0][1], tmp_path)
+    model = peft.PeftModel.from_pretrained(opened(base, four_bits()), tmp_path / "adapter")
+    layer = model.get_base_model().model.layers[0].mlp.up_proj
+    assert isinstance(layer, peft.tuners.lora.Linear4bit)

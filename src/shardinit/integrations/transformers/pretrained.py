@@ -133,11 +133,9 @@ def _only_dequantising(config: Any, asked: Any, device_map: Any, *args: Any, **o
     from transformers.quantizers.auto import get_hf_quantizer
 
     saved = stated_by(config)
-    if asked is not None and not (saved and getattr(asked, "dequantize", False)):
-        refuse(f"from_pretrained(quantization_config=...) cannot be deferred. {NO_QUANTISER}")
     if saved and saved.is_decoded:
         return None, config, device_map
-    if saved and asked is None:
+    if saved and not getattr(asked, "dequantize", False):
         refuse(f"weights that are quantised with {saved.method} cannot be deferred. {NO_QUANTISER}")
     return get_hf_quantizer(config, asked, device_map, *args, **options)
 

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from shardinit.integrations.loaders import refuse
-from shardinit.integrations.transformers.quantisation import quantisation_of
+from shardinit.integrations.transformers.quantisation import forget_quantisation_, stated_by
 
 _USABLE = (
     "Pass BitsAndBytesConfig(load_in_4bit=True) or a TorchAoConfig, which each rank applies to "
@@ -22,13 +22,13 @@ def deferred_quantiser(config: Any, asked: Any) -> Any:
 
     if isinstance(asked, dict):
         asked = AutoQuantizationConfig.from_dict(asked)
-    holders = [c for c in (config, config.get_text_config(decoder=True)) if quantisation_of(c)]
-    saved = _method(quantisation_of(holders[0])) if holders else None
-    if is_saved_in_4_bits := saved == "bitsandbytes":
-        asked = AutoHfQuantizer.merge_quantization_configs(holders[0].quantization_config, asked)
-        for holder in holders:
-            vars(holder).pop("quantization_config", None)
-    method = None if asked is None else _method(vars(asked))
+    saved = stated.method if (stated := stated_by(config)) else None
+    if stated and saved == "bitsandbytes":
+        asked = AutoHfQuantizer.merge_quantization_configs(dict(stated.settings), asked)
+        forget_quantisation_(config)
+    elif stated and not stated.is_decoded:
+        return None  # it is refused by its name, unless transformers is asked to dequantise it
+    method = asked and getattr(asked.quant_method, "value", asked.quant_method)
     if method == "bitsandbytes":
         if not asked.load_in_4bit:
             refuse(
@@ -38,9 +38,7 @@ def deferred_quantiser(config: Any, asked: Any) -> Any:
         AutoHfQuantizer.from_config(asked).validate_environment()  # is it installed?
         from shardinit.integrations.bitsandbytes import DeferredQuantiser
 
-        return DeferredQuantiser(asked, is_saved_in_4_bits=is_saved_in_4_bits)
-    if saved == "torchao":
-        refuse(f"Weights that torchao saved cannot be deferred. Open the plain model. {_USABLE}")
+        return DeferredQuantiser(asked, is_saved_in_4_bits=saved == "bitsandbytes")
     if method == "torchao":
         from shardinit.integrations.transformers.torchao_quantiser import TorchAoQuantiser
 
@@ -56,10 +54,3 @@ def as_plain(model: nn.Module, state: dict[str, Tensor]) -> dict[str, Tensor]:
     """Return the checkpoint `state` as the quantiser of `model` wants transformers to see it."""
     convert = getattr(vars(model).get("hf_quantizer"), "as_plain", None)
     return convert(state) if convert and state else state
-
-
-def _method(quantisation: dict[str, Any]) -> object:
-    if quantisation.get("load_in_4bit") or quantisation.get("load_in_8bit"):  # older configs
-        return "bitsandbytes"
-    method = quantisation.get("quant_method")
-    return getattr(method, "value", method)
