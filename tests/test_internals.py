@@ -19,7 +19,7 @@ TABLES = {
     "huggingface_hub": "integrations.loaders.internals:HUB",
     "transformers": "integrations.transformers.internals:TABLE",
 }
-HEAVY = ["accelerate", "deepspeed", "diffusers", "peft", "torchrec"]
+HEAVY = ["accelerate", "deepspeed", "diffusers", "peft", "torchrec", "trl"]
 
 
 def unresolved(path):

@@ -11,12 +11,18 @@ from shardinit.layout import ranks_of
 from shardinit.materializing import load, materialize, plan_sources
 
 _LOADING = ("checkpoint", "key_map", "allow_missing")
+_SOURCES = (*_LOADING, "rules", "init")
 _PLANNING = ("seed", "max_scratch_bytes")
 
 
 def names_a_source(options: Mapping[str, Any]) -> bool:
     """Return whether these options of `materialize` apply even to a model that has values."""
-    return any(options.get(name) not in (None, (), [], {}) for name in (*_LOADING, "rules", "init"))
+    return any(options.get(name) not in (None, (), [], {}) for name in _SOURCES)
+
+
+def without_sources(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return those options of `materialize` that suit any model, such as the seed."""
+    return {name: value for name, value in options.items() if name not in _SOURCES}
 
 
 def part_materializer(

@@ -24,5 +24,5 @@ from shardinit.parallel.mesh import calling_ranks
 from shardinit.parallel.precision import FLOAT32_FINDERS, float32_names
 from shardinit.parallel.runtime import IS_CACHE, clip_grad_norm_
 from shardinit.parallel.selection import select
-from shardinit.parallel.sharding import SHARDERS, prepare, shard
+from shardinit.parallel.sharding import SHARDERS, prepare, shard, sharding_of
 from shardinit.parallel.units import watch_units, wrap_units

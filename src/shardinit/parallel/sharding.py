@@ -1,8 +1,10 @@
 """`shard`: check everything, and only then change the model."""
 
 import dataclasses
+import functools
 import os
 import warnings
+import weakref
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any, TypeVar
@@ -55,6 +57,9 @@ _Model = TypeVar("_Model", bound=nn.Module)
 
 # For each library with its own kind of config: shard the model and return True, if it is that kind.
 SHARDERS: list[Callable[[nn.Module, object], bool]] = []
+
+Sharding = Callable[[nn.Module], nn.Module]
+_SHARDINGS: weakref.WeakKeyDictionary[nn.Module, Sharding] = weakref.WeakKeyDictionary()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,12 +133,20 @@ def shard(
             )
     if own is None:
         _shard_by_library(model, config, everyone)
-        return model
-    with paused_collector():
-        selection, options = prepare(model, own, process_group, mesh, strict=strict)
-        with everyone.fail_together():
-            wrap_units(model, selection, own, options)
+    else:
+        with paused_collector():
+            selection, options = prepare(model, own, process_group, mesh, strict=strict)
+            with everyone.fail_together():
+                wrap_units(model, selection, own, options)
+    _SHARDINGS[model] = functools.partial(
+        shard, config=own or config, process_group=process_group, mesh=mesh, strict=strict
+    )
     return model
+
+
+def sharding_of(model: nn.Module) -> Sharding | None:
+    """Return a function that shards another model as `shard` did this one, if it did."""
+    return _SHARDINGS.get(model)
 
 
 def prepare(

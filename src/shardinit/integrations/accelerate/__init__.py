@@ -16,6 +16,7 @@ if TYPE_CHECKING:
         is_sharded,
         materialize_first,
         prepare,
+        prepare_frozen,
         prepare_with,
         warn_of_lost_settings,
     )
@@ -28,6 +29,7 @@ _FOR_THE_TRAINER = (
     "fill_undeferred",
     "is_sharded",
     "materialize_first",
+    "prepare_frozen",
     "prepare_with",
     "warn_of_lost_settings",
 )

@@ -18,15 +18,17 @@ from typing import Any
 
 import torch.distributed as dist
 from accelerate import Accelerator, DistributedType
+from accelerate.utils import fsdp2_prepare_model
 from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule
 
+from shardinit._torch import patched
 from shardinit.deferred import is_deferred
 from shardinit.errors import Error
 from shardinit.formats import Checkpoint, open_checkpoint
 from shardinit.integrations.parts import names_a_source, part_materializer
 from shardinit.layout import is_distributed, ranks_of
-from shardinit.materializing import materialize, plan_sources
+from shardinit.materializing import materialize, plan_sources, reshard
 from shardinit.model import named_modules
 
 Options = Mapping[str, Any]
@@ -134,6 +136,53 @@ def prepare_with(
         return own_prepare(*objects)
 
 
+def prepare_frozen(
+    accelerator: Accelerator,
+    model: nn.Module,
+    options: Options,
+    wrap_fsdp1: Callable[[nn.Module], nn.Module],
+) -> nn.Module:
+    """Shard and materialise a deferred model that only runs forward, beside the one that trains.
+
+    `accelerator.prepare` takes one model under FSDP2, and notes that model's blocks in the plugin.
+    """
+    if is_sharded(model):
+        materialize(model, **_placed(accelerator, options))
+    elif accelerator.distributed_type != DistributedType.FSDP:
+        materialize_first(accelerator, model, options)
+        return model
+    elif accelerator.is_fsdp2:
+        model.requires_grad_(False)  # or mixed precision would keep it in float32
+        around = _around_fsdp2(accelerator, model, _placed(accelerator, options))
+        with _fitted_to(accelerator.state.fsdp_plugin, model), around:
+            # Without a backward, nothing else would free the blocks that a forward has gathered.
+            with _set(accelerator.state.fsdp_plugin, "reshard_after_forward", True):
+                fsdp2_prepare_model(accelerator, model)
+    else:
+        around = _around_fsdp1(accelerator, model, _placed(accelerator, options))
+        with _fitted_to(accelerator.state.fsdp_plugin, model), around:
+            return wrap_fsdp1(model)
+    model.register_forward_hook(_reshard_after_forward)
+    return model
+
+
+def _reshard_after_forward(model: nn.Module, args: object, output: object) -> None:
+    """Free the embeddings and the head, which FSDP2 keeps whole for a backward."""
+    reshard(model)
+
+
+@contextlib.contextmanager
+def _fitted_to(plugin: Any, model: nn.Module) -> Iterator[None]:
+    """Wrap those of the plugin's classes that `model` has, or else the model's own blocks."""
+    present = {type(module).__name__ for module in model.modules()}
+    names = [name for name in plugin.transformer_cls_names_to_wrap or () if name in present]
+    with (
+        _set(plugin, "transformer_cls_names_to_wrap", names or None),
+        _set(plugin, "auto_wrap_policy", plugin.auto_wrap_policy),
+    ):
+        yield
+
+
 def check_options(options: Options) -> None:
     inspect.signature(materialize).bind(nn.Module(), **options)
 
@@ -216,9 +265,27 @@ def _around_fsdp2(accelerator: Accelerator, model: nn.Module, options: Options) 
         for module in ignored:
             fill(module)
     # That option sends rank 0's weights to the others. Here, each rank makes its own shard.
-    with _set(plugin, "cpu_ram_efficient_loading", False):
+    with _set(plugin, "cpu_ram_efficient_loading", False), _hidden_tie_in_root(model):
         yield
     fill(model)
+
+
+@contextlib.contextmanager
+def _hidden_tie_in_root(model: nn.Module) -> Iterator[None]:
+    """Leave the embeddings and the head in the root unit, if accelerate would miss their tie.
+
+    It compares only their `weight`, which peft's wrappers replace, and would shard the tied
+    parameter twice.
+    """
+    getters = ("get_input_embeddings", "get_output_embeddings")
+    first, last = (getattr(model, name, lambda: None)() for name in getters)
+    with contextlib.ExitStack() as stack:
+        if isinstance(first, nn.Module) and isinstance(last, nn.Module):
+            is_tied = not set(first.parameters()).isdisjoint(last.parameters())
+            if is_tied and getattr(first, "weight", first) is not getattr(last, "weight", last):
+                for name in getters:
+                    stack.enter_context(patched(model, name, lambda: None))
+        yield
 
 
 @contextlib.contextmanager

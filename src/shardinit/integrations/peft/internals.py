@@ -14,4 +14,8 @@ PARAM_WRAPPER = TABLE.add(
     "tuners.lora.layer:ParamWrapper", "It is LoRA on stacked experts.", since="0.17"
 )
 
+# Recorded while a trainer is built.
+GET_PEFT_MODEL = TABLE.add(":get_peft_model", "It draws an adapter's first values.")
+ADD_ADAPTER = TABLE.add("peft_model:PeftModel.add_adapter", "TRL adds a reference adapter with it.")
+
 GATES = Gates({EMPTY_WEIGHTS: alone_inside})

@@ -15,15 +15,14 @@ import torch
 from accelerate import Accelerator
 from torch import nn
 from torch.distributed.fsdp import StateDictType
-from transformers import Trainer, TrainingArguments
+from transformers import Trainer
 from transformers.trainer import TRAINING_ARGS_NAME
 
-from shardinit.deferred import defer, is_deferred
+from shardinit.deferred import is_deferred
 from shardinit.integrations.accelerate import (
     check_options,
     check_sharding,
     fill_undeferred,
-    is_sharded,
     materialize_first,
     prepare_with,
     warn_of_lost_settings,
@@ -34,6 +33,7 @@ from shardinit.integrations.transformers.trainer_checkpoints import (
     exact_saving,
     remove_ours,
 )
+from shardinit.integrations.trl import recorded_adapters, serving_trl
 from shardinit.saving import save
 
 if TYPE_CHECKING:
@@ -49,6 +49,9 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     and recomputation, and `args.seed` is the seed. The constructor takes one more keyword,
     `materialize_options`, a mapping that is passed to `materialize`. Its `checkpoint` and `rules`
     also apply to a model that has values.
+
+    With TRL, the model may also be a name. Reference and reward models, whether deferred or loaded
+    by TRL, are sharded as the model is, and `peft_config` and `chat_template_path` are recorded.
 
     `resume_from_checkpoint` and `load_best_model_at_end` restore every trained weight, also of a
     model whose saved keys are renamed or fused.
@@ -82,13 +85,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         self._received: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         check_options(self._materialize_options)
         internals.SAVE_OPTIMIZER.place()  # raises if our override would never be called
-        if isinstance(model, nn.Module) and is_deferred(model):
-            for value in (*args, *kwargs.values()):
-                if isinstance(value, TrainingArguments):
-                    _check_chat_template(value)
-            if kwargs.get("peft_config") is not None:
-                model = _with_adapter(model, kwargs.pop("peft_config"))
-        super().__init__(model, *args, **kwargs)
+        with recorded_adapters(), serving_trl(self, self._options, self._prepare_model):
+            super().__init__(model, *args, **kwargs)
 
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()
@@ -113,9 +111,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         return super().evaluation_loop(*args, **kwargs)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        if is_deferred(self.model):
-            self.model: Any = self.accelerator.prepare(self.model)
-            self.model_wrapped = self.model
+        self._prepare_model()
         if not _internal_call and _has_sharded_state_dict(self.accelerator):
             self._save_from_shards(self.args.output_dir if output_dir is None else output_dir)
         elif _internal_call and output_dir is not None and self.args.save_only_model:
@@ -146,6 +142,12 @@ class TrainerMixin(_Base):  # type: ignore[misc]
                 self.processing_class.save_pretrained(folder)
             torch.save(self.args, os.path.join(folder, TRAINING_ARGS_NAME))
 
+    def _prepare_model(self) -> None:
+        """Shard and materialise the model, if it is needed before the Trainer would do that."""
+        if is_deferred(self.model):
+            self.model: Any = self.accelerator.prepare(self.model)
+            self.model_wrapped = self.model
+
     def _options(self) -> dict[str, Any]:
         return {"seed": self.args.seed, **self._materialize_options}
 
@@ -171,32 +173,3 @@ def _has_sharded_state_dict(accelerator: Accelerator) -> bool:
         accelerator.is_fsdp2
         and accelerator.state.fsdp_plugin.state_dict_type == StateDictType.SHARDED_STATE_DICT
     )
-
-
-def _check_chat_template(arguments: object) -> None:
-    """TRL resizes the embeddings for a template that it takes from a tokenizer."""
-    path = getattr(arguments, "chat_template_path", None)
-    if path is not None and not os.path.isfile(path):
-        raise ValueError(
-            "This chat_template_path would resize a deferred model outside defer. Leave it out, "
-            "and first call: model, tokenizer, added_tokens = "
-            f"shardinit.defer(trl.clone_chat_template, model, tokenizer, {path!r})."
-        )
-
-
-def _with_adapter(model: nn.Module, peft_config: Any) -> nn.Module:
-    """What TRL does with `peft_config`, recorded."""
-    import peft
-
-    if not isinstance(peft_config, peft.PeftConfig):
-        raise TypeError(f"peft_config must be a PeftConfig, not {type(peft_config).__name__}.")
-    if isinstance(model, peft.PeftModel):
-        raise ValueError("The model has an adapter already. Leave peft_config out.")
-    if is_sharded(model):
-        raise ValueError(
-            "peft_config would add parameters that the model's sharding does not know. Pass the "
-            "model without sharding it, or call shardinit.defer(peft.get_peft_model, model, "
-            "peft_config) before you shard it."
-        )
-    adapted: nn.Module = defer(peft.get_peft_model, model, peft_config)
-    return adapted
