@@ -4,6 +4,7 @@ The guides that are not named here are run beside the tests of their subjects.
 """
 
 import importlib.util
+import math
 import re
 
 import pytest
@@ -133,11 +134,16 @@ def test_the_trainer_trains_and_saves(tmp_path, one_process):
 
 
 @pytest.mark.integration
-def test_trl_trains_and_saves_an_adapter(tmp_path):
+def test_trl_tunes_preferences_and_saves_an_adapter(tmp_path):
     need_installed("trl", "peft")
     need_from_hub("HuggingFaceTB/SmolLM2-135M-Instruct")
     preamble = FSDP_PLUGIN + "machine.without_telemetry()\n"
-    assert len(losses(run_guide("trainer.md", tmp_path, index=1, preamble=preamble))) == 6
+    printed = run_guide("preference-tuning.md", tmp_path, preamble=preamble)
+    found = [float(loss) for loss in re.findall(r"{'loss': '?([\d.]+)", printed)]
+    dpo, sft = found[:3], found[3:]
+    assert dpo[0] == pytest.approx(math.log(2), abs=1e-3)  # the reference starts as the model
+    assert dpo[0] > dpo[1] > dpo[2]
+    assert sft[0] > sft[1] > sft[2]
     assert (tmp_path / "adapter/adapter_model.safetensors").exists()
 
 

@@ -1,9 +1,7 @@
 """TRL's `SFTTrainer` takes a deferred model, also with `peft_config`."""
 
 import pytest
-import tokenizers
 import torch
-import transformers
 
 import shardinit
 from tests.integrations.stacks import machine
@@ -19,10 +17,12 @@ from tests.integrations.stacks.jobs import (
     with_values,
 )
 from tests.support.needs import needs
-from tests.support.ranks import run_alone, run_ranks
+from tests.support.ranks import run_ranks
 
 pytestmark = pytest.mark.integration
 trl, peft, datasets = needs("trl"), needs("peft"), needs("datasets")
+
+from tests.integrations.stacks.trl_jobs import lora, make_tokenizer  # noqa: E402
 
 CHECKPOINTS = {"save_strategy": "steps", "save_steps": 2}
 SETUPS = {
@@ -32,19 +32,7 @@ SETUPS = {
 }
 
 
-def lora():
-    return peft.LoraConfig(r=4, target_modules=["q_proj", "down_proj"], task_type="CAUSAL_LM")
-
-
-def make_tokenizer(*more):
-    words = ["<eos>", *map(str, range(100)), *more]
-    model = tokenizers.models.WordLevel({word: i for i, word in enumerate(words)}, "<eos>")
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizers.Tokenizer(model), eos_token="<eos>", pad_token="<eos>"
-    )
-
-
-def sft_trainer(model, folder, options, tokenizer=None, **more):
+def sft_trainer(model, folder, options, **more):
     machine.without_telemetry()
     arguments = training_arguments(folder, trl.SFTConfig, **{"bf16": False, "seed": 9} | options)
     return make_trainer(
@@ -54,7 +42,7 @@ def sft_trainer(model, folder, options, tokenizer=None, **more):
         is_ours=shardinit.is_deferred(model),
         train_dataset=datasets.Dataset.from_dict({"input_ids": TOKENS.tolist()}),
         eval_dataset=None,
-        processing_class=tokenizer or make_tokenizer(),
+        processing_class=make_tokenizer(),
         **more,
     )
 
@@ -115,23 +103,3 @@ def test_a_resumed_adapter_is_one_that_never_stopped(results):
 def test_the_saved_adapter_opens_with_peft(results, base, folder, name):
     opened = peft.PeftModel.from_pretrained(pretrained(base, False), folder / name)
     torch.testing.assert_close(opened.state_dict(), results[name][0][1], rtol=0, atol=0)
-
-
-def one_process_work(base, folder):
-    source = make_tokenizer()
-    source.add_tokens(["<new>"])
-    source.chat_template = "{{ messages }}"
-    source.save_pretrained(path := str(folder / "template"))
-    model = pretrained(base, True)
-    with pytest.raises(ValueError, match=r"defer\(trl\.clone_chat_template"):
-        sft_trainer(model, folder, {"chat_template_path": path})
-    model, tokenizer, _ = shardinit.defer(trl.clone_chat_template, model, make_tokenizer(), path)
-    trainer = sft_trainer(model, folder, {}, tokenizer, peft_config=lora())
-    assert model.lm_head.weight.shape == (128, 32)
-    assert torch.equal(model.lm_head.weight[:101], pretrained(base, False).lm_head.weight)
-    trainer.train()
-    assert len(logged_losses(trainer)) == STEPS
-
-
-def test_a_template_that_adds_tokens_is_refused_with_advice_that_works(base, tmp_path):
-    run_alone(one_process_work, base, tmp_path)

@@ -86,6 +86,9 @@ class KTOTrainer(trl.KTOTrainer):
         return super()._prepare_dataset(dataset, tokenizer, args, *more)
 
 
+TRAINERS = {kind: getattr(trl, f"{kind}Trainer") for kind in _COLUMNS} | {"KTO": KTOTrainer}
+
+
 def fixed_completions(prompts, trainer):
     """Three tokens that follow from an example's place in the global batch."""
     first = trainer.accelerator.process_index * len(prompts)
@@ -108,9 +111,10 @@ class Job:
     options: dict = field(default_factory=dict)  # of the trainer's config
     sharding: dict = field(default_factory=fsdp)  # more of those, for the ranks alone
     base: str = "base"
+    config: dict | None = None  # for `shard`, if `model` is "sharded"
 
 
-def _open(how, path, is_ours, auto=transformers.AutoModelForCausalLM, **options):
+def _open(how, path, is_ours, config=None, auto=transformers.AutoModelForCausalLM, **options):
     if how == "name":
         return str(path)
 
@@ -127,7 +131,7 @@ def _open(how, path, is_ours, auto=transformers.AutoModelForCausalLM, **options)
     if not is_ours:
         return build()
     model = shardinit.defer(build)
-    return shardinit.shard(model) if "sharded" in how else model
+    return shardinit.shard(model, config) if "sharded" in how else model
 
 
 def make(job, folder, output, *, is_ours=True, **more):
@@ -148,9 +152,9 @@ def make(job, folder, output, *, is_ours=True, **more):
     is_reward = job.kind == "Reward"
     if job.has_lora:
         more["peft_config"] = lora("SEQ_CLS" if is_reward else "CAUSAL_LM")
-    kind = KTOTrainer if job.kind == "KTO" else getattr(trl, f"{job.kind}Trainer")
+    kind = TRAINERS[job.kind]
     trainer = (with_mixin(kind) if is_ours else kind)(
-        _open(job.model, folder / job.base, is_ours, **classifier if is_reward else {}),
+        _open(job.model, folder / job.base, is_ours, job.config, **classifier if is_reward else {}),
         args=arguments,
         train_dataset=datasets.load_from_disk(folder / job.kind),
         **more,

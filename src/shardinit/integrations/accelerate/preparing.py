@@ -35,6 +35,7 @@ Options = Mapping[str, Any]
 
 # A model is prepared again after an evaluation. By then accelerate itself has sharded it.
 _CHECKED: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+_EMBEDDING_GETTERS = ("get_input_embeddings", "get_output_embeddings")
 
 
 def prepare(accelerator: Accelerator, *objects: Any, **materialize_options: Any) -> Any:
@@ -146,21 +147,18 @@ def prepare_frozen(
 
     `accelerator.prepare` takes one model under FSDP2, and notes that model's blocks in the plugin.
     """
+    placed = _placed(accelerator, options)
     if is_sharded(model):
-        materialize(model, **_placed(accelerator, options))
+        materialize(model, **placed)
     elif accelerator.distributed_type != DistributedType.FSDP:
         materialize_first(accelerator, model, options)
         return model
     elif accelerator.is_fsdp2:
         model.requires_grad_(False)  # or mixed precision would keep it in float32
-        around = _around_fsdp2(accelerator, model, _placed(accelerator, options))
-        with _fitted_to(accelerator.state.fsdp_plugin, model), around:
-            # Without a backward, nothing else would free the blocks that a forward has gathered.
-            with _set(accelerator.state.fsdp_plugin, "reshard_after_forward", True):
-                fsdp2_prepare_model(accelerator, model)
+        with _fitted_to(accelerator, model), _around_fsdp2(accelerator, model, placed):
+            fsdp2_prepare_model(accelerator, model)
     else:
-        around = _around_fsdp1(accelerator, model, _placed(accelerator, options))
-        with _fitted_to(accelerator.state.fsdp_plugin, model), around:
+        with _fitted_to(accelerator, model), _around_fsdp1(accelerator, model, placed):
             return wrap_fsdp1(model)
     model.register_forward_hook(_reshard_after_forward)
     return model
@@ -172,13 +170,17 @@ def _reshard_after_forward(model: nn.Module, args: object, output: object) -> No
 
 
 @contextlib.contextmanager
-def _fitted_to(plugin: Any, model: nn.Module) -> Iterator[None]:
+def _fitted_to(accelerator: Accelerator, model: nn.Module) -> Iterator[None]:
     """Wrap those of the plugin's classes that `model` has, or else the model's own blocks."""
+    plugin = accelerator.state.fsdp_plugin
+    # Without a backward, nothing else would free the blocks that a forward has gathered.
+    reshards = accelerator.is_fsdp2 or plugin.reshard_after_forward
     present = {type(module).__name__ for module in model.modules()}
     names = [name for name in plugin.transformer_cls_names_to_wrap or () if name in present]
     with (
         _set(plugin, "transformer_cls_names_to_wrap", names or None),
         _set(plugin, "auto_wrap_policy", plugin.auto_wrap_policy),
+        _set(plugin, "reshard_after_forward", reshards),
     ):
         yield
 
@@ -265,26 +267,28 @@ def _around_fsdp2(accelerator: Accelerator, model: nn.Module, options: Options) 
         for module in ignored:
             fill(module)
     # That option sends rank 0's weights to the others. Here, each rank makes its own shard.
-    with _set(plugin, "cpu_ram_efficient_loading", False), _hidden_tie_in_root(model):
+    with _set(plugin, "cpu_ram_efficient_loading", False), head_in_root(model, only_if_tied=True):
         yield
     fill(model)
 
 
 @contextlib.contextmanager
-def _hidden_tie_in_root(model: nn.Module) -> Iterator[None]:
-    """Leave the embeddings and the head in the root unit, if accelerate would miss their tie.
+def head_in_root(model: nn.Module, *, only_if_tied: bool = False) -> Iterator[None]:
+    """Keep accelerate from making the head an FSDP2 unit without the embeddings.
 
-    It compares only their `weight`, which peft's wrappers replace, and would shard the tied
-    parameter twice.
+    It finds a tie only if both have the same `weight`. peft's wrappers replace that, and accelerate
+    would shard the tied parameter twice. So such embeddings stay in the root unit too.
     """
-    getters = ("get_input_embeddings", "get_output_embeddings")
-    first, last = (getattr(model, name, lambda: None)() for name in getters)
+    first, head = (getattr(model, name, lambda: None)() for name in _EMBEDDING_GETTERS)
+    hidden: Sequence[str] = ()
+    if isinstance(first, nn.Module) and isinstance(head, nn.Module):
+        if set(first.parameters()).isdisjoint(head.parameters()):
+            hidden = () if only_if_tied else _EMBEDDING_GETTERS[1:]
+        elif getattr(first, "weight", first) is not getattr(head, "weight", head):
+            hidden = _EMBEDDING_GETTERS
     with contextlib.ExitStack() as stack:
-        if isinstance(first, nn.Module) and isinstance(last, nn.Module):
-            is_tied = not set(first.parameters()).isdisjoint(last.parameters())
-            if is_tied and getattr(first, "weight", first) is not getattr(last, "weight", last):
-                for name in getters:
-                    stack.enter_context(patched(model, name, lambda: None))
+        for name in hidden:
+            stack.enter_context(patched(model, name, lambda: None))
         yield
 
 

@@ -5,6 +5,7 @@ resumes, so the model gets its values there. Otherwise the Trainer's constructor
 its device, so it gets them just before.
 """
 
+import contextlib
 import functools
 import os
 import weakref
@@ -23,6 +24,8 @@ from shardinit.integrations.accelerate import (
     check_options,
     check_sharding,
     fill_undeferred,
+    head_in_root,
+    is_sharded,
     materialize_first,
     prepare_with,
     warn_of_lost_settings,
@@ -33,7 +36,7 @@ from shardinit.integrations.transformers.trainer_checkpoints import (
     exact_saving,
     remove_ours,
 )
-from shardinit.integrations.trl import recorded_adapters, serving_trl
+from shardinit.integrations.trl import is_from_trl, while_constructing
 from shardinit.saving import save
 
 if TYPE_CHECKING:
@@ -85,15 +88,24 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         self._received: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         check_options(self._materialize_options)
         internals.SAVE_OPTIMIZER.place()  # raises if our override would never be called
-        with recorded_adapters(), serving_trl(self, self._options, self._prepare_model):
+        with while_constructing(self, self._options, self._prepare_model):
             super().__init__(model, *args, **kwargs)
 
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()
         accelerator, own_prepare = self.accelerator, self.accelerator.prepare
 
+        def prepare_for_trl(*objects: Any, **keywords: Any) -> Any:
+            """TRL uses the head's weight without calling the head: see `trl/heads.py`."""
+            with contextlib.ExitStack() as stack:
+                for model in objects:
+                    if isinstance(model, nn.Module) and not is_sharded(model):
+                        stack.enter_context(head_in_root(model))
+                return own_prepare(*objects, **keywords)
+
         def prepare(*objects: Any, **keywords: Any) -> Any:
-            own = functools.partial(own_prepare, **keywords)
+            is_for_trl = accelerator.is_fsdp2 and is_from_trl(self)
+            own = functools.partial(prepare_for_trl if is_for_trl else own_prepare, **keywords)
             return prepare_with(own, accelerator, objects, self._options())
 
         accelerator.prepare = prepare

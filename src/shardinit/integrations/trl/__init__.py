@@ -1,7 +1,7 @@
-"""What `TrainerMixin` changes while one of TRL's trainers is built.
+"""What `TrainerMixin` changes for TRL's trainers. It imports TRL only for one of those.
 
 All of TRL's constructors do the same three things to models, through the same few functions. So
-those functions are replaced, for the thread that builds the trainer, and no trainer is named.
+`hooks.py` replaces those functions, for the thread that builds the trainer, and names no trainer.
 
 | A constructor | Becomes | In |
 |---|---|---|
@@ -9,8 +9,7 @@ those functions are replaced, for the thread that builds the trainer, and no tra
 | Adds tokens or an adapter | `defer` of that edit | `edits.py` |
 | Prepares a frozen model | Sharding it as the policy is, and `materialize` | `models.py` |
 
-The *policy* is the model that trains. A *frozen* model is a reference, a reward model or a teacher.
+The *policy* is the model that trains. A *frozen* model is a reference or a reward model.
 """
 
-from shardinit.integrations.trl.edits import recorded_adapters
-from shardinit.integrations.trl.models import serving_trl
+from shardinit.integrations.trl.hooks import is_from_trl, while_constructing

@@ -3,72 +3,25 @@
 import contextlib
 import functools
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from accelerate import Accelerator
 from torch import nn
-from transformers import AutoModelForSequenceClassification
 
-from shardinit._torch import patched, replaced
 from shardinit.checks import fingerprint
 from shardinit.deferred import defer, is_deferred
 from shardinit.errors import ConfigError
 from shardinit.integrations.accelerate import is_sharded, materialize_first, prepare_frozen
 from shardinit.integrations.parts import names_a_source, without_sources
-from shardinit.integrations.trl import internals
-from shardinit.integrations.trl.edits import recorded
 from shardinit.parallel import sharding_of
 
 Function = Callable[..., Any]
 
 
-@contextlib.contextmanager
-def serving_trl(
-    trainer: Any, options: Callable[[], dict[str, Any]], prepare_policy: Callable[[], None]
-) -> Iterator[None]:
-    """Wrap the constructor of `trainer`. Nothing changes unless it is one of TRL's.
-
-    Args:
-        trainer: It has no attributes yet.
-        options: Returns the policy's options for `materialize`, once the trainer has arguments.
-        prepare_policy: Shards and materialises the policy, ahead of the Trainer.
-    """
-    if not any(kind.__module__.partition(".")[0] == "trl" for kind in type(trainer).__mro__):
-        yield
-        return
-    models = _Models(trainer, options, prepare_policy)
-    hooks: dict[Any, Function] = {
-        internals.CREATE_MODEL: models.load,
-        internals.PREPARE_DEEPSPEED: models.before_preparing,
-        internals.HASH_MODULE: models.hash,
-    }
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(recorded(internals.CLONE_TEMPLATE))
-        models.own_prepare_fsdp = stack.enter_context(
-            _around(replaced, *internals.PREPARE_FSDP.place(), models.before_preparing)
-        )
-        for target, hook in hooks.items():
-            if target.is_present():
-                stack.enter_context(_around(replaced, *target.place(), hook))
-        # For reward models, TRL calls these two libraries directly.
-        loader = AutoModelForSequenceClassification
-        stack.enter_context(_around(patched, loader, "from_pretrained", models.load))
-        stack.enter_context(_around(patched, Accelerator, "prepare_model", models.prepare_model))
-        yield
-    models.fill_unprepared()
-
-
-@contextlib.contextmanager
-def _around(patch: Function, owner: object, name: str, hook: Function) -> Iterator[Function]:
-    """Make `owner.name` call `hook(original, ...)`, and yield the original."""
-    with patch(owner, name, lambda *args, **kwargs: hook(original, *args, **kwargs)) as original:
-        yield original
-
-
 @dataclass
-class _Models:
+class Models:
     """The hooks for one trainer. Each takes the function that it stands for first."""
 
     trainer: Any
@@ -97,6 +50,8 @@ class _Models:
         evaluation_mode: bool = False,
     ) -> Any:
         if evaluation_mode and is_deferred(model):
+            if not (self._runs_on_every_rank(model) or is_sharded(model)):
+                materialize_first(accelerator, model, self._options_for(model))
             model, device_placement = self._ready(model), False  # moving would undo an offload
         return own(accelerator, model, device_placement, evaluation_mode)
 
@@ -116,6 +71,12 @@ class _Models:
         for model in self.loaded:
             if model not in in_policy and is_deferred(model):
                 materialize_first(self.trainer.accelerator, model, self._options_for(model))
+
+    def _runs_on_every_rank(self, model: nn.Module) -> bool:
+        """Only such a model may be sharded. A rank skips a teacher that it has no example for."""
+        reference = getattr(self.trainer, "ref_model", None)
+        judges = getattr(self.trainer, "reward_funcs", None) or ()
+        return any(model is known for known in (self.trainer.model, reference, *judges))
 
     def _ready(self, model: nn.Module) -> nn.Module:
         """Return `model` with values, or its wrapper."""
