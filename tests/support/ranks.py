@@ -7,6 +7,7 @@ import pickle
 import tempfile
 import time
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -31,6 +32,55 @@ def run_alone(function, *args, timeout=240):
     """Return `function(*args)` of a fresh process with no process group."""
     with tempfile.TemporaryDirectory() as folder:
         return _run([(function, args)], Path(folder), timeout)[0]
+
+
+class StandingRanks:
+    """Gloo ranks that stay up between tests, for a library that takes seconds to import."""
+
+    def __init__(self, world_size, set_up):
+        self.world_size, self.set_up, self.pipes = world_size, set_up, ()
+
+    def __call__(self, function, *args):
+        """Run `function(*args)` on every rank. If it raises on one, all are replaced."""
+        if not self.pipes:
+            self._start()
+        waiting = set(self._send((function, args)))
+        while waiting:
+            for pipe in wait([*waiting, self.ended]):
+                if pipe is self.ended:
+                    self.pipes = ()
+                    self.running.result()
+                waiting.remove(pipe)
+                pipe.recv()
+
+    def _start(self):
+        pairs = (multiprocessing.Pipe() for _ in range(self.world_size))
+        self.pipes, self.theirs = zip(*pairs, strict=True)
+        self.ended, ending = multiprocessing.Pipe()
+        thread = ThreadPoolExecutor(1)
+        self.running = thread.submit(
+            run_ranks, self.world_size, _serve, self.set_up, self.theirs, timeout=900
+        )
+        self.running.add_done_callback(lambda _: ending.close())
+        thread.shutdown(wait=False)
+
+    def _send(self, job):
+        for pipe in self.pipes:
+            pipe.send(job)
+        return self.pipes
+
+    def stop(self):
+        if self._send(None):
+            self.running.result()
+
+
+def _serve(set_up, pipes):
+    set_up()
+    pipe = pipes[dist.get_rank()]
+    while job := pipe.recv():
+        function, args = job
+        function(*args)
+        pipe.send(None)
 
 
 @contextlib.contextmanager

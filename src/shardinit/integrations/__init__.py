@@ -13,6 +13,7 @@ from shardinit.integrations import (
     accelerate,
     diffusers,
     loaders,
+    megatron,
     mindspeed,
     peft,
     sentence_transformers,
@@ -24,6 +25,8 @@ from shardinit.integrations.converting import converted_folders
 from shardinit.integrations.mixins import FSDP2Mixin, WeightInitMixin
 
 model.PATH_UNMANGLERS.append(transformers.plain_module_path)
+model.MODULE_WRAPPERS.append(megatron.is_wrapper_of_model)
+model.SHARD_DESCRIBERS.append(megatron.describe_shards)
 recording.LIBRARY_PATCHES.extend(
     [
         loaders.GATES,
@@ -32,6 +35,7 @@ recording.LIBRARY_PATCHES.extend(
         transformers.GATES,
         diffusers.GATES,
         torchrec.GATES,
+        megatron.GATES,
     ]
 )
 checks.DESCRIBES_LAYOUT.append(torchrec.describes_layout)

@@ -35,6 +35,7 @@ from shardinit.model.inventory import (
 )
 from shardinit.model.matching import match_modules, match_tensors
 from shardinit.model.paths import (
+    MODULE_WRAPPERS,
     canonical,
     is_under,
     join,

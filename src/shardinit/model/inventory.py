@@ -14,7 +14,7 @@ from shardinit._torch import (
     non_persistent_buffers,
     parameter_dict,
 )
-from shardinit.model.paths import DATA_PARALLEL, canonical, join, named_modules
+from shardinit.model.paths import canonical, join, named_modules, wraps_its_module
 
 Kind = Literal["parameter", "buffer", "attribute"]
 
@@ -208,7 +208,7 @@ def canonical_state_dict(model: nn.Module) -> dict[str, object]:
     data_parallel = [
         canonical(path)
         for path, module in model.named_modules(remove_duplicate=False)
-        if isinstance(module, DATA_PARALLEL)
+        if wraps_its_module(module)
     ]
     state: dict[str, object] = {}
     renamed = global_names(model)

@@ -1,15 +1,25 @@
 """Canonical names: the dotted names that a model would have with no wrapper in it."""
 
 import re
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 
 from torch import nn
 
 from shardinit._torch import WRAPPER_ATTRIBUTES, child_dict
 
-DATA_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+_DATA_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 _IN_DATA_PARALLEL = {*WRAPPER_ATTRIBUTES, "module"}
 _INDEX = re.compile(r"(?<![^.])[0-9]+(?![^.])")
+
+MODULE_WRAPPERS: list[Callable[[nn.Module], bool]] = []
+"""For each library: whether this is its wrapper, which holds the model as `module`, as DDP does."""
+
+
+def wraps_its_module(module: nn.Module) -> bool:
+    """Return whether the child called `module` takes this module's place in canonical names."""
+    return "module" in child_dict(module) and (
+        isinstance(module, _DATA_PARALLEL) or any(wraps(module) for wraps in MODULE_WRAPPERS)
+    )
 
 
 def canonical(name: str) -> str:
@@ -64,7 +74,7 @@ def _walk(
 ) -> None:
     above.add(id(module))
     prefix = f"{name}." if name else ""
-    wrapped = _IN_DATA_PARALLEL if isinstance(module, DATA_PARALLEL) else WRAPPER_ATTRIBUTES
+    wrapped = _IN_DATA_PARALLEL if wraps_its_module(module) else WRAPPER_ATTRIBUTES
     for part, child in child_dict(module).items():
         if child is not None and id(child) not in above:  # a child may refer back to its parent
             path = name if part in wrapped else prefix + part
