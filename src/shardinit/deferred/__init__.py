@@ -18,7 +18,12 @@ from shardinit.deferred.built import Built, built_of, earlier_names
 from shardinit.deferred.deferring import defer, is_deferred, prefix
 from shardinit.deferred.gradients import weight_links
 from shardinit.deferred.initialisers import record_init, record_initialiser
-from shardinit.deferred.placeholders import Attributes, restore_module_state, unwritten_like
+from shardinit.deferred.placeholders import (
+    Attributes,
+    describe_own_shards,
+    restore_module_state,
+    unwritten_like,
+)
 from shardinit.deferred.store import check_ties, forget, recipe_of, recipes_on, was_emptied
 from shardinit.deferred.ties import PartedShards, rejoining
 from shardinit.deferred.unreachable import check_all_reachable

@@ -21,7 +21,7 @@ from shardinit._torch import (
 from shardinit.collector import paused_collector
 from shardinit.deferred.built import noting_names
 from shardinit.deferred.initialisers import named_views
-from shardinit.deferred.placeholders import adopt, restore, with_placeholders
+from shardinit.deferred.placeholders import adopt, describe_own_shards, restore, with_placeholders
 from shardinit.deferred.plain_shards import hold_windows
 from shardinit.deferred.store import keep, recipes_on
 from shardinit.deferred.unreachable import note_unreachable
@@ -106,8 +106,8 @@ def _record(build: Callable[[], T], arguments: object) -> T:
                         f"build must return a torch.nn.Module, not {type(result).__name__}, or "
                         "be given the model that it edits, as in defer(edit, model)."
                     )
-                for root in () if originals else roots:  # placeholders have global shapes
-                    describe_shards(root)
+                for root in roots:
+                    describe_own_shards(root)
                 everything = [slot for root in roots for slot in slots(root)]
                 recorded = [each for slot in everything for each in _plain_slots(recording, slot)]
                 _keep_recipes(recording, recorded, originals)

@@ -1,6 +1,7 @@
 """Let a recording work on global shapes, and leave the model's own tensors as they are."""
 
 import contextlib
+import threading
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -21,12 +22,21 @@ from shardinit._torch import (
 from shardinit.deferred.store import recipe_of
 from shardinit.deferred.values import TWIN_ATTRIBUTE, contents_of, notice_writes
 from shardinit.layout import SHARD_ATTRIBUTES, global_shape_of, is_plain_shard
-from shardinit.model import Slot, own_slots, ties
+from shardinit.model import Slot, describe_shards, own_slots, ties
 from shardinit.recipe import Literal, Recipe, View
 from shardinit.recording import Recording
 
 Attributes = list[tuple[nn.Module | Tensor, str, Any]]
 """Plain attributes that were set, each with its owner, its name and its value."""
+
+
+class _InPlace(threading.local):
+    """The modules that have placeholders now, with the originals by their placeholders' ids."""
+
+    blocks: tuple[tuple[Iterable[nn.Module], dict[int, Tensor]], ...] = ()
+
+
+_IN_PLACE = _InPlace()
 
 
 def adopt(recording: Recording, found: Iterable[Slot]) -> None:
@@ -48,7 +58,14 @@ def with_placeholders(recording: Recording, found: Iterable[Slot]) -> Iterator[d
     """Put a plain meta tensor in each slot, and yield the originals by their placeholders' ids."""
     originals: dict[int, Tensor] = {}
     alive, modules = [], dict[int, nn.Module]()
-    with undoing(lambda: restore(modules.values(), originals)):
+    outer = _IN_PLACE.blocks
+
+    def undo() -> None:
+        _IN_PLACE.blocks = outer
+        restore(modules.values(), originals)
+
+    with undoing(undo):
+        _IN_PLACE.blocks = ((modules.values(), originals), *outer)
         for tied in ties(slot for slot in found if slot.kind != "attribute"):
             alive.append(_placeholder(recording, tied))
             originals[id(alive[-1])] = tied[0].tensor
@@ -56,6 +73,23 @@ def with_placeholders(recording: Recording, found: Iterable[Slot]) -> Iterator[d
                 modules[id(slot.module)] = slot.module
                 slot.put(alive[-1])
         yield originals
+
+
+def describe_own_shards(model: nn.Module) -> None:
+    """Call `describe_shards` with the model's own tensors in place of any placeholders."""
+    swapped: list[Slot] = []
+
+    def put_back() -> None:
+        for slot in reversed(swapped):
+            slot.put(slot.tensor)
+
+    with undoing(put_back):
+        for modules, originals in _IN_PLACE.blocks:
+            for module in [*modules, *model.modules()] if originals else ():
+                for slot in [slot for slot in own_slots(module) if id(slot.tensor) in originals]:
+                    swapped.append(slot)
+                    slot.put(originals[id(slot.tensor)])
+        describe_shards(model)
 
 
 def untie(recording: Recording, groups: Iterable[list[Slot]]) -> None:

@@ -49,7 +49,12 @@ materializing.TIES_IN_INIT.append(transformers.ties_in_init)
 materializing.SETTINGS_READERS.append(transformers.saved_generation_config)
 materializing.QUANTISATION_FINDERS.append(transformers.stated_quantisation)
 materializing.CONVERTERS.extend(
-    [transformers.from_saved, diffusers.from_saved, torchrec.refuse_sharded]
+    [
+        transformers.from_saved,
+        diffusers.from_saved,
+        torchrec.refuse_sharded,
+        megatron.without_other_ranks_keys,
+    ]
 )
 saving.FLOAT32_KEEPERS.extend([transformers.float32_names, diffusers.float32_names])
 saving.UNWRAPPERS.extend([wrappers.wrapped_model, torchrec.wrapped_model])

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.integrations.megatron.models import without_cuda
+from tests.integrations.megatron.models import set_up_rank
 from tests.support.needs import Module
 from tests.support.ranks import StandingRanks
 
@@ -16,6 +16,6 @@ def pytest_pycollect_makemodule(module_path, parent):
 
 @pytest.fixture(scope="package")
 def on_ranks():
-    ranks = StandingRanks(4, without_cuda)
+    ranks = StandingRanks(4, set_up_rank)
     yield ranks
     ranks.stop()

@@ -15,9 +15,14 @@ MOE = {"num_moe_experts": 4, "add_bias_linear": False, "moe_shared_expert_interm
 MOE |= SWIGLU
 
 
-def without_cuda():
-    """Megatron's constructors ask CUDA for the current device, and for streams."""
+def set_up_rank():
     warnings.simplefilter("ignore")
+    from megatron.core import parallel_state
+
+    # Megatron makes dozens of groups for each layout and ends none, and each has its own threads.
+    group_of = functools.cache(dist.new_group)
+    parallel_state.create_group = lambda ranks, **options: group_of(tuple(ranks))
+    # Its constructors ask CUDA for the current device, and for streams.
     torch.cuda.current_device = lambda: "cpu"
     torch.cuda.Stream = lambda *args, **kwargs: None
 

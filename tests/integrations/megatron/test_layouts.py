@@ -19,7 +19,7 @@ from tests.integrations.megatron.models import (
     enter_layout,
     fingerprint,
     gpt,
-    without_cuda,
+    set_up_rank,
 )
 from tests.integrations.stacks.machine import with_prompt_frees
 from tests.support.memory import MiB, peak_growth
@@ -55,7 +55,7 @@ def test_every_layout_has_the_bits_of_one_rank(on_ranks, tp, pp, ep):
 
 
 def _prints_in(layouts):
-    without_cuda()
+    set_up_rank()
     sizes = {"num_layers": 3, "hidden_size": 24, "num_attention_heads": 6, "num_query_groups": 3}
     moe = MOE | {"num_moe_experts": 6, "moe_shared_expert_intermediate_size": 12}
     return [
@@ -203,7 +203,9 @@ def _parts_keep_their_place():
     assert_same(assembled(model), want)
     build = gpt(enter_layout(pp=4), **DENSE)
     pair = built(lambda: nn.ModuleDict({"student": build(), "teacher": build()}))
-    student, teacher = (assembled(each)["decoder.layers.mlp.linear_fc1.weight"] for each in pair.values())
+    student, teacher = (
+        assembled(each)["decoder.layers.mlp.linear_fc1.weight"] for each in pair.values()
+    )
     assert (student != teacher).all()
 
 

@@ -8,6 +8,15 @@ from torch.distributed.fsdp import fully_shard
 
 import shardinit
 from tests.integrations.megatron.models import DENSE, MOE, built, enter_layout, fingerprint, gpt
+from tests.test_internals import unresolved
+
+
+def _every_entry_resolves():
+    assert not unresolved("integrations.megatron.internals:TABLE")
+
+
+def test_megatron_has_the_names_that_we_use(on_ranks):
+    on_ranks(_every_entry_resolves)
 
 
 def _seeding_inside_defer():
@@ -35,7 +44,11 @@ def _factories():
     class Custom(MegatronModule):
         def __init__(self, cut, ranks):
             super().__init__(None)
-            self.weight, self.cut, self.ranks = nn.Parameter(torch.randn(3, 12 // ranks)), cut, ranks
+            self.weight, self.cut, self.ranks = (
+                nn.Parameter(torch.randn(3, 12 // ranks)),
+                cut,
+                ranks,
+            )
 
         def sharded_state_dict(self, prefix="", sharded_offsets=(), metadata=None):
             def build(key, tensor, *_):
@@ -88,7 +101,9 @@ def _checkpoints_of_other_models(folder):
     ]:
         model = shardinit.defer(gpt(layout, **MOE | options))
         with pytest.raises(shardinit.Error, match=message):
-            shardinit.materialize(model, checkpoint=folder, process_group=torch.distributed.group.WORLD)
+            shardinit.materialize(
+                model, checkpoint=folder, process_group=torch.distributed.group.WORLD
+            )
         assert shardinit.is_deferred(model)
 
 

@@ -70,7 +70,10 @@ def _saves_other_forms(folder):
     assert_same(on_disk(folder / "stages"), want)
 
     build = gpt(enter_layout(tp=2, pp=2), bf16=True, **DENSE)
-    for name, options in {"drawn": {}, "loaded": {"seed": 1, "checkpoint": folder / "whole"}}.items():
+    for name, options in {
+        "drawn": {},
+        "loaded": {"seed": 1, "checkpoint": folder / "whole"},
+    }.items():
         half = built(lambda: Float16Module(build.args[0], build()), **options)
         shardinit.save(half, folder / name)
         assert_same(on_disk(folder / name), {key: t.bfloat16() for key, t in want.items()})
@@ -98,7 +101,9 @@ def _resumes(folder):
     def run(steps, **layout):
         model = shardinit.defer(gpt(enter_layout(**layout), **MOE))
         optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, foreach=False)
-        with shardinit.Checkpoints(folder / str(steps[1]), model, {"optimizer": optimizer}) as saved:
+        with shardinit.Checkpoints(
+            folder / str(steps[1]), model, {"optimizer": optimizer}
+        ) as saved:
             first = saved.resume(seed=0)
             for _ in range(first, steps[0]):
                 for parameter in model.parameters():

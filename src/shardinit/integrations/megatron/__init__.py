@@ -4,4 +4,5 @@ Users call nothing here: each job reaches it through the lists in `shardinit.int
 """
 
 from shardinit.integrations.megatron.constructors import GATES
+from shardinit.integrations.megatron.loading import without_other_ranks_keys
 from shardinit.integrations.megatron.shards import describe_shards, is_wrapper_of_model

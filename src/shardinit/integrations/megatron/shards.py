@@ -9,12 +9,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, UntypedStorage, nn
+from torch.distributed.tensor import DTensor
 
-from shardinit._torch import is_wrapper, plain_like, undoing
+from shardinit._torch import plain_like, undoing
 from shardinit.errors import Error
 from shardinit.integrations.megatron.internals import DATA_PARALLEL, HALF_PRECISION, TABLE
 from shardinit.integrations.megatron.windows import name_and_windows, not_blocks
-from shardinit.layout import is_distributed
 from shardinit.materializing import reshard
 from shardinit.model import (
     Slot,
@@ -38,12 +38,10 @@ _MODEL_OF = weakref.WeakKeyDictionary()
 
 def describe_shards(model: nn.Module) -> None:
     """Describe each of Megatron's models in `model`, or the one that it is in. No collectives."""
-    if TABLE.library not in sys.modules or not dist.is_initialized():
-        return
     if model not in _MODEL_OF:
-        for prefix, module in _outermost(model):
+        for prefix, module in models_in(model):
             _describe(prefix, module)
-    elif (whole := _MODEL_OF[model][1]()) is not None:
+    elif (whole := _MODEL_OF[model][1]()) is not None and dist.is_initialized():
         _describe(_MODEL_OF[model][0], whole)
 
 
@@ -53,8 +51,10 @@ def is_wrapper_of_model(module: nn.Module) -> bool:
     return any(isinstance(module, each.get()) for each in imported)
 
 
-def _outermost(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+def models_in(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     """Yield the largest modules that can describe themselves, with the prefix of their keys."""
+    if TABLE.library not in sys.modules or not dist.is_initialized():
+        return
     found: set[str] = set()
     for name, module in dict(named_modules(model)).items():
         can_describe = hasattr(type(module), "sharded_state_dict") and not is_under(name, found)
@@ -89,7 +89,7 @@ def _describe(prefix: str, model: nn.Module) -> None:
 def _describe_tensor(prefix: str, entry: Any, slot: Slot, stand_in: Tensor) -> None:
     name, shard = name_and_windows(entry, stand_in)
     if shard.global_shape != stand_in.shape or shard.global_offsets != shard.local_offsets:
-        if is_wrapper(slot.tensor) and is_distributed(slot.tensor):
+        if isinstance(slot.tensor, DTensor):
             raise Error(
                 f"Megatron has split {name} between ranks, and FSDP2 has sharded it again, which "
                 "shardinit cannot follow. Use Megatron's DistributedDataParallel in place of "

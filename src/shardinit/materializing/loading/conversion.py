@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from shardinit._torch import no_modes
+from shardinit._torch import EXTRA_STATE_KEY, no_modes
 from shardinit.dtypes import raw_bytes
 from shardinit.errors import CheckpointError
 from shardinit.formats import (
@@ -27,7 +27,7 @@ from shardinit.formats import (
 from shardinit.layout import chunks, global_shape_of
 from shardinit.materializing.loading.keys import KeyMap, renamed
 from shardinit.messages import listed
-from shardinit.model import ModelTensor, is_extra_state, named_modules
+from shardinit.model import ModelTensor, global_names, is_extra_state, join, named_modules
 from shardinit.recipe import Recipe, direct_source, lazy_replay, saved_in
 from shardinit.recording import tensor_of, view_of
 from shardinit.sources import LazyTensor, Read, Reader, computed
@@ -76,8 +76,9 @@ def converted_for(
     `state` is the model's state dict, and `wanted` has the names in it that are to be loaded.
     """
     entries: dict[str, LazyTensor | ExtraState] = {**checkpoint.tensors, **checkpoint.extra_state}
+    global_keys = global_names(model) if checkpoint.extra_state else {}
     takes_extra_state = {
-        name
+        global_keys.get(key := join(name, EXTRA_STATE_KEY), key).rpartition(".")[0]
         for name, module in (named_modules(model) if checkpoint.extra_state else ())
         if type(module).set_extra_state is not nn.Module.set_extra_state
     }

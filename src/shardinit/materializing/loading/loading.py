@@ -10,7 +10,7 @@ from torch.distributed import ProcessGroup
 
 from shardinit._torch import interrupt_safe, is_wrapper, no_modes, sole_inner
 from shardinit.collector import paused_collector
-from shardinit.deferred import defer
+from shardinit.deferred import defer, describe_own_shards
 from shardinit.errors import CheckpointError, RecordingError, UninitializedError
 from shardinit.formats import CheckpointLike, open_checkpoint
 from shardinit.layout import PlainShard, has_no_values, is_distributed, is_plain_shard, ranks_of
@@ -23,7 +23,7 @@ from shardinit.materializing.plan import Plan
 from shardinit.materializing.targets import ChosenRecipe, check_not_emptied
 from shardinit.materializing.unguarded import no_guard
 from shardinit.messages import listed
-from shardinit.model import ModelTensor, describe_shards, slots, ties
+from shardinit.model import ModelTensor, slots, ties
 from shardinit.ranks import Ranks
 from shardinit.recipe import MAX_SCRATCH_BYTES, View, cut
 from shardinit.recording import current_recording, is_recording
@@ -97,7 +97,7 @@ def load(
         return model
     with no_modes():
         reshard(model)
-        describe_shards(model)
+        describe_own_shards(model)
         found = slots(model)
         deferred = [ModelTensor(tied) for tied in ties(found) if takes_a_recipe(tied[0].tensor)]
         live = live_tensors(model)
