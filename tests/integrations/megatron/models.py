@@ -19,9 +19,12 @@ def set_up_rank():
     warnings.simplefilter("ignore")
     from megatron.core import parallel_state
 
-    # Megatron makes dozens of groups for each layout and ends none, and each has its own threads.
-    group_of = functools.cache(dist.new_group)
-    parallel_state.create_group = lambda ranks, **options: group_of(tuple(ranks))
+    # Megatron makes dozens of groups for each layout, each with its own threads, and ends only
+    # those that name a backend. Share the others between layouts.
+    shared = functools.cache(dist.new_group)
+    parallel_state.create_group = lambda ranks, backend=None, **options: (
+        dist.new_group(ranks) if backend else shared(tuple(ranks))
+    )
     # Its constructors ask CUDA for the current device, and for streams.
     torch.cuda.current_device = lambda: "cpu"
     torch.cuda.Stream = lambda *args, **kwargs: None

@@ -96,6 +96,8 @@ def _checkpoints_of_other_models(folder):
     layout = enter_layout(tp=2, pp=2)
     for options, message in [
         ({"vocab_size": 64}, r"word_embeddings.weight is \[48, 32\] there and \[64, 32\]"),
+        ({"positions": "rope"}, r"no place for .* embedding\.position_embeddings\.weight"),
+        ({"tied": True}, r"no place for .* output_layer\.weight"),
         ({"num_layers": 6}, r"no values for .* decoder\.layers\.4\."),
         ({"num_layers": 2}, r"no place for .* decoder\.layers\.2\."),
     ]:

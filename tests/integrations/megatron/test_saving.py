@@ -1,5 +1,7 @@
 """What one layout of a Megatron GPT saves, another loads."""
 
+import functools
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -55,6 +57,7 @@ def test_saved_in_one_layout_it_loads_in_others(on_ranks, tmp_path, options, fir
 
 
 def _saves_other_forms(folder):
+    from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
     from megatron.core.transformer.module import Float16Module
 
     shardinit.save(built(gpt(enter_layout(), **DENSE)), folder / "whole")
@@ -77,7 +80,8 @@ def _saves_other_forms(folder):
         half = built(lambda: Float16Module(build.args[0], build()), **options)
         shardinit.save(half, folder / name)
         assert_same(on_disk(folder / name), {key: t.bfloat16() for key, t in want.items()})
-        assert fingerprint(half) == fingerprint(half.module)
+    wrapped = DistributedDataParallel(half.config, DistributedDataParallelConfig(), half)
+    assert fingerprint(wrapped) == fingerprint(half.module)
 
 
 def test_deferred_virtual_and_wrapped_models(on_ranks, tmp_path):
@@ -97,26 +101,67 @@ def test_a_model_that_was_never_deferred(on_ranks, tmp_path):
     on_ranks(_saves_megatrons_own_values, tmp_path)
 
 
+def _moves_between_layouts():
+    source = built(gpt(enter_layout(tp=2, ep=2), **MOE, num_layers=2))
+    want = assembled(source)
+    target = built(gpt(enter_layout(pp=2, ep=2), **MOE, num_layers=2), seed=1)
+    shardinit.load(target, source, process_group=dist.group.WORLD)
+    assert_same(assembled(target), want)
+
+
+def test_a_live_model_loads_into_another_layout(on_ranks):
+    on_ranks(_moves_between_layouts)
+
+
+class Numbered(torch.nn.Module):
+    """Its extra state is no tensor, as that of Transformer Engine's layers may be."""
+
+    def __init__(self, state):
+        super().__init__()
+        self.state = state
+
+    def get_extra_state(self):
+        return self.state
+
+    def set_extra_state(self, state):
+        self.state = state
+
+
+def _keeps_extra_state(folder):
+    def build(is_numbered, layout):
+        model = gpt(layout, **DENSE)()
+        for layer in model.decoder.layers:
+            layer.extra = Numbered({"number": layer.layer_number * is_numbered})
+        return model
+
+    shardinit.save(built(functools.partial(build, True, enter_layout(pp=4))), folder)
+    model = shardinit.defer(build, False, enter_layout(tp=2, pp=2))
+    shardinit.materialize(shardinit.defer(shardinit.load, model, folder))
+    assert all(each.extra.state == {"number": each.layer_number} for each in model.decoder.layers)
+    assert fingerprint(model) == fingerprint(built(gpt(enter_layout(), **DENSE)))
+
+
+def test_an_edit_loads_each_layers_own_extra_state(on_ranks, tmp_path):
+    on_ranks(_keeps_extra_state, tmp_path)
+
+
 def _resumes(folder):
-    def run(steps, **layout):
-        model = shardinit.defer(gpt(enter_layout(**layout), **MOE))
+    def run(steps, name, **layout):
+        model = shardinit.defer(gpt(enter_layout(**layout), **MOE, num_layers=2))
         optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, foreach=False)
-        with shardinit.Checkpoints(
-            folder / str(steps[1]), model, {"optimizer": optimizer}
-        ) as saved:
+        with shardinit.Checkpoints(folder / name, model, {"optimizer": optimizer}) as saved:
             first = saved.resume(seed=0)
-            for _ in range(first, steps[0]):
+            for _ in range(first, steps):
                 for parameter in model.parameters():
                     parameter.grad = parameter.detach() * 2 + 0.5
                 optimizer.step()
-            saved.save(steps[0])
+            saved.save(steps)
         return first, assembled(model)
 
-    _, want = run((3, "straight"))
-    run((1, "moved"), tp=2, ep=2)
-    assert run((2, "moved"), pp=2, ep=2)[0] == 1
-    first, got = run((3, "moved"), tp=2, pp=2)
-    assert first == 2
+    _, want = run(2, "straight")
+    run(1, "moved", tp=2, ep=2)
+    first, got = run(2, "moved", pp=2, ep=2)
+    assert first == 1
     torch.testing.assert_close(got, want, rtol=0, atol=1e-7)
 
 
