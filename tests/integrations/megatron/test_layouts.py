@@ -99,6 +99,7 @@ def _same_in_two_layouts(options):
     assert_same(assembled(built(build, process_group=dist.group.WORLD)), want)
 
 
+@torch.no_grad()
 def _scaled(tensor):
     nn.init.trunc_normal_(tensor).mul_(0.5)
 

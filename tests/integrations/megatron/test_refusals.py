@@ -97,7 +97,7 @@ def _checkpoints_of_other_models(folder):
     for options, message in [
         ({"vocab_size": 64}, r"word_embeddings.weight is \[48, 32\] there and \[64, 32\]"),
         ({"positions": "rope"}, r"no place for .* embedding\.position_embeddings\.weight"),
-        ({"tied": True}, r"no place for .* output_layer\.weight"),
+        ({"tied": True}, r"output_layer\.weight is its embedding\.word_embeddings\.weight"),
         ({"num_layers": 6}, r"no values for .* decoder\.layers\.4\."),
         ({"num_layers": 2}, r"no place for .* decoder\.layers\.2\."),
     ]:
@@ -107,6 +107,7 @@ def _checkpoints_of_other_models(folder):
                 model, checkpoint=folder, process_group=torch.distributed.group.WORLD
             )
         assert shardinit.is_deferred(model)
+    built(gpt(layout, tied=True, **MOE), checkpoint=folder, key_map={"output_layer.weight": None})
 
 
 def test_checkpoints_of_other_models(on_ranks, tmp_path):

@@ -6,8 +6,10 @@ from typing import Any
 
 from torch import nn
 
+from shardinit.errors import CheckpointError
 from shardinit.integrations.megatron.shards import models_in
 from shardinit.materializing import Conversion
+from shardinit.messages import listed
 from shardinit.model import global_names, join, named_modules, parents
 
 
@@ -17,7 +19,8 @@ def without_other_ranks_keys(
     """Leave out the tensors that belong on other ranks. The loader checks that the rest fit."""
     if not (models := list(models_in(model))):
         return saved
-    held = {part for name in global_names(model).values() for part in (name, *parents(name))}
+    renamed = global_names(model)
+    held = {part for name in renamed.values() for part in (name, *parents(name))}
     modules = {join(at, name): each for at, one in models for name, each in named_modules(one)}
     prefixes = {prefix for prefix, _ in models}
     kept = {
@@ -25,6 +28,13 @@ def without_other_ranks_keys(
         for key, tensor in saved.tensors.items()
         if key in wanted or prefixes.isdisjoint(parents(key)) or not _is_away(key, held, modules)
     }
+    if local := [key for key in kept if key in renamed and key not in held]:
+        raise CheckpointError(
+            f"The checkpoint has {listed(local)}, but the model keeps that under another key: "
+            f"{local[0]} is its {renamed[local[0]]}. Tie the embeddings only if the saved model "
+            "did. Rename other keys to those of sharded_state_dict(), or leave them out, as in "
+            f"key_map={{{local[0]!r}: None}}."
+        )
     return replace(saved, tensors=kept)
 
 
