@@ -9,6 +9,7 @@ import shardinit
 from shardinit._torch import inner_tensors
 from shardinit.layout import local_tensors
 from tests.support.bits import bytes_of
+from tests.support.memory import bytes_read
 from tests.support.needs import needs
 from tests.support.ranks import run_ranks
 
@@ -106,6 +107,26 @@ def _sharded(path):
 
 def test_under_fsdp(path):
     run_ranks(2, _sharded, path)
+
+
+def _wide():
+    return nn.Sequential(nn.Linear(1024, 2048, bias=False)).bfloat16()
+
+
+def _read_for_nf4(path):
+    for _ in range(2):  # imports read files too
+        model = shardinit.shard(shardinit.defer(lambda: nf4(shardinit.load(_wide(), path))))
+        before = bytes_read()
+        shardinit.materialize(model)
+        read = bytes_read() - before
+    assert contents(model) == contents(shardinit.shard(nf4(shardinit.load(_wide(), path))))
+    return read
+
+
+def test_a_rank_reads_only_its_own_part_for_nf4(tmp_path):
+    save_file(_wide().state_dict(), path := tmp_path / "wide.safetensors")
+    share = path.stat().st_size / 2
+    assert max(run_ranks(2, _read_for_nf4, path)) < 5.2 * share  # once for each use by torchao
 
 
 def test_float8_keeps_the_draws_of_the_plain_model():

@@ -17,6 +17,7 @@ from shardinit.integrations import (
     mindspeed,
     peft,
     sentence_transformers,
+    torchao,
     torchrec,
     transformers,
     wrappers,
@@ -34,6 +35,7 @@ recording.LIBRARY_PATCHES.extend(
         peft.GATES,
         transformers.GATES,
         diffusers.GATES,
+        torchao.GATES,
         torchrec.GATES,
         megatron.GATES,
     ]
