@@ -95,7 +95,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def on_ranks(folder):
-    return run_ranks(2, work, folder / "base", folder)[0]
+    return run_ranks(2, work, folder / "base", folder, timeout=900)[0]
 
 
 @pytest.mark.parametrize("name", [*LOOP_JOBS, "inference"])

@@ -31,6 +31,7 @@ from shardinit.integrations.accelerate import (
     warn_of_lost_settings,
 )
 from shardinit.integrations.transformers import internals
+from shardinit.integrations.transformers.quantised_bases import without_quantised_base
 from shardinit.integrations.transformers.trainer_checkpoints import (
     exact_loading,
     exact_saving,
@@ -128,7 +129,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             self._save_from_shards(self.args.output_dir if output_dir is None else output_dir)
         elif _internal_call and output_dir is not None and self.args.save_only_model:
             remove_ours(self, output_dir)  # otherwise, `exact_saving` does
-        super().save_model(output_dir, _internal_call)
+        with without_quantised_base(self.model):
+            super().save_model(output_dir, _internal_call)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         with exact_saving(self, output_dir):
