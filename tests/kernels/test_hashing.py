@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from shardinit.kernels.hashing import native_sum, signed, torch_sum, window_sum
+from shardinit.kernels.hashing import memory_sum, native_sum, signed, torch_sum, window_sum
 from shardinit.kernels.library import supported_paths
 from shardinit.stream import Window
 from tests.checks import reference
@@ -78,6 +78,13 @@ def test_unaligned_memory_is_read():
     data = bytearray(range(201))
     words = torch.frombuffer(data, dtype=torch.int64, offset=1)
     assert all_sums(words, Window([25], [0])) == {signed(reference.tensor_sum(data[1:], 8))}
+
+
+def test_without_the_native_kernel_memory_may_end_inside_an_element(monkeypatch):
+    memory = memoryview(bytearray(range(15)))  # three elements, and the start of another tensor
+    expected = memory_sum(memory, 4, (3,), (1,), 5, (1,))
+    monkeypatch.setenv("SHARDINIT_BACKEND", "reference")
+    assert signed(memory_sum(memory, 4, (3,), (1,), 5, (1,))) == expected
 
 
 def test_the_reference_backend_gives_the_same_sum(monkeypatch):

@@ -57,7 +57,9 @@ def memory_sum(
     `start` and `steps` give their global indices. There is at least one.
     """
     if forced_backend() == "reference" or _entry_point() is None:
-        words = torch.frombuffer(memory, dtype=bits_dtype(itemsize))
+        words = torch.frombuffer(
+            memory, dtype=bits_dtype(itemsize), count=memory.nbytes // itemsize
+        )
         return torch_sum(words.as_strided(shape, strides), start, steps)
     address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
     return _call(address, itemsize, shape, strides, start, steps, path=None, threads=1)
