@@ -12,7 +12,7 @@ sanitize: $(VENV)/.tests ## Run the native tests under AddressSanitizer and UBSa
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0 NATIVE_PREFIX=build/sanitize \
 	$(BIN)/python -m pytest -p tests.kernels.other_build --capture=sys -k "not mib" \
-		tests/kernels/test_native.py tests/kernels/test_pins.py tests/checks/test_hashing.py
+		tests/kernels/test_native.py tests/kernels/test_pins.py tests/kernels/test_hashing.py
 
 neon: $(VENV)/.tests ## Build for 64-bit Arm and compare the bits in an emulator
 	@for program in $(ARM_CXX) $(firstword $(ARM_EMULATOR)); do command -v $$program >/dev/null || { \
