@@ -19,6 +19,7 @@ from shardinit.integrations import (
     sentence_transformers,
     torchao,
     torchrec,
+    torchtitan,
     transformers,
     wrappers,
 )
@@ -40,6 +41,7 @@ recording.LIBRARY_PATCHES.extend(
         megatron.GATES,
     ]
 )
+recording.LIBRARY_DECOMPOSITIONS.update(torchtitan.DECOMPOSITIONS)
 checks.DESCRIBES_LAYOUT.append(torchrec.describes_layout)
 parallel.TRANSLATORS.append(mindspeed.translate)
 parallel.EP_FORWARD_KEYWORDS["ep_plan"] = mindspeed.expert_plan

@@ -19,6 +19,7 @@ this package are its parts:
 """
 
 from shardinit.recording.autocast import is_cast
+from shardinit.recording.decompositions import LIBRARY_DECOMPOSITIONS, Decomposition
 from shardinit.recording.dispatch_mode import Recorder
 from shardinit.recording.histories import VALUES_ATTRIBUTE
 from shardinit.recording.libraries import LIBRARY_PATCHES, patching_libraries

@@ -134,3 +134,6 @@ DECOMPOSITIONS = {
     getattr(aten, name): entry for names, entry in _GROUPS.items() for name in names.split()
 }
 DECOMPOSITIONS[TO_COPY] = DECOMPOSITIONS[aten.clone]
+
+# Other libraries' custom ops, by name. `integrations/` fills this.
+LIBRARY_DECOMPOSITIONS: dict[str, Decomposition] = {}

@@ -36,7 +36,7 @@ from shardinit.recipe import (
     run_on_full_tensors,
     step_for,
 )
-from shardinit.recording.decompositions import DECOMPOSITIONS
+from shardinit.recording.decompositions import DECOMPOSITIONS, LIBRARY_DECOMPOSITIONS
 from shardinit.recording.histories import RANDOM_INTO_REAL, StorageHistories
 from shardinit.recording.index_writes import INDEX_WRITES
 from shardinit.recording.seeded_draws import seeded_op
@@ -113,7 +113,8 @@ class Recorder(EagerDispatchMode):
             with self:
                 if index_write(arguments, self._positions):
                     return arguments["self"]
-        decomposition = DECOMPOSITIONS.get(op.op.overloadpacket)
+        packet = op.op.overloadpacket
+        decomposition = DECOMPOSITIONS.get(packet) or LIBRARY_DECOMPOSITIONS.get(str(packet))
         if decomposition and op.written == ("self",):
             returned, results = arguments["self"], written
         else:

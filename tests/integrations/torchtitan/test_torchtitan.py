@@ -2,11 +2,15 @@
 
 import pytest
 import torch
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Shard
 
 import shardinit
 from tests.docs.blocks import run_script, scripts_and_files
+from tests.support.eager import materialized
 from tests.support.needs import needs
-from tests.support.ranks import run_ranks
+from tests.support.ranks import fake_rank, run_ranks
 
 pytestmark = pytest.mark.integration
 needs("torchtitan")
@@ -59,3 +63,17 @@ def test_the_guide_gives_the_fingerprint_of_one_process(tmp_path):
     on_cpu = "from torchtitan.distributed import parallel_dims\nparallel_dims.device_type = 'cpu'\n"
     printed = run_script(on_cpu + script, tmp_path, world_size=2)
     assert printed.count(shardinit.fingerprint(model)) == 2
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+def test_a_slice_of_spmd_types_becomes_a_shard(dim):
+    """As its default backend shards a weight, where `fully_shard` calls `from_local`."""
+    spmd = needs("spmd_types")
+    expected = materialized(lambda: nn.Linear(4, 6)).weight.chunk(2, dim)[1]
+    with fake_rank(1, 2):
+        mesh, model = init_device_mesh("cpu", (2,)), shardinit.defer(nn.Linear, 4, 6)
+        own = spmd.shard(model.weight, mesh.get_group(), src=spmd.I, dst=spmd.S(dim))
+        model.weight = nn.Parameter(own)
+        model.weight = nn.Parameter(DTensor.from_local(model.weight.data, mesh, [Shard(dim)]))
+        shardinit.materialize(model, seed=0)
+        assert torch.equal(model.weight.to_local(), expected)
