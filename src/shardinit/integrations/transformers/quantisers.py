@@ -46,7 +46,9 @@ def deferred_quantiser(config: Any, asked: Any) -> Any:
         quantiser.validate_environment()
         return quantiser
     if method and not (saved and getattr(asked, "dequantize", False)):
-        refuse(f"A quantization_config for {method} cannot be deferred. {_USABLE}")
+        refuse(
+            f"from_pretrained(quantization_config=...) cannot be deferred for {method}. {_USABLE}"
+        )
     return None
 
 
