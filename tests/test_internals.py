@@ -1,14 +1,18 @@
 """The tables of other libraries' names: every entry resolves, and a missing one raises."""
 
+import ast
 import importlib
 import inspect
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 import transformers
+from torch.torch_version import TorchVersion
 
 import shardinit
+from shardinit.integrations.transformers.internals import OLDEST_PLANS
 from shardinit.internals import Table
 from tests.support.models import llama
 from tests.support.needs import needs
@@ -68,9 +72,9 @@ def test_only_a_release_outside_its_range_may_lack_a_name(version, may_lack, tmp
         table.add(path, "It loads.", since="1.10", until="2.0")
         for path in (":kept", ":load", ":Model.load", "files:load")
     )
-    message = (
-        r"load, which some_library \S+ does not have. It loads.* knows some_library 1.0 to 2.0"
-    )
+    is_too_old = version == "1.9.3"
+    advice = "pip install 'some_library>=1.10'" if is_too_old else "knows some_library 1.0 to 2.0"
+    message = rf"load, which some_library \S+ does not have. It loads.* {advice}"
     try:
         assert (kept.is_present(), kept.get()) == (True, 7)
         for target in gone:
@@ -90,3 +94,30 @@ def test_a_loader_that_lacks_a_target_is_refused(tmp_path, monkeypatch):
     monkeypatch.delattr(transformers.modeling_utils, "is_fsdp_enabled")
     with pytest.raises(shardinit.Error, match=r"is_fsdp_enabled.* knows transformers 5\.0 to"):
         shardinit.defer(type(saved).from_pretrained, tmp_path)
+
+
+def test_a_feature_that_needs_a_newer_transformers_says_so():
+    """`make oldest` runs it on a release whose plans would not shard a deferred model."""
+    from transformers.distributed import DistributedConfig
+
+    model = shardinit.defer(llama)
+    if TorchVersion(transformers.__version__) >= OLDEST_PLANS:
+        assert shardinit.shard(model, DistributedConfig()) is model
+    else:
+        with pytest.raises(shardinit.ConfigError, match=f"install 'transformers>={OLDEST_PLANS}'"):
+            shardinit.shard(model, DistributedConfig())
+
+
+@pytest.mark.integration
+def test_every_name_that_we_import_from_transformers_is_there():
+    """One that only newer releases have belongs in the table, whose error says what to install."""
+    files = Path(shardinit.__file__).parent.rglob("*.py")
+    nodes = [node for file in files for node in ast.walk(ast.parse(file.read_text()))]
+    statements = {
+        ast.unparse(node)
+        for node in nodes
+        if isinstance(node, ast.ImportFrom) and node.module.split(".")[0] == "transformers"
+    }
+    assert statements
+    for statement in sorted(statements):
+        exec(statement, {})

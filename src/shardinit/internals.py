@@ -55,6 +55,15 @@ class Table:
         """The installed release. It compares with strings as a version does."""
         return TorchVersion(importlib.import_module(self.library).__version__)
 
+    def why_too_old(self, release: str, feature: str) -> str | None:
+        """Return the message for an installed release that is older than `feature` needs."""
+        if (version := self.version) >= f"{release}.dev0":
+            return None
+        return (
+            f"{feature} needs {self.library} {release} or newer, and this is {version}. "
+            f"Run: pip install '{self.library}>={release}'"
+        )
+
 
 @dataclass(frozen=True, eq=False)
 class Target:
@@ -115,9 +124,11 @@ class Target:
 
     def _missing(self) -> Error:
         library, version = self.table.library, self.table.version
-        since = f" It is known from {library} {self.since} on." if self.since else ""
+        advice = (self.since and self.table.why_too_old(self.since, "This call")) or (
+            f"shardinit knows {library} {self.table.known}: install one of those that has it, or "
+            "a newer shardinit."
+        )
         return Error(
-            f"shardinit needs {self}, which {library} {version} does not have. {self.reason}"
-            f"{since} shardinit knows {library} {self.table.known}: install one of those "
-            "that has it, or a newer shardinit."
+            f"shardinit needs {self}, which {library} {version} does not have. {self.reason} "
+            + advice
         )

@@ -85,6 +85,8 @@ def unconverted_keys(model: Any, keys: Collection[str]) -> dict[str, str]:
 
 def _routes(model: Any, state: Mapping[str, Tensor], keys: Collection[str]) -> Iterator[_Route]:
     """Each key, the name it leads to, and the converter on the way with the pattern it matched."""
+    if reason := internals.why_too_old():
+        raise CheckpointError(reason)
     from transformers import conversion_mapping
     from transformers import core_model_loading as core
 

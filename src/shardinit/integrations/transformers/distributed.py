@@ -24,6 +24,8 @@ def shard_by_config(model: Any, config: Any) -> bool:
     library = sys.modules.get("transformers.distributed.configuration_utils")
     if library is None or not isinstance(config, library.DistributedConfig):
         return False
+    if reason := internals.TABLE.why_too_old(internals.OLDEST_PLANS, "A DistributedConfig"):
+        raise ConfigError(reason)
     _check_model(model)
     _check_sizes(config)
     prepare, apply = internals.PREPARE_PLANS.read(model), internals.APPLY_PLANS.read(model)

@@ -3,6 +3,9 @@
 from shardinit.internals import Table
 
 OLDEST = "5.0"  # that can load weights while recording. Older releases still build models.
+# For a `DistributedConfig`. The tensor plans of 5.15 leave the weights whole, for its loader to
+# cut, and the expert plans of 5.20 do not train as one process does.
+OLDEST_PLANS = "5.24"
 TABLE = Table("transformers", known=f"{OLDEST} to 5.27")
 _MODEL = "modeling_utils:PreTrainedModel"
 _ALL_THREADS = "It changes the whole process while it runs."
@@ -81,21 +84,18 @@ INIT_CONTEXTS = TABLE.add(
 )
 AUTO_CLASS = TABLE.add(f"{_MODEL}._auto_class", "It says that a model's code is saved with it.")
 PREPARE_PLANS = TABLE.add(
-    f"{_MODEL}.prepare_distribute_model", "It makes a DistributedConfig's meshes.", since="5.15"
+    f"{_MODEL}.prepare_distribute_model",
+    "It makes a DistributedConfig's meshes.",
+    since=OLDEST_PLANS,
 )
 APPLY_PLANS = TABLE.add(
-    f"{_MODEL}.maybe_distribute_model", "It shards by a DistributedConfig.", since="5.15"
+    f"{_MODEL}.maybe_distribute_model", "It shards by a DistributedConfig.", since=OLDEST_PLANS
 )
 
 
 def why_too_old() -> str | None:
     """Return the message for a release that is older than `OLDEST`."""
-    if (version := TABLE.version) >= f"{OLDEST}.dev0":
-        return None
-    return (
-        f"shardinit loads weights into models of transformers {OLDEST} or newer, and this is "
-        f"{version}. Run: pip install 'transformers>={OLDEST}'"
-    )
+    return TABLE.why_too_old(OLDEST, "Loading or saving the weights of a transformers model")
 
 
 # Set on a model. A release that does not read it takes no harm.

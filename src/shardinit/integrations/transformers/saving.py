@@ -37,6 +37,8 @@ def make_folders(
     """
     if (unwrapped := pretrained_models(model).get("")) is None:
         return ()
+    if reason := internals.why_too_old():
+        raise CheckpointError(f"{reason}\n{OR_STATE_DICT}")
     if is_export:
         files = _exported_configs(unwrapped, tied, dtype)
         return [Folder(for_publishing(unwrapped, _untied(unwrapped, tied)), files, clashes=CLASHES)]
