@@ -64,16 +64,25 @@ versions: oldest newest ## Run the suite on the oldest and the newest torch (sev
 
 # The lowest versions that pyproject.toml allows. Most tests name things of a newer transformers.
 LOWEST = $(OLDEST_PYTHON) tools/lowest_versions.py
-oldest:
+oldest: extras
 	$(MAKE) .venv-oldest/.tests VENV=.venv-oldest TORCH=2.11.0 PYTHON=$(OLDEST_PYTHON)
 	.venv-oldest/bin/pip install --quiet -r requirements/test.txt
-	.venv-oldest/bin/pip install --quiet $$($(LOWEST) | grep -v transformers)
+	.venv-oldest/bin/pip install --quiet $$($(LOWEST))
 	.venv-oldest/bin/pytest -n $(WORKERS) --dist loadfile
 	.venv-oldest/bin/pip uninstall --quiet --yes kernels
-	.venv-oldest/bin/pip install --quiet $$($(LOWEST))
-	.venv-oldest/bin/pytest tests/integrations/test_from_pretrained.py \
-		tests/integrations/test_transformers.py \
-		-k "gives_what_it_gives_in_one_process or prefix_may_be_present"
+	.venv-oldest/bin/pip install --quiet $$($(LOWEST)) $$($(LOWEST) transformers hub)
+	.venv-oldest/bin/pytest -m "not sweep" tests/test_internals.py tests/storage/test_hub.py \
+		tests/integrations/test_from_pretrained.py tests/integrations/test_transformers.py \
+		-k "(test_internals and not training_stack) or each_node_downloads_once \
+		or gives_what_it_gives_in_one_process or prefix_may_be_present"
+
+# TorchRec's bound is the release that `make integrations` tests.
+EXTRAS = accelerate bitsandbytes diffusers gcs http peft s3 torchao trl
+extras: ## Test the integrations on the lower bounds of their extras
+	$(MAKE) .venv-extras/.integrations VENV=.venv-extras PYTHON=$(OLDEST_PYTHON)
+	.venv-extras/bin/pip install --quiet torch==$(TORCH) $$($(LOWEST) $(EXTRAS))
+	.venv-extras/bin/pytest -m "integration and not sweep" tests/storage tests/integrations \
+		$(addprefix --ignore tests/integrations/,megatron torchrec torchtitan)
 
 newest:
 	$(MAKE) test integrations VENV=.venv-newest TORCH=2.16.0 PYTHON=$(NEWEST_PYTHON)

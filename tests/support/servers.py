@@ -28,6 +28,7 @@ class Asked:
     method: str
     path: str
     range: range | None
+    query: str = ""
 
 
 @contextlib.contextmanager
@@ -40,7 +41,8 @@ def answering(answer):
         def do_GET(self):
             ends = [int(each) for each in re.findall(r"\d+", self.headers.get("Range", ""))]
             wanted = range(ends[0], ends[1] + 1) if len(ends) == 2 else None
-            reply = answer(Asked(self.command, urlsplit(self.path).path, wanted))
+            url = urlsplit(self.path)
+            reply = answer(Asked(self.command, url.path, wanted, url.query))
             self.send_response(reply.status)
             for name, value in {"Content-Length": len(reply.body), **reply.headers}.items():
                 self.send_header(name, str(value))

@@ -2,7 +2,7 @@
 
 from shardinit.internals import Table
 
-TABLE = Table("diffusers", known="0.43")
+TABLE = Table("diffusers", known="0.42 to 0.43")
 _MODEL = "models.modeling_utils:ModelMixin"
 
 # Patched while recording.

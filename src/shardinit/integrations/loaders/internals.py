@@ -8,7 +8,7 @@ STORAGE_ADDRESS = SAFETENSORS.add(
     "torch:storage_ptr", "load_model finds ties by this address, which is 0 on the meta device."
 )
 
-HUB = Table("huggingface_hub", known="2.8")
+HUB = Table("huggingface_hub", known="1.3 to 2.8")
 DOWNLOAD = HUB.add(
     "file_download:hf_hub_download", "Loaders take its failure for a file that is absent."
 )
