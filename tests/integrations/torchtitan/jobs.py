@@ -9,6 +9,7 @@ import torch.distributed as dist
 import transformers
 from safetensors.torch import load_file
 from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 from torchtitan.components.loss import CrossEntropyLoss
 from torchtitan.config import CompileConfig, ParallelismConfig, TrainingConfig
@@ -18,7 +19,7 @@ from torchtitan.models.common.attention import ScaledDotProductAttention
 
 import shardinit
 from shardinit.model import canonical
-from tests.support.bits import same_bits, tensors_of, whole
+from tests.support.bits import same_bits, tensors_of
 
 ROWS, LENGTH = 4, 8
 TOKENS = torch.arange(ROWS * (LENGTH + 1)).view(ROWS, -1) * 53 % 2048
@@ -170,9 +171,19 @@ def backward(job, model, schedule, dims):
         schedule.step(inputs)
     else:
         schedule.step(target=labels, losses=(losses := []))
-    local = [getattr(loss, "to_local", loss.detach)().item() for loss in losses]
-    dist.all_reduce(total := torch.tensor(sum(local) / job.tp))
+    dist.all_reduce(total := torch.tensor(sum(local(loss).item() for loss in losses) / job.tp))
     return total.item()
+
+
+def local(tensor):
+    return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
+
+
+def own_part(whole, like):
+    """What torch gives this rank of `whole` in the layout of `like`, with no communication."""
+    if not isinstance(like, DTensor):
+        return whole
+    return local(distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None))
 
 
 def check(job, depth, root):
@@ -183,7 +194,8 @@ def check(job, depth, root):
     found = {canonical(key): tensor for key, tensor in tensors_of(model).items()}
     dist.all_gather_object(names := [None] * dist.get_world_size(), list(found))
     assert {name for part in names for name in part} == tensors.keys()
-    assert not [name for name, tensor in found.items() if not same_bits(tensor, tensors[name])]
+    before = {name: own_part(tensors[name], tensor) for name, tensor in found.items()}
+    assert not [name for name in found if not same_bits(local(found[name]), before[name])]
     if job.model == "qwen3":
         assert model.tok_embeddings.weight is model.lm_head.weight
 
@@ -191,7 +203,7 @@ def check(job, depth, root):
     torch.optim.SGD(model.parameters(), lr=1, foreach=False).step()
     tolerance = 0.03 if job.model == "deepseek_v3" else 1e-3  # its experts compute in bfloat16
     for name in filter(gradients.__contains__, found):
-        error = tensors[name] - whole(found[name]) - gradients[name]
+        error = before[name] - local(found[name]) - own_part(gradients[name], found[name])
         assert error.norm() <= tolerance * gradients[name].norm() + 1e-5, name
 
 
