@@ -14,6 +14,7 @@ from benchmarks.timing import in_fresh_process
 NAMES = (
     "first_step",
     "reading",
+    "packed",
     "replicas",
     "stores",
     "saving",

@@ -1,9 +1,7 @@
 """Loading a checkpoint as one of many ranks: time, bytes brought in, files opened, and latency."""
 
-import ctypes
 import gc
 import json
-import mmap
 import multiprocessing
 import os
 import sys
@@ -17,7 +15,6 @@ from pathlib import Path
 from typing import TypeVar
 from unittest import mock
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from safetensors.torch import save_file
@@ -28,6 +25,7 @@ from transformers.utils.logging import disable_progress_bar
 
 import shardinit
 from benchmarks.results import Result
+from benchmarks.sparse_files import cached_bytes, published, write_holes
 from benchmarks.timing import best_times, threads, warm_free_memory
 from shardinit.kernels import allocate
 from shardinit.materializing.filling import _write_all
@@ -204,13 +202,13 @@ def _one_of_1024_ranks(folder: Path) -> Iterator[Result]:
     opened: Counter[str] = Counter()
     sys.addaudithook(lambda event, about: event == "open" and opened.update([str(about[0])]))
     for name, build in builds.items():
-        paths = _write_holes(Path(tempfile.mkdtemp(dir=folder)), _published(on_meta(build)))
+        paths = write_holes(Path(tempfile.mkdtemp(dir=folder)), published(on_meta(build)))
         opened.clear()
         with fake_rank(RANK, 1024):
             model = shardinit.shard(shardinit.defer(lambda build=build: build().bfloat16()))
             shard = shardinit.materialize(model, checkpoint=paths[0].parent).local_bytes / MiB
         opens = sum(opened[str(path)] for path in paths)
-        brought = sum(map(_cached_bytes, paths)) / MiB
+        brought = sum(map(cached_bytes, paths)) / MiB
         work = f"{name} as one of 1,024 ranks"
         yield Result(f"{work}: brought in", brought, "MiB", "its shard", shard, within=1.1)
         yield Result(f"{work}: opened", opens, "files", "the checkpoint", len(paths), within=1)
@@ -233,8 +231,8 @@ def _many_experts(folder: Path, layers: int = 60) -> Iterator[Result]:
 
 
 def _write_indexed_holes(folder: Path) -> None:
-    shapes = _published(on_meta(partial(_from_config, folder)))
-    paths = _write_holes(folder, shapes, count=61)
+    shapes = published(on_meta(partial(_from_config, folder)))
+    paths = write_holes(folder, shapes, count=61)
     places = {key: paths[number % len(paths)].name for number, key in enumerate(shapes)}
     index = {"metadata": {}, "weight_map": places}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
@@ -251,43 +249,6 @@ def _seconds_and_scratch(load: Callable[[Path], nn.Module], folder: Path) -> tup
             _touch(shard)
         seconds = time.process_time() - start
     return seconds, (growth.bytes - sum(shard.nbytes for shard in shards)) / MiB
-
-
-def _published(model: nn.Module) -> dict[str, torch.Size]:
-    """The hub's layout, in which each expert has its own tensors."""
-    shapes = {}
-    for key, tensor in model.state_dict().items():
-        prefix, _, names = key.rpartition(".experts.")
-        if not prefix:
-            shapes[key] = tensor.shape
-            continue
-        kinds = names.removesuffix("_proj").split("_")
-        for number in range(len(tensor)):
-            for kind, part in zip(kinds, tensor[number].chunk(len(kinds)), strict=True):
-                shapes[f"{prefix}.experts.{number}.{kind}_proj.weight"] = part.shape
-    return shapes
-
-
-def _write_holes(folder: Path, shapes: Mapping[str, torch.Size], count: int = 4) -> list[Path]:
-    paths = [folder / f"{number}.safetensors" for number in range(count)]
-    for number, path in enumerate(paths):
-        header, end = {}, 0
-        for key, shape in list(shapes.items())[number::count]:
-            offsets = [end, end := end + 2 * shape.numel()]
-            header[key] = {"dtype": "BF16", "shape": shape, "data_offsets": offsets}
-        text = json.dumps(header).encode()
-        path.write_bytes(len(text).to_bytes(8, "little") + text)
-        os.truncate(path, 8 + len(text) + end)
-    return paths
-
-
-def _cached_bytes(path: Path) -> int:
-    with path.open("rb") as file:
-        mapped = np.memmap(file, mode="r")
-    pages = np.zeros(-(-len(mapped) // mmap.PAGESIZE), np.uint8)
-    if ctypes.CDLL(None).mincore(mapped.ctypes, ctypes.c_size_t(len(mapped)), pages.ctypes):
-        raise OSError("mincore failed")
-    return int((pages & 1).sum()) * mmap.PAGESIZE
 
 
 def _layers(tensors: int) -> nn.Module:

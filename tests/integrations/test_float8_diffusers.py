@@ -38,3 +38,10 @@ def test_scales_are_applied_or_refused(tmp_path, is_split):
     assert model_bytes(again) == model_bytes(model)
     with pytest.raises(shardinit.CheckpointError, match="a cast would change the meaning"):
         opened("conv_in.odd_scale")
+
+
+def test_a_saved_folder_does_not_state_the_publishers_quantisation(tmp_path):
+    model = unet()
+    model.register_to_config(quantization_config={"quant_method": "modelopt"})
+    shardinit.save(model, tmp_path)
+    assert model_bytes(type(model).from_pretrained(tmp_path)) == model_bytes(model)

@@ -186,3 +186,23 @@ def test_codes_beside_a_config_that_leaves_them_out_are_refused(folders, tmp_pat
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(CheckpointError, match=r"quantised with fp8.*weight_packed"):
         shardinit.defer(Causal.from_pretrained, tmp_path)
+
+
+def test_experts_that_the_packer_has_rearranged_are_not_left_at_random(tmp_path):
+    def one_by_one(key, shape):
+        stem, _, name = key.rpartition(".")
+        keys = [f"{stem}.{number}.{name}.weight" for number in range(shape[0])]
+        stored = [packed.integers(each, (shape[2], shape[1]))[0] for each in keys]
+        return {key: t for each in stored for key, t in each.items()}, torch.zeros(shape)
+
+    folder, _ = write_packed(gpt_oss(), tmp_path, one_by_one, INT4, r"experts\.down_proj$")
+    with pytest.raises(CheckpointError, match=r"experts\.down_proj gets no values"):
+        shardinit.defer(Causal.from_pretrained, folder)
+
+
+def test_a_config_entry_of_the_models_own_is_kept(tmp_path):
+    model = llama()
+    model.config.compression_config = {"ratio": 4}
+    model.save_pretrained(tmp_path / "in")
+    shardinit.save(shardinit.defer(Causal.from_pretrained, tmp_path / "in"), tmp_path / "out")
+    assert AutoConfig.from_pretrained(tmp_path / "out").compression_config == {"ratio": 4}

@@ -60,7 +60,7 @@ def nvfp4(key, shape):
     factor = torch.rand(()) / 9999
     stored = {key: _pairs(codes), f"{key}_scale": scales, f"{key}_scale_2": factor}
     stored[key.replace("weight", "input_scale")] = torch.tensor(7.0)
-    return stored, E2M1[codes] * _each(scales.float() * factor, shape, 1, 16)
+    return stored, (E2M1[codes] + 0.0) * _each(scales.float() * factor, shape, 1, 16)
 
 
 def nvfp4_experts(key, shape):

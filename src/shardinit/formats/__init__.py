@@ -20,9 +20,9 @@ from shardinit.formats.locate import (
 )
 from shardinit.formats.packed import (
     CONFIG_FILES,
-    CONFIG_KEYS,
     Quantisation,
     Unpacked,
+    is_quantisation_entry,
     may_be_packed,
     stated_in,
     unpacked,

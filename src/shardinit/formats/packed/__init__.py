@@ -16,8 +16,8 @@ each block of them. A window of it reads only the codes and scales that it needs
 
 from shardinit.formats.packed.configs import (
     CONFIG_FILES,
-    CONFIG_KEYS,
     Quantisation,
+    is_quantisation_entry,
     stated_in,
     without_quantisation,
 )

@@ -6,7 +6,6 @@ from typing import Any
 
 from shardinit.errors import CheckpointError
 
-CONFIG_KEYS = ("quantization_config", "compression_config")  # in config.json, at any depth
 CONFIG_FILES = ("hf_quant_config.json",)  # beside config.json
 
 COMPRESSED_TENSORS, MODELOPT, MXFP4 = "compressed-tensors", "modelopt", "mxfp4"
@@ -112,11 +111,18 @@ def _scheme(weights: Mapping[str, Any]) -> Scheme:
     return Scheme((rows, columns), bits, not weights.get("symmetric", True))
 
 
+def is_quantisation_entry(key: str, value: object) -> bool:
+    """Return whether an entry of a config is about quantisation."""
+    if key == "compression_config":  # compressed-tensors' first name for it. Others use it too.
+        return isinstance(value, Mapping) and value.get("quant_method") == COMPRESSED_TENSORS
+    return key == "quantization_config"
+
+
 def stated_in(config: Mapping[str, Any]) -> Quantisation | None:
     """Return the quantisation that a config.json states, itself or in a part such as its text's."""
-    for key in CONFIG_KEYS:
-        if config.get(key) and isinstance(config[key], Mapping):
-            return Quantisation(config[key])
+    for key, value in config.items():
+        if is_quantisation_entry(key, value) and value and isinstance(value, Mapping):
+            return Quantisation(value)
     parts = (part for part in config.values() if isinstance(part, Mapping))
     return next(filter(None, map(stated_in, parts)), None)
 
@@ -126,5 +132,5 @@ def without_quantisation(config: Mapping[str, Any]) -> dict[str, Any]:
     return {
         key: without_quantisation(value) if isinstance(value, Mapping) else value
         for key, value in config.items()
-        if key not in CONFIG_KEYS
+        if not is_quantisation_entry(key, value)
     }

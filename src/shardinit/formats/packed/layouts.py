@@ -20,7 +20,13 @@ from shardinit.formats.packed.configs import (
     MODELOPT,
     MXFP4,
 )
-from shardinit.formats.packed.numbers import Numbers, fp4_pairs, is_float8, offset_integers
+from shardinit.formats.packed.numbers import (
+    Numbers,
+    fp4_pairs,
+    fp4_pairs_with_one_zero,
+    is_float8,
+    offset_integers,
+)
 from shardinit.formats.packed.stored import StoredTensors
 from shardinit.formats.packed.weights import PackedWeight
 from shardinit.sources import LazyTensor
@@ -121,7 +127,8 @@ def _modelopt_nvfp4(key: str, codes: LazyTensor, saved: StoredTensors) -> Packed
             for dim in (-1, -2):
                 weight = _fp4_in_blocks(codes, scales, _NV_BLOCK, dim)
                 if weight and (factor := _global_scale(saved.beside(key, stem + "_2"), weight)):
-                    return replace(weight, factor=factor)
+                    pairs = replace(weight.codes, table=fp4_pairs_with_one_zero)
+                    return replace(weight, codes=pairs, factor=factor)
     return None
 
 

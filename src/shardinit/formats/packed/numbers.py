@@ -30,6 +30,12 @@ def fp4_pairs() -> Tensor:
 
 
 @functools.cache
+def fp4_pairs_with_one_zero() -> Tensor:
+    """ModelOpt reads the code of minus zero as zero."""
+    return fp4_pairs() + 0.0
+
+
+@functools.cache
 def offset_integers(bits: int) -> Tensor:
     """Signed integers, stored with half their range added."""
     return _table(torch.arange(2**bits, device="cpu") - 2 ** (bits - 1))

@@ -77,6 +77,8 @@ def float32_names(model: nn.Module, names: Collection[str], dtype: torch.dtype) 
 def _config_file(model: Any, shapes: Shapes) -> bytes:
     """Return a config from which the class builds this model again, or raise."""
     fields = dict(CONFIG.read(model))
+    if getattr(model, "hf_quantizer", None) is None:  # then it describes the publisher's weights
+        fields.pop("quantization_config", None)
 
     def text(changes: Fields) -> str:
         vars(model)[CONFIG.name] = type(CONFIG.read(model))(fields | dict(changes))

@@ -5,18 +5,22 @@ from typing import Any
 
 from torch import nn
 
-from shardinit.formats import CONFIG_KEYS, Quantisation, stated_in
+from shardinit.formats import Quantisation, is_quantisation_entry, stated_in
 
 
 def quantisation_of(config: object) -> dict[str, Any]:
     """The `quantization_config` of `config` itself, or an empty one."""
-    found: Any = next(filter(None, (getattr(config, key, None) for key in CONFIG_KEYS)), {})
-    return found if isinstance(found, dict) else dict(found.to_dict())
+    found: Any = getattr(config, "quantization_config", None) or {}
+    if getattr(found, "quant_method", None) == "compressed-tensors":  # it keeps a parsed config
+        return dict(found.to_dict())
+    return found if isinstance(found, dict) else vars(found)
 
 
 def stated_by(*configs: object) -> Quantisation | None:
     """Return the first quantisation that `configs` or their parts, such as `text_config`, state."""
-    found = ({CONFIG_KEYS[0]: quantisation_of(each)} for each in _with_parts(configs))
+    found = (
+        vars(each) | {"quantization_config": quantisation_of(each)} for each in _with_parts(configs)
+    )
     return next(filter(None, map(stated_in, found)), None)
 
 
@@ -28,8 +32,9 @@ def stated_quantisation(model: nn.Module) -> Quantisation | None:
 def forget_quantisation_(*configs: object) -> None:
     """Make `configs` and their parts describe decoded weights."""
     for config in _with_parts(configs):
-        for key in CONFIG_KEYS:  # some releases take even None for a quantised checkpoint
-            vars(config).pop(key, None)
+        fields = vars(config)
+        for key in [key for key, value in fields.items() if is_quantisation_entry(key, value)]:
+            del fields[key]  # some releases take even None for a quantised checkpoint
 
 
 def configs_of(model: nn.Module) -> list[object]:
