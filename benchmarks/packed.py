@@ -98,6 +98,10 @@ def _by_transformers(values: dict[str, Tensor]) -> list[Tensor]:
     ]
 
 
+def _bytes_read() -> int:
+    return int(Path("/proc/self/io").read_text().split()[1])
+
+
 def _deferred(folder: Path) -> nn.Module:
     return shardinit.shard(shardinit.defer(AutoModelForCausalLM.from_pretrained, folder))
 
@@ -114,9 +118,10 @@ def _layer(name: str, describe: Callable[[], tuple[PreTrainedConfig, _Headers]])
         path = holes.rename(folder / "model.safetensors")
         with fake_rank(RANK, RANKS):
             model = _deferred(folder)
+            before = _bytes_read()
             with peak_growth() as growth:
                 shard = shardinit.materialize(model, progress=False).local_bytes
-            brought = cached_bytes(path)
+            brought = max(_bytes_read() - before, cached_bytes(path))  # pages may be evicted
             _fill_in(path, values := _own_experts(headers))
             numel = sum(p.to_local().numel() for p in model.parameters())
             models = [_deferred(folder) for _ in range(ROUNDS)]
