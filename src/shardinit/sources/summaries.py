@@ -65,16 +65,28 @@ def is_summary(tensor: LazyTensor) -> bool:
 def pool_summaries(tensors: Iterable[LazyTensor], ranks: Ranks, device: torch.device) -> None:
     """Compute these summaries on `device`, with the largest group whose ranks all want them.
 
-    Every rank calls it. It makes two all-reduces for each summary. A rank that finds no such
+    Every rank calls it. It makes three all-reduces for each summary. A rank that finds no such
     group computes its summaries alone, when they are read.
     """
-    tensors = list(tensors)
+    tensors, errors = list(tensors), list[Exception]()
     for group in sorted(ranks.shared_groups(), key=lambda group: -group.size()):
         peers = Ranks((group,), ranks.device)
-        wanted = [tensor for tensor in tensors if tensor.location.result is None]
-        is_alike = peers.all_equal([(t.key, t.location.vector.shape) for t in wanted])
-        with ranks.fail_together():  # `peers` raise as one, so none is left in a collective
-            for tensor in wanted if is_alike else ():
-                with peers.fail_together():
-                    bits = tensor.location.part(group.rank(), group.size(), device)
-                tensor.location.reduce_(peers.max(bits).to(device))
+        wanted = [tensor for tensor in tensors if tensor.location.result is None and not errors]
+        if peers.all_equal([(tensor.key, tensor.location.vector.shape) for tensor in wanted]):
+            try:
+                for tensor in wanted:
+                    _pool(tensor.location, peers, device)
+            except Exception as error:  # all `peers` have it, and their other groups still wait
+                errors.append(error)
+    with ranks.fail_together():
+        if errors:
+            raise errors[0]
+
+
+def _pool(wanted: _Summary, peers: Ranks, device: torch.device) -> None:
+    (group,) = peers.groups
+    with peers.fail_together():
+        bits = wanted.part(group.rank(), group.size(), device)
+    joined = peers.max(bits)
+    with peers.fail_together():
+        wanted.reduce_(joined.to(device))
