@@ -148,6 +148,7 @@ def _read_on_ranks(folder):
     return read, [shardinit.fingerprint(each) for each in (model, replicated)]
 
 
+@pytest.mark.sweep
 def test_under_double_quantisation_a_rank_reads_its_share_twice(tmp_path):
     folder = publish(tmp_path, hidden_size=512, intermediate_size=2048)
     share = (folder / "model.safetensors").stat().st_size / 4

@@ -13,7 +13,7 @@ from tests.integrations.stacks.jobs import fsdp, logged_losses, make_trainer, tr
 from tests.support.needs import needs
 from tests.support.ranks import run_ranks
 
-pytestmark = pytest.mark.integration
+pytestmark = [pytest.mark.integration, pytest.mark.sweep]
 needs("accelerate"), needs("bitsandbytes"), needs("peft"), needs("torchao")
 
 

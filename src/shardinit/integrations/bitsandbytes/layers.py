@@ -52,7 +52,7 @@ class ShardableLinear4bit(Linear4bit):  # type: ignore[misc]
         self, parts: Mapping[str, Tensor], quant_type: str, block_size: int, dtype: torch.dtype
     ) -> None:
         self.quant_type, self.block_size, self.plain_dtype = quant_type, block_size, dtype
-        vars(self)["_is_incomplete"] = True
+        self._has_all_parts = False  # torch reads `weight` while it registers them
         for name in PARTS:
             part = parts.get(name)
             if name in _PARAMETERS:
@@ -60,11 +60,11 @@ class ShardableLinear4bit(Linear4bit):  # type: ignore[misc]
                 super().register_parameter(name, frozen)
             else:
                 self.register_buffer(name, part, persistent=name == "offset")
-        del vars(self)["_is_incomplete"]
+        self._has_all_parts = True
 
     def __getattr__(self, name: str) -> Any:
         value = super().__getattr__(name)
-        if name != "weight" or "_is_incomplete" in vars(self) or self.is_sharded:
+        if name != "weight" or not vars(self).get("_has_all_parts") or self.is_sharded:
             return value
         return self._joined(value)
 
