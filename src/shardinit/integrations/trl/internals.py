@@ -2,7 +2,7 @@
 
 from shardinit.internals import Table
 
-TABLE = Table("trl", known="1.20")
+TABLE = Table("trl", known="1.0 to 1.20")
 
 CREATE_MODEL = TABLE.add(
     "trainer.utils:create_model_from_path", "It would load a whole model on each rank."
@@ -12,4 +12,4 @@ PREPARE_FSDP = TABLE.add(
     "models.utils:prepare_fsdp", "It needs values, and makes the whole model one FSDP2 unit."
 )
 PREPARE_DEEPSPEED = TABLE.add("models.utils:prepare_deepspeed", "It needs values.")
-HASH_MODULE = TABLE.add("trainer.utils:hash_module", "It needs every weight whole.", since="0.29")
+HASH_MODULE = TABLE.add("trainer.utils:hash_module", "It needs every weight whole.", since="1.0")
