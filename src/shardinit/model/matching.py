@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from torch import nn
 
 from shardinit.errors import ConfigError
+from shardinit.model.inventory import global_names
 from shardinit.model.paths import named_modules, parents
 from shardinit.model.patterns import Pattern
 
@@ -49,12 +50,18 @@ def match_tensors(
     Bad syntax raises `ConfigError`. If `strict`, so do a missing listed index and an empty result.
     """
     parsed, modules = Pattern.parse(pattern), list(named_modules(model))
-    owners = _module_names(parsed, modules)
+    owners, renamed = _module_names(parsed, modules), global_names(model)
+    local_names = {name: local for local, name in renamed.items()}
+    # A name in a pattern is one of the whole model, but a class is that of a local module.
+    of_class = {name for name in owners if not parsed.matches_name(name)}
+    owners |= set(filter(parsed.matches_name, {p for name in local_names for p in parents(name)}))
     found = set(filter(parsed.matches_name, names))
     if strict and (problem := _problem(parsed, found | owners, modules, names, "tensor or module")):
         raise ConfigError(problem)
     if owners:
-        found.update(name for name in names if not owners.isdisjoint(parents(name)))
+        by_name = owners - of_class
+        found.update(name for name in names if not by_name.isdisjoint(parents(name)))
+        found.update(n for n in names if not of_class.isdisjoint(parents(local_names.get(n, n))))
     if strict and not found:
         raise ConfigError(f"{parsed.text!r} matches only modules that hold no tensor to fill.")
     return found

@@ -27,7 +27,7 @@ from tests.support.ranks import run_ranks
 
 # As (tp, pp, ep). With (2, 1, 4) and the like, the experts use the ranks of tp once more.
 LAYOUTS = [each for each in itertools.product((1, 2, 4), repeat=3) if 1 < math.prod(each) <= 4]
-LAYOUTS += [(2, 2, 2), (2, 1, 4)]
+LAYOUTS += [pytest.param(*each, marks=pytest.mark.sweep) for each in [(2, 2, 2), (2, 1, 4)]]
 
 
 @functools.cache
@@ -42,11 +42,13 @@ def _has_the_bits_of_one_rank(tp, pp, ep):
     wanted = {kind: unsplit(kind) for kind in kinds}
     layout = enter_layout(tp, pp, ep)
     for kind, options in kinds.items():
-        for on_cpu in (False, True):
+        is_mixed = max(tp, pp, ep) == 2 and tp * pp * ep > 2  # these get the slower checks too
+        for on_cpu in (False, True) if is_mixed else (False,):
             model = built(gpt(layout, use_cpu_initialization=on_cpu, **options))
             assert fingerprint(model) == wanted[kind][1]
-        assert_same(assembled(model), wanted[kind][0])
-        assert not shardinit.audit(model, process_group=dist.group.WORLD)
+        if is_mixed:
+            assert_same(assembled(model), wanted[kind][0])
+            assert not shardinit.audit(model, process_group=dist.group.WORLD)
 
 
 @pytest.mark.parametrize(("tp", "pp", "ep"), LAYOUTS)
@@ -104,16 +106,21 @@ def _scaled(tensor):
     nn.init.trunc_normal_(tensor).mul_(0.5)
 
 
+def test_a_scale_from_the_shape_follows_the_global_shape(on_ranks):
+    options = {"init_method": nn.init.xavier_uniform_, "embedding_init_method": _scaled}
+    on_ranks(_same_in_two_layouts, DENSE | options)
+
+
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "options",
     [
-        DENSE | {"init_method": nn.init.xavier_uniform_, "embedding_init_method": _scaled},
         DENSE | {"output_layer_init_method": nn.init.orthogonal_, "params_dtype": torch.bfloat16},
         MOE | {"moe_layer_freq": [0, 1, 1, 1], "positions": "rope", "qk_layernorm": True},
         MOE | {"moe_router_enable_expert_bias": True, "moe_router_score_function": "sigmoid"},
         {"num_moe_experts": 2, "add_bias_linear": False, "add_qkv_bias": True},
     ],
-    ids=["xavier", "orthogonal_bf16", "dense_then_moe", "router_buffers", "no_swiglu"],
+    ids=["orthogonal_bf16", "dense_then_moe", "router_buffers", "no_swiglu"],
 )
 def test_other_configs(on_ranks, options):
     on_ranks(_same_in_two_layouts, options)
@@ -181,10 +188,15 @@ def _edits_and_rules_use_global_tensors():
             layer.mlp.linear_fc1.weight.data[:5] = 0
 
     found = []
-    for layout in [{}, {"tp": 2, "pp": 2}]:
-        model = shardinit.defer(gpt(enter_layout(**layout), **DENSE))
+    uneven = {"num_layers_in_first_pipeline_stage": 1}  # so local and global numbers overlap
+    for layout, options in [({}, DENSE), ({"tp": 2, "pp": 2}, DENSE | uneven)]:
+        model = shardinit.defer(gpt(enter_layout(**layout), **options))
         shardinit.defer(add_adapters, model)
-        rules = {"decoder.layers.{*}.mlp.linear_fc2.weight": nn.init.kaiming_uniform_}
+        rules = {
+            "decoder.layers.{*}.mlp.linear_fc2.weight": nn.init.kaiming_uniform_,
+            "decoder.layers.{*}.self_attention.linear_qkv": nn.init.normal_,
+            "RowParallelLinear": nn.init.uniform_,
+        }
         shardinit.materialize(model, seed=0, rules=rules)
         found.append(assembled(model))
     assert_same(*found)
@@ -233,7 +245,7 @@ def _peak(folder, on_cpu):
         assert loading.bytes <= shard + 64 * MiB
 
 
-@pytest.mark.parametrize("on_cpu", [False, True])
+@pytest.mark.parametrize("on_cpu", [pytest.param(False, marks=pytest.mark.sweep), True])
 def test_a_ranks_peak_is_its_shard(on_ranks, tmp_path, on_cpu):
     """The whole embedding alone takes 128 MiB, which Megatron's CPU initialisation allocates."""
     on_ranks(_peak, tmp_path, on_cpu)

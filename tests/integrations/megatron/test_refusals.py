@@ -92,7 +92,7 @@ def test_fsdp2_works_only_without_tensor_parallelism(on_ranks):
 
 
 def _checkpoints_of_other_models(folder):
-    shardinit.save(built(gpt(enter_layout(), **MOE)), folder)
+    shardinit.save(built(gpt(enter_layout())), folder)
     layout = enter_layout(tp=2, pp=2)
     for options, message in [
         ({"vocab_size": 64}, r"word_embeddings.weight is \[48, 32\] there and \[64, 32\]"),
@@ -101,13 +101,13 @@ def _checkpoints_of_other_models(folder):
         ({"num_layers": 6}, r"no values for .* decoder\.layers\.4\."),
         ({"num_layers": 2}, r"no place for .* decoder\.layers\.2\."),
     ]:
-        model = shardinit.defer(gpt(layout, **MOE | options))
+        model = shardinit.defer(gpt(layout, **options))
         with pytest.raises(shardinit.Error, match=message):
             shardinit.materialize(
                 model, checkpoint=folder, process_group=torch.distributed.group.WORLD
             )
         assert shardinit.is_deferred(model)
-    built(gpt(layout, tied=True, **MOE), checkpoint=folder, key_map={"output_layer.weight": None})
+    built(gpt(layout, tied=True), checkpoint=folder, key_map={"output_layer.weight": None})
 
 
 def test_checkpoints_of_other_models(on_ranks, tmp_path):

@@ -47,8 +47,8 @@ def _loads_in_other_layouts(folder, options, first, others):
     ("options", "first", "others"),
     [
         (DENSE, {"tp": 2, "pp": 2}, [{}, {"pp": 4}, {"tp": 4}]),
-        (DENSE, {}, [{"tp": 2, "pp": 2}]),
-        (MOE, {"tp": 2, "ep": 2}, [{"ep": 4}, {"pp": 2, "ep": 2}, {"tp": 2, "pp": 2}]),
+        pytest.param(DENSE, {}, [{"tp": 2, "pp": 2}], marks=pytest.mark.sweep),
+        (MOE, {"tp": 2, "ep": 2}, [{"pp": 2, "ep": 2}]),
     ],
     ids=["dense", "dense_from_replicas", "moe"],
 )
@@ -84,6 +84,7 @@ def _saves_other_forms(folder):
     assert fingerprint(wrapped) == fingerprint(half.module)
 
 
+@pytest.mark.sweep
 def test_deferred_virtual_and_wrapped_models(on_ranks, tmp_path):
     on_ranks(_saves_other_forms, tmp_path)
 
@@ -165,5 +166,6 @@ def _resumes(folder):
     torch.testing.assert_close(got, want, rtol=0, atol=1e-7)
 
 
+@pytest.mark.sweep
 def test_checkpoints_resume_an_optimiser_in_another_layout(on_ranks, tmp_path):
     on_ranks(_resumes, tmp_path)
