@@ -16,7 +16,7 @@ def check_head(model: nn.Module) -> None:
     head = _head_of(model)
     if not isinstance(head, FSDPModule) or not any(p.requires_grad for p in head.parameters()):
         return
-    state_of = fully_shard.state  # type: ignore[attr-defined]
+    state_of = fully_shard.state
     if sum(state_of(module) is state_of(head) for module in model.modules()) == 1:
         raise ValueError(
             "The model's head is an FSDP2 unit by itself. TRL does not call the head, so its "

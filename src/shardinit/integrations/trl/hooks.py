@@ -36,7 +36,9 @@ def while_constructing(
 
         def hook(place: tuple[object, str], around: Function, patch: Function = replaced) -> Any:
             """Make a function call `around(original, ...)`, and return the original."""
-            own = stack.enter_context(patch(*place, lambda *args, **kw: around(own, *args, **kw)))
+            own: Function = stack.enter_context(
+                patch(*place, lambda *args, **kw: around(own, *args, **kw))
+            )
             return own
 
         if "peft" in sys.modules:
