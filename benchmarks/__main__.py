@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.report import table_of, write_section
+from benchmarks.report import table_of, write_machine, write_section
 from benchmarks.results import results_of
 from benchmarks.timing import in_fresh_process
 
@@ -44,6 +44,8 @@ def main() -> int:
     if not set(options.names) <= set(runnable):
         parser.error("gpu needs a CUDA or ROCm device, and torch finds none.")
 
+    if not (options.names or options.dry_run):
+        write_machine(PAGE)
     failed = []
     for name in options.names or runnable:
         print(f"\n## {name}\n", flush=True)
