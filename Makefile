@@ -22,7 +22,7 @@ $(PIP) torch==$(TORCH) $(addprefix -r ,$(filter-out %.no-deps.txt,$1))
 $(PIP) --no-deps $(addprefix -r ,$(filter %.no-deps.txt,$1))
 endef
 
-.PHONY: help demo test integrations lint sweep zoo timm bench versions oldest newest packages clean
+.PHONY: help demo test integrations lint docs sweep zoo timm bench versions oldest newest packages clean
 
 help:
 	@grep -hE '^[a-z]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 14
@@ -44,6 +44,10 @@ lint: $(VENV)/.tests ## Check style, types and import layers
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/python tools/check_imports.py src/shardinit
+
+# It reads the source without importing it, so it needs no torch. The tests run its examples.
+docs: .venv-docs/.site ## Build the docs as a site in build/site, and fail on a broken link
+	PATH="$(CURDIR)/.venv-docs/bin:$$PATH" NO_MKDOCS_2_WARNING=1 mkdocs build
 
 sweep: $(VENV)/.tests ## Run the long tests, except the zoo
 	$(BIN)/pytest -m sweep --ignore tests/zoo
@@ -109,6 +113,11 @@ $(VENV)/.tests: $(REQUIREMENTS) | $(VENV)/.package
 # The suite's own requirements are given again, so that no library moves their pins.
 $(VENV)/.integrations: $(INTEGRATIONS) $(VENV)/.tests
 	$(call install,$(REQUIREMENTS) $(INTEGRATIONS))
+	touch $@
+
+.venv-docs/.site: requirements/docs/site.txt
+	$(PYTHON) -m venv .venv-docs
+	.venv-docs/bin/python -m pip install --quiet -r $<
 	touch $@
 
 include native/checks.mk

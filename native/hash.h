@@ -1,4 +1,4 @@
-// The fingerprint's sum, as docs/fingerprint.md defines it.
+// The fingerprint's sum, as docs/reference/fingerprint.md defines it.
 #pragma once
 
 #include <cstdint>

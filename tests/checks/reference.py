@@ -1,4 +1,4 @@
-"""The fingerprint as docs/fingerprint.md defines it, in plain Python, from bytes."""
+"""The fingerprint as docs/reference/fingerprint.md defines it, in plain Python, from bytes."""
 
 import hashlib
 

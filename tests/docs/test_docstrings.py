@@ -22,7 +22,7 @@ from tests.support.needs import missing
 from tests.support.ranks import run_ranks
 
 HOOKS = ("_fully_shard", "_init_weights")  # for subclasses to override, so public
-API_PAGE = (ROOT / "docs/api.md").read_text()
+API_PAGE = (ROOT / "docs/reference/api.md").read_text()
 INTEGRATIONS = sorted(set(re.findall(r"\bintegrations\.([a-z]+)", API_PAGE)))
 
 
@@ -83,7 +83,7 @@ def check_description(value):
         assert not differing, f"The Args of {name} and its signature differ in {differing}"
         if gives_a_result(value):
             assert section(value, "(?:Returns|Yields)"), f"{name} does not describe its result"
-    assert ">>>" in section(value, "Example"), f"{name} has no example"
+    assert ">>>" in section(value, "Examples"), f"{name} has no example"
     assert "+SKIP" not in value.__doc__, f"{name} skips its example"
 
 
@@ -103,7 +103,7 @@ def check_example(value):
 
 
 CORE = public(shardinit, shardinit.init)
-ON_RANKS = [name for name in CORE if "init_process_group" in section(CORE[name], "Example")]
+ON_RANKS = [name for name in CORE if "init_process_group" in section(CORE[name], "Examples")]
 
 
 @pytest.mark.parametrize("name", CORE)

@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from tests.docs.blocks import ROOT, run_page, run_script
+from tests.docs.blocks import ROOT, run_script
 from tests.formats.hub import need_from_hub
 from tests.support.needs import needs
 
@@ -40,7 +40,3 @@ def test_the_lora_example_goes_from_the_hub_to_an_adapter_that_peft_opens(tmp_pa
     trained = [p for name, p in model.named_parameters() if "lora_B" in name]
     assert len(trained) == 30 * 7
     assert all(map(torch.any, trained))
-
-
-def test_the_sharding_pages_code_runs(tmp_path):
-    assert run_page("docs/sharding.md", tmp_path) == [""]  # the page asserts its own claim

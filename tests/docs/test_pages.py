@@ -147,10 +147,23 @@ def test_trl_tunes_preferences_and_saves_an_adapter(tmp_path):
     assert (tmp_path / "adapter/adapter_model.safetensors").exists()
 
 
-def test_the_checkpoint_pages_code_runs(tmp_path):
-    assert "4 loaded" in run_page("docs/checkpoints.md", tmp_path)[0]
+def test_a_plan_of_your_own_gives_the_unsharded_bits(tmp_path):
+    (_, script), _ = scripts_and_files("docs/guides/distributed-config.md")
+    assert run_script(script, tmp_path) == ""  # the page asserts its own claim
 
 
-@pytest.mark.parametrize("page", ["docs/checks.md", "docs/fingerprint.md"])
+def test_the_mindspeed_guide_trains(tmp_path):
+    assert len(losses(run_page("docs/guides/mindspeed.md", tmp_path)[0])) == 6
+
+
+@pytest.mark.parametrize(
+    ("page", "says"),
+    [("loading", "2 tensors initialised, 4 loaded"), ("materialize", "rule: normal(mean=0")],
+)
+def test_a_pages_report_says_what_the_page_does(page, says, tmp_path):
+    assert says in run_page(f"docs/reference/{page}.md", tmp_path)[0]
+
+
+@pytest.mark.parametrize("page", ["checks", "fingerprint", "formats", "initialisers", "recording"])
 def test_a_pages_own_assertions_hold(page, tmp_path):
-    assert not any(run_page(page, tmp_path))
+    assert not any(run_page(f"docs/reference/{page}.md", tmp_path))

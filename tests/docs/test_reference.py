@@ -1,5 +1,6 @@
-"""The docs name the whole API, and their links lead somewhere."""
+"""The docs show the whole API, quote real errors, and their links lead somewhere."""
 
+import ast
 import re
 
 import pytest
@@ -7,12 +8,25 @@ import pytest
 import shardinit
 from tests.docs.blocks import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def test_the_api_page_has_every_public_name():
-    listed = set(re.findall(r"`(\w+)", (ROOT / "docs/api.md").read_text()))
-    assert set(shardinit.__all__) <= listed
+    page = (ROOT / "docs/reference/api.md").read_text()
+    shown = set(re.findall(r"^::: shardinit\.(\w+)", page, re.MULTILINE))
+    assert set(shardinit.__all__) - set(shardinit.init.__all__) <= shown
+
+
+def test_the_errors_page_quotes_the_source():
+    strings = [
+        node.value
+        for path in (ROOT / "src/shardinit").rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Constant) and isinstance(node.value, str)
+    ]
+    quoted = re.findall(r"\*\*`(.*?)`", (ROOT / "docs/reference/errors.md").read_text())
+    assert len(quoted) > 10
+    assert [words for words in quoted if not any(words in text for text in strings)] == []
 
 
 def anchors(page):

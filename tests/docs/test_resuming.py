@@ -67,7 +67,7 @@ def test_a_job_stopped_on_two_ranks_and_resumed_on_three_is_one_that_never_stopp
 
 
 def test_a_step_is_read_as_its_page_says(tmp_path):
-    assert run_page("docs/steps.md", tmp_path) == [""]  # the page asserts its own claim
+    assert run_page("docs/reference/steps.md", tmp_path) == [""]  # the page asserts its own claim
 
 
 @pytest.mark.sweep
@@ -91,5 +91,5 @@ def test_smollm2_with_lora_is_killed_on_two_ranks_and_finishes_on_three(tmp_path
 
 
 def test_the_saving_pages_code_runs(tmp_path):
-    (printed,) = run_page("docs/saving.md", tmp_path)
+    (printed,) = run_page("docs/guides/saving.md", tmp_path)
     assert printed.count("['config.json', 'generation_config.json', 'model.safetensors']") == 2

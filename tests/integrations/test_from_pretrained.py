@@ -414,8 +414,7 @@ def test_the_advice_for_a_tied_model_with_its_own_head_keeps_the_head(root):
 @pytest.mark.integration
 def test_the_guides_models_train(tmp_path):
     need_from_hub(SMOL)
-    pretrained, scratch = run_page("docs/guides/transformers.md", tmp_path)
-    for printed in (pretrained, scratch):
-        first, second, third = map(float, re.findall(r"loss (\d+\.\d+)\n", printed)[-3:])
-        assert first > second > third
+    (pretrained,) = run_page("docs/guides/transformers.md", tmp_path)
+    first, second, third = map(float, re.findall(r"loss (\d+\.\d+)\n", pretrained)[-3:])
+    assert first > second > third
     assert "score.weight" in pretrained

@@ -1,7 +1,5 @@
 """The ways to open a saved adapter inside `defer`, and what the whole set-up costs a rank."""
 
-import re
-
 import pytest
 import torch
 import transformers
@@ -93,9 +91,6 @@ def test_a_ranks_peak_is_its_shard_and_64_mib(root, tmp_path):
         assert max(peaks) < 64 * MiB, [peak // MiB for peak in peaks]
 
 
-def test_the_guides_adapter_starts_as_its_base_and_trains(tmp_path):
+def test_the_guides_adapter_reopens(tmp_path):
     need_from_hub("HuggingFaceTB/SmolLM2-135M-Instruct")
-    trained, opened = run_page("docs/guides/peft.md", tmp_path)
-    first, second, third = map(float, re.findall(r"loss (\d+\.\d+)\n", trained)[-3:])
-    assert 6 > first > second > third  # random weights would give about 11
-    assert float(re.findall(r"loss (\d+\.\d+)\n", opened)[-1]) < third
+    assert run_page("docs/guides/peft.md", tmp_path) == [""]  # the page asserts its own claim

@@ -1,4 +1,4 @@
-"""docs/stream.md in plain Python: exact fractions and mpmath, and nothing from shardinit."""
+"""docs/reference/stream.md in plain Python: exact fractions and mpmath, and no shardinit."""
 
 import functools
 import hashlib
@@ -9,7 +9,7 @@ from pathlib import Path
 
 import mpmath
 
-TEXT = (Path(__file__).parents[2] / "docs" / "stream.md").read_text()
+TEXT = (Path(__file__).parents[2] / "docs/reference/stream.md").read_text()
 MASK = 2**32 - 1
 FORMATS = {
     "float64": (53, -1074),

@@ -1,4 +1,4 @@
-"""docs/stream.md is enough to get the stream's bits."""
+"""docs/reference/stream.md is enough to get the stream's bits."""
 
 import re
 from dataclasses import astuple

@@ -75,7 +75,7 @@ def empty(
     Raises:
         ValueError: If `dtype` is quantised.
 
-    Example:
+    Examples:
         >>> with shardinit.deterministic():
         ...     shardinit.empty(2, dtype=torch.bits8).view(torch.uint8).tolist()
         [0, 0]
@@ -107,7 +107,7 @@ def deterministic(*, fill: bool = True) -> Iterator[DeterministicMode]:
     Raises:
         TypeError: If `fill` is no bool.
 
-    Example:
+    Examples:
         >>> with shardinit.deterministic() as mode:
         ...     torch.empty(2)
         tensor([nan, nan])

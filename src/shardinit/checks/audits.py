@@ -27,7 +27,7 @@ class Finding:
             far outside the rest) or "order_mismatch" (ranks registered it in different places).
         detail: What was seen, in words.
 
-    Example:
+    Examples:
         >>> (finding,) = shardinit.audit(nn.Embedding(4, 4, device="meta"))
         >>> print(finding)
         weight: meta: it has no values
@@ -59,7 +59,7 @@ def audit(model: nn.Module, *, process_group: ProcessGroup | None = None) -> lis
         ValueError: If the ranks of a mesh hold tensors of different names or shapes on it, the
             ranks' plain shards do not make up a tensor, or stages number their layers alike.
 
-    Example:
+    Examples:
         >>> model = nn.Linear(4, 4)
         >>> shardinit.audit(model)
         []

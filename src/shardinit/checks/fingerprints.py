@@ -1,4 +1,4 @@
-"""A string for a model's global values. docs/fingerprint.md defines it, and it never changes."""
+"""A string for a model's global values. docs/reference/fingerprint.md defines it for ever."""
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
@@ -56,7 +56,7 @@ def fingerprint(
             outside a tensor's mesh and no rank of `process_group` is inside. Also if the ranks'
             plain shards do not make up a tensor, or stages number their layers alike.
 
-    Example:
+    Examples:
         >>> shardinit.fingerprint(torch.arange(6.0).view(2, 3))
         'v1:1618ef665384e10a822a620f0e622d6a'
     """

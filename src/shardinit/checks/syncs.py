@@ -47,7 +47,7 @@ class Sync:
         filename: The nearest file outside torch, NumPy, shardinit and the standard library.
         lineno: The line in that file.
 
-    Example:
+    Examples:
         >>> with shardinit.detect_syncs(device="cpu") as syncs:
         ...     value = torch.ones(1).item()
         >>> syncs[0].op, syncs[0].lineno
@@ -78,7 +78,7 @@ def detect_syncs(*, device: _Device = None) -> Iterator[list[Sync]]:
     Raises:
         ValueError: If `device` is not available here.
 
-    Example:
+    Examples:
         >>> x = torch.arange(4.0)
         >>> with shardinit.detect_syncs(device="cpu") as syncs:
         ...     total = x[x > 1].sum().item()
@@ -112,7 +112,7 @@ def forbid_syncs(function: Callable[..., Any] | None = None, /, *, device: _Devi
         TypeError: If `function` is not callable, or is a class, a generator or a coroutine.
         ValueError: If `device` is not available here.
 
-    Example:
+    Examples:
         >>> with shardinit.forbid_syncs(device="cpu"):
         ...     torch.ones(4).sum().item()
         Traceback (most recent call last):

@@ -1,4 +1,4 @@
-"""The command line: `verify`, `plan`, `export` and `selftest`.
+"""The command line: `plan`, `verify`, `export`, `convert`, `diff` and `selftest`.
 
 `app.py` declares the commands and their options. Each command has a module with a function that
 does the work and returns a dataclass, and a `show` that prints it. `output.run` joins the two, or

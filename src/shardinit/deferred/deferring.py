@@ -60,7 +60,7 @@ def defer(build: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         RecordingError: If `build` does something that cannot be replayed. The message names the
             line or the tensor.
 
-    Example:
+    Examples:
         >>> model = shardinit.defer(nn.Linear, 8, 4)
         >>> model.weight.is_meta
         True
@@ -138,7 +138,7 @@ def is_deferred(module: nn.Module) -> bool:
     Raises:
         TypeError: If `module` is not a module.
 
-    Example:
+    Examples:
         >>> model = shardinit.defer(nn.Linear, 8, 4)
         >>> shardinit.is_deferred(model)
         True
@@ -171,7 +171,7 @@ def prefix(module: M, name: str) -> M:
     Raises:
         ValueError: If `name` is empty or no string, or `module` is not deferred.
 
-    Example:
+    Examples:
         >>> student = shardinit.defer(nn.Linear, 8, 8)
         >>> teacher = shardinit.prefix(shardinit.defer(nn.Linear, 8, 8), "teacher")
         >>> report = shardinit.materialize(nn.ModuleList([student, teacher]), seed=0)

@@ -21,7 +21,10 @@ from shardinit.storage import File, Index, InOneFile, Parts, Stored, in_files
 INDEX_NAME = "model.safetensors.index.json"
 SINGLE_NAME = "model.safetensors"
 STATE_DICT_METADATA = {"shardinit_layout": "state_dict"}  # the keys and shapes are a model's own
-FORMAT_KEY, FORMAT_VERSION = "shardinit_format", "1"  # of exports; docs/cli.md specifies it
+FORMAT_KEY, FORMAT_VERSION = (
+    "shardinit_format",
+    "1",
+)  # of exports: see docs/reference/cli.md
 DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,

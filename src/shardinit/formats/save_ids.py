@@ -1,4 +1,4 @@
-"""The save's id and the checksums in our files' metadata. docs/formats.md specifies them."""
+"""The save's id and the checksums in our files. docs/reference/fingerprint.md specifies them."""
 
 import hashlib
 import json

@@ -30,7 +30,7 @@ def constant_(
         TypeError: If an argument has the wrong type.
         ValueError: If `window` does not fit.
 
-    Example:
+    Examples:
         >>> shardinit.init.constant_(torch.empty(2), 0.5).tolist()
         [0.5, 0.5]
     """
@@ -57,7 +57,7 @@ def ones_(tensor: Tensor, *, key: Key | None = None, window: Window | None = Non
         TypeError: If an argument has the wrong type.
         ValueError: If `window` does not fit.
 
-    Example:
+    Examples:
         >>> shardinit.init.ones_(torch.empty(2)).tolist()
         [1.0, 1.0]
     """
@@ -79,7 +79,7 @@ def zeros_(tensor: Tensor, *, key: Key | None = None, window: Window | None = No
         TypeError: If an argument has the wrong type.
         ValueError: If `window` does not fit.
 
-    Example:
+    Examples:
         >>> shardinit.init.zeros_(torch.empty(2)).tolist()
         [0.0, 0.0]
     """
@@ -104,7 +104,7 @@ def eye_(tensor: Tensor, *, key: Key | None = None, window: Window | None = None
         TypeError: If an argument has the wrong type.
         ValueError: If `tensor` is no matrix, its elements share memory, or `window` does not fit.
 
-    Example:
+    Examples:
         >>> shardinit.init.eye_(torch.empty(1, 3), window=shardinit.Window((3, 3), (1, 0))).tolist()
         [[0.0, 1.0, 0.0]]
     """
@@ -137,7 +137,7 @@ def dirac_(
         ValueError: If `tensor` does not have 3, 4 or 5 dims, its elements share memory, `groups` is
             no positive integer that divides dim 0, or `window` does not fit.
 
-    Example:
+    Examples:
         >>> shardinit.init.dirac_(torch.empty(1, 1, 3)).tolist()
         [[[0.0, 1.0, 0.0]]]
     """

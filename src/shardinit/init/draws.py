@@ -54,7 +54,7 @@ def uniform_(
         ValueError: If `a > b`, a bound is not finite or overflows the dtype, `window` does not fit,
             or both `key` and `generator` are given.
 
-    Example:
+    Examples:
         >>> key = shardinit.Key(0, "weight")
         >>> weight = shardinit.init.uniform_(torch.empty(64, 64), -1, 1, key=key)
         >>> weight.abs().max().item() < 1
@@ -93,7 +93,7 @@ def normal_(
         ValueError: If `std` is negative, `mean` or `std` is not finite, values would overflow the
             dtype, `window` does not fit, or both `key` and `generator` are given.
 
-    Example:
+    Examples:
         >>> key = shardinit.Key(0, "weight")
         >>> weight = shardinit.init.normal_(torch.empty(64, 64), std=0.02, key=key)
         >>> round(weight.std().item(), 2)
@@ -136,7 +136,7 @@ def trunc_normal_(
         ValueError: If `a > b`, `std` is negative, `mean` or `std` is not finite, values would
             overflow the dtype, `window` does not fit, or both `key` and `generator` are given.
 
-    Example:
+    Examples:
         >>> key = shardinit.Key(0, "weight")
         >>> weight = shardinit.init.trunc_normal_(torch.empty(64, 64), a=-0.5, b=0.5, key=key)
         >>> weight.abs().max().item() <= 0.5
@@ -175,7 +175,7 @@ def xavier_uniform_(
         ValueError: If `tensor` has under 2 dims, `gain` is negative or not finite, `window` does
             not fit, or both `key` and `generator` are given.
 
-    Example:
+    Examples:
         >>> key = shardinit.Key(0, "weight")
         >>> weight = shardinit.init.xavier_uniform_(torch.empty(100, 100), key=key)
         >>> round(weight.std().item(), 2)
@@ -215,7 +215,7 @@ def xavier_normal_(
         ValueError: If `tensor` has under 2 dims, `gain` is negative or not finite, `window` does
             not fit, or both `key` and `generator` are given.
 
-    Example:
+    Examples:
         >>> key = shardinit.Key(0, "weight")
         >>> weight = shardinit.init.xavier_normal_(torch.empty(100, 100), key=key)
         >>> round(weight.std().item(), 2)
@@ -259,7 +259,7 @@ def kaiming_uniform_(
         ValueError: If `tensor` has under 2 dims, `a` is not finite, `mode` or `nonlinearity` is
             unknown, `window` does not fit, or both `key` and `generator` are given.
 
-    Example:
+    Examples:
         >>> key = shardinit.Key(0, "weight")
         >>> weight = shardinit.init.kaiming_uniform_(torch.empty(50, 200), key=key)
         >>> round(weight.std().item(), 2)
@@ -303,7 +303,7 @@ def kaiming_normal_(
         ValueError: If `tensor` has under 2 dims, `a` is not finite, `mode` or `nonlinearity` is
             unknown, `window` does not fit, or both `key` and `generator` are given.
 
-    Example:
+    Examples:
         >>> key = shardinit.Key(0, "weight")
         >>> weight = shardinit.init.kaiming_normal_(torch.empty(50, 200), key=key)
         >>> round(weight.std().item(), 2)
@@ -330,7 +330,7 @@ def bits_(tensor: Tensor, *, key: Key, window: Window | None = None) -> Tensor:
         TypeError: If an argument has the wrong type, or `tensor` is not int32.
         ValueError: If `window` does not fit.
 
-    Example:
+    Examples:
         >>> key = shardinit.Key(0, "weight")
         >>> words = shardinit.init.bits_(torch.empty(8, dtype=torch.int32), key=key)
         >>> words.unique().numel()

@@ -55,7 +55,7 @@ def legacy_trunc_normal_(
             positive, or `mean` or `std` is not finite.
         RecordingError: If it is called while recording, as in `defer`.
 
-    Example:
+    Examples:
         >>> generator = torch.Generator().manual_seed(0)
         >>> weight = shardinit.init.legacy_trunc_normal_(torch.empty(64), generator=generator)
         >>> weight.abs().max().item() <= 2

@@ -43,7 +43,7 @@ def orthogonal_(
         ValueError: If `tensor` has under 2 dims, `gain` is not finite, `max_scratch_bytes` is too
             small, `window` does not fit, or both `key` and `generator` are given.
 
-    Example:
+    Examples:
         >>> key = shardinit.Key(0, "weight")
         >>> weight = shardinit.init.orthogonal_(torch.empty(4, 8), key=key)
         >>> torch.allclose(weight @ weight.T, torch.eye(4), atol=1e-5)

@@ -32,7 +32,7 @@ def patched_init() -> Iterator[None]:
     References taken earlier, as by `from torch.nn.init import normal_`, are sent there too.
     Tensor methods, such as `weight.normal_()`, are not.
 
-    Example:
+    Examples:
         >>> with shardinit.patched_init():
         ...     theirs = nn.init.normal_(torch.empty(4), generator=torch.manual_seed(0))
         >>> ours = shardinit.init.normal_(torch.empty(4), generator=torch.manual_seed(0))

@@ -50,7 +50,7 @@ def sparse_(
         ValueError: If `tensor` is no matrix, `sparsity` is outside [0, 1], `std` is negative or not
             finite, `window` does not fit, or both `key` and `generator` are given.
 
-    Example:
+    Examples:
         >>> key = shardinit.Key(0, "weight")
         >>> weight = shardinit.init.sparse_(torch.empty(8, 3), sparsity=0.25, key=key)
         >>> (weight == 0).sum(dim=0).tolist()

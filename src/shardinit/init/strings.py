@@ -55,7 +55,7 @@ def create_init_fn(text: str) -> InitFn:
     Raises:
         ConfigError: For whatever is wrong with `text`: here, and not at the first fill.
 
-    Example:
+    Examples:
         >>> init_fn = shardinit.create_init_fn("nn.init.normal_,std=0.02/2")
         >>> init_fn
         shardinit.init.normal_(mean=0.0, std=0.01)

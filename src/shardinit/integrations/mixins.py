@@ -45,7 +45,7 @@ class FSDP2Mixin:
         fsdp2_config: The `ShardConfig` that `fully_shard` used.
         fsdp2_kwargs: The keyword arguments that it made for torch's `fully_shard`.
 
-    Example:
+    Examples:
         On every rank, after `init_process_group`:
 
         >>> class Model(nn.Linear, shardinit.FSDP2Mixin): ...
@@ -92,7 +92,7 @@ class FSDP2Mixin:
                 `fsdp_plan` comes with other arguments.
             ValueError: If the model has values, and `init` is given.
 
-        Example:
+        Examples:
             On every rank, after `init_process_group`:
 
             >>> class Model(nn.Linear, shardinit.FSDP2Mixin): ...
@@ -138,7 +138,7 @@ class FSDP2Mixin:
             fsdp2_kwargs: To pass to each call of torch's `fully_shard`.
             fsdp2_config: The checked config.
 
-        Example:
+        Examples:
             On every rank, after `init_process_group`:
 
             >>> from torch.distributed.fsdp import fully_shard
@@ -156,7 +156,7 @@ class FSDP2Mixin:
     def post_meta_init(self) -> None:
         """A hook that `fully_shard` calls last, when every tensor has its values.
 
-        Example:
+        Examples:
             On every rank, after `init_process_group`:
 
             >>> class Model(nn.Linear, shardinit.FSDP2Mixin):
@@ -173,7 +173,7 @@ class FSDP2Mixin:
         Args:
             config: The model's own config.
 
-        Example:
+        Examples:
             >>> class Model(nn.Linear, shardinit.FSDP2Mixin):
             ...     def freeze(self, config):
             ...         self.bias.requires_grad_(not config["freeze_bias"])
@@ -190,7 +190,7 @@ class WeightInitMixin:
     `materialize` calls it for a model built under `torch.device("meta")`. A deferred model takes
     its values from its constructor, so call it there.
 
-    Example:
+    Examples:
         >>> class Model(nn.Linear, shardinit.WeightInitMixin): ...
         >>> with torch.device("meta"):
         ...     model = Model(8, 8)
@@ -209,7 +209,7 @@ class WeightInitMixin:
             Error: If the model is sharded and has values, and an override writes to a slice of a
                 sharded dim, or draws other than normally or uniformly.
 
-        Example:
+        Examples:
             >>> class Model(nn.Linear, shardinit.WeightInitMixin): ...
             >>> model = Model(8, 2)
             >>> model.init_weights()
@@ -241,7 +241,7 @@ class WeightInitMixin:
             module: One module of the model.
             std: The standard deviation of the normal draws.
 
-        Example:
+        Examples:
             >>> class Model(shardinit.WeightInitMixin, nn.Linear):
             ...     def _init_weights(self, module):
             ...         super()._init_weights(module, std=0.01)

@@ -50,7 +50,7 @@ def warmup(device: torch.device | str | int) -> None:
         Error: If the check would run inside a CUDA graph capture, or a forced Triton kernel fails.
         OSError: If the native kernel is forced, and cannot be loaded.
 
-    Example:
+    Examples:
         >>> shardinit.warmup("cuda" if torch.cuda.is_available() else "cpu")
     """
     kernel_for(torch.empty(0, device=rank_device(device)).device)  # as a tensor spells it

@@ -1,4 +1,4 @@
-"""The sum behind fingerprints and checksums. docs/fingerprint.md defines it for ever."""
+"""The sum behind fingerprints and checksums. docs/reference/fingerprint.md defines it for ever."""
 
 import ctypes
 import functools

@@ -100,7 +100,7 @@ def materialize(
         ValueError: If `seed` is needed and missing, `device` is meta, `max_scratch_bytes` is
             negative, or `key_map` or `allow_missing` comes without `checkpoint`.
 
-    Example:
+    Examples:
         >>> model = shardinit.defer(nn.Linear, 8, 2)
         >>> report = shardinit.materialize(model, seed=0, rules={"bias": "nn.init.zeros_"})
         >>> model.bias.tolist()

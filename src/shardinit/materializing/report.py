@@ -24,7 +24,7 @@ class ReportEntry:
         seed_set_aside: Whether the code drew it from a seed of its own, and it has the stream's
             values for that seed and `seed`, in place of torch's.
 
-    Example:
+    Examples:
         >>> entry = shardinit.materialize(shardinit.defer(nn.Embedding, 10, 4), seed=0)["weight"]
         >>> entry.shape, entry.source, entry.description
         ((10, 4), 'constructor', 'normal(mean=0, std=1)')
@@ -58,7 +58,7 @@ class Report:
         initialized: Names of the others.
         local_bytes: What this rank allocated for them all.
 
-    Example:
+    Examples:
         >>> report = shardinit.materialize(shardinit.defer(nn.Linear, 8, 2), seed=0)
         >>> report.initialized, report.loaded, report.local_bytes
         (('weight', 'bias'), (), 72)

@@ -63,7 +63,7 @@ def index_put_(
         RuntimeError: If a row is out of range. On a GPU, a device-side assertion fails instead.
             Nothing is written.
 
-    Example:
+    Examples:
         >>> window = shardinit.Window((4, 1), offsets=(2, 0))  # rows 2 and 3 of 4
         >>> rows, values = torch.tensor([0, 3]), torch.tensor([[5.0], [7.0]])
         >>> shardinit.index_put_(torch.zeros(2, 1), rows, values, window=window).tolist()
@@ -117,7 +117,7 @@ def init_rows_(
         RecordingError: If `init_fn` cannot be replayed, or needs over `max_scratch_bytes`.
         UninitializedError: If `init_fn` leaves elements unwritten.
 
-    Example:
+    Examples:
         >>> key, rows = shardinit.Key(0, "users"), torch.tensor([3, -1])
         >>> table = shardinit.init_rows_(torch.zeros(100, 8), rows, nn.init.normal_, key=key)
         >>> whole = shardinit.init.normal_(torch.empty(100, 8), key=key)

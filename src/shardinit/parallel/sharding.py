@@ -112,7 +112,7 @@ def shard(
         RuntimeError: If there is no process group yet.
         Error: If this torch is not supported.
 
-    Example:
+    Examples:
         On every rank, after `init_process_group`:
 
         >>> model = shardinit.defer(nn.TransformerEncoderLayer, 8, 2)

@@ -1,4 +1,4 @@
-"""The rule that names a draw. It is part of the stream: docs/recording.md states it."""
+"""The rule that names a draw. It is part of the stream: docs/reference/stream.md states it."""
 
 import dataclasses
 import operator

@@ -2,7 +2,7 @@
 
 A seeded draw is recorded like any other, under a name from its generator's place. It is also noted
 as a *use* of that generator. Where torch's values are wanted, torch runs that use and those before
-it, and a literal takes the draw's place. docs/recording.md states the rule.
+it, and a literal takes the draw's place. docs/reference/stream.md states the rule.
 """
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence

@@ -30,8 +30,8 @@ def export(
 ) -> FilePlan:
     """Write what `materialize(model, seed=seed)` would put into the model's state dict.
 
-    docs/cli.md specifies the files. `progress` is given the bytes just written, and the total. The
-    model stays deferred.
+    docs/reference/cli.md specifies the files. `progress` is given the bytes just written, and the
+    total. The model stays deferred.
     """
     tied = replayed_state_dict(model, seed, max_scratch_bytes)
     (folder,) = folders_for(model, tied, is_export=True)

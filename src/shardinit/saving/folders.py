@@ -61,8 +61,8 @@ def folders_for(
 ) -> Sequence[Folder]:
     """Return what the `save_pretrained` of the model's library would write, or the state dict.
 
-    With `is_export`, return the one folder that docs/cli.md specifies for an export. `dtype` is
-    what `tied` was cast to, for the config.
+    With `is_export`, return the one folder that docs/reference/cli.md specifies for an export.
+    `dtype` is what `tied` was cast to, for the config.
 
     Raises:
         CheckpointError: If the library would not reopen that as this model.

@@ -83,7 +83,7 @@ def save(
             floating-point dtype of 16 bits or more, or `process_group` lacks a rank that holds part
             of the model.
 
-    Example:
+    Examples:
         >>> import os
         >>> shardinit.save(nn.Linear(8, 2), "trained")
         >>> os.listdir("trained")

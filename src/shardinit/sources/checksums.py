@@ -1,8 +1,8 @@
 """Verify saved tensors against their stored checksums, from the reads that a job makes anyway.
 
-A checksum is the sum of docs/fingerprint.md, which is additive over windows. Each rank tallies the
-sum of what it reads, and which elements those were. If the ranks' tallies show that every element
-was read k times, as by k replicas, their sums must add up to k times the checksum.
+A checksum is the sum of docs/reference/fingerprint.md, which is additive over windows. Each rank
+tallies the sum of what it reads, and which elements those were. If the ranks' tallies show that
+every element was read k times, as by k replicas, their sums must add up to k times the checksum.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""The definition of every random value, without torch. docs/stream.md specifies it.
+"""The definition of every random value, without torch. docs/reference/stream.md specifies it.
 
 An element's value depends only on a key, its global index and a distribution:
 

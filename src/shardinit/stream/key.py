@@ -17,7 +17,7 @@ class Key:
     Raises:
         TypeError: If `seed` is no integer, or `name` no string.
 
-    Example:
+    Examples:
         >>> key = shardinit.Key(seed=0, name="head.weight")
         >>> first = shardinit.init.normal_(torch.empty(4), key=key)
         >>> torch.equal(first, shardinit.init.normal_(torch.empty(4), key=key))

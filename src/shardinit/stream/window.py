@@ -21,7 +21,7 @@ class Window:
         ValueError: If they differ in length or hold a negative number, `offsets` lie outside
             `global_shape`, or that has 2**63 elements or more.
 
-    Example:
+    Examples:
         >>> key = shardinit.Key(0, "table")
         >>> whole = shardinit.init.normal_(torch.empty(100, 8), key=key)
         >>> window = shardinit.Window(global_shape=(100, 8), offsets=(90, 0))

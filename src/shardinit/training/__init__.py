@@ -1,4 +1,4 @@
-"""`Checkpoints`: stop a run, and resume it in any layout. docs/steps.md specifies the files.
+"""`Checkpoints`: stop a run, and resume it in any layout. docs/reference/steps.md has the format.
 
 - A *step* is a folder: the model as `save` writes it, and a *state folder* with all the rest.
 - A `State` stands for one thing that a run keeps, such as an optimiser. It lists its *entries*:

@@ -58,7 +58,7 @@ class Checkpoints:
         ValueError: If `keep` is not positive, `folder` is a URL, or a name in `state` has a slash
             or starts with an underscore.
 
-    Example:
+    Examples:
         >>> model = shardinit.defer(nn.Linear, 8, 2)
         >>> optimizer = torch.optim.AdamW(model.parameters())
         >>> with shardinit.Checkpoints("run", model, {"optimizer": optimizer}, keep=2) as run:
@@ -147,7 +147,7 @@ class Checkpoints:
             CheckpointError: If the step is damaged, does not fit the model or `state`, or was
                 saved on another base, or if another job uses the folder.
 
-        Example:
+        Examples:
             >>> with shardinit.Checkpoints("new", shardinit.defer(nn.Linear, 8, 2), {}) as run:
             ...     run.resume(seed=0)
             0
@@ -195,7 +195,7 @@ class Checkpoints:
                 fails.
             UninitializedError: If the model is still deferred.
 
-        Example:
+        Examples:
             >>> with shardinit.Checkpoints("saved", nn.Linear(8, 2), {}) as run:
             ...     run.save(100)
             >>> run.latest.name
@@ -224,7 +224,7 @@ class Checkpoints:
     def wait(self) -> None:
         """Return once the last `save` is on the disk, or raise its error, on every rank.
 
-        Example:
+        Examples:
             >>> with shardinit.Checkpoints("awaited", nn.Linear(8, 2), {}) as run:
             ...     run.save(100)
             ...     run.wait()

@@ -1,6 +1,6 @@
 """The state of a `torch.optim` optimiser, by parameter name, so that no position or shard counts.
 
-docs/steps.md lists its entries.
+docs/reference/steps.md lists its entries.
 """
 
 import functools

@@ -384,7 +384,7 @@ def _numbers(values: Iterable[int]) -> Tensor:
 
 
 def _sum(pieces: Iterable[Piece]) -> int:
-    """Return the sum of docs/fingerprint.md over `pieces`. Quantised ones have no plain bits."""
+    """Return the fingerprint's sum over `pieces`. Quantised ones have no plain bits."""
     total = 0
     for piece in pieces:
         if has_plain_values(values := piece.tensor):

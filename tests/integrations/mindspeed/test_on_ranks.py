@@ -117,7 +117,7 @@ def test_the_mixin_leaves_a_plan_to_the_trainer_and_lets_no_step_be_forgotten():
 
 
 def test_the_pages_code_runs(tmp_path):
-    assert run_page("docs/job-files.md", tmp_path) == [""]
+    assert run_page("docs/reference/mindspeed.md", tmp_path) == [""]
 
 
 @pytest.mark.parametrize(

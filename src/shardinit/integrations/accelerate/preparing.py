@@ -65,7 +65,7 @@ def prepare(accelerator: Accelerator, *objects: Any, **materialize_options: Any)
     Warns:
         UserWarning: If a model is sharded already, so that some of the settings cannot apply.
 
-    Example:
+    Examples:
         >>> from accelerate import Accelerator
         >>> model = shardinit.defer(nn.Linear, 8, 2)
         >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)

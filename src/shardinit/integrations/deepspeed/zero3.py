@@ -40,7 +40,7 @@ def materialize(
             offloads parameters that must stay in float32, or `rules` or `init` is given. Also
             all that `shardinit.materialize` raises.
 
-    Example:
+    Examples:
         On every rank, after `init_process_group`:
 
         >>> config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 3}}

@@ -30,7 +30,7 @@ def empty_caches(model: nn.Module) -> None:
     Raises:
         ValueError: If `model` holds no sharded collection.
 
-    Example:
+    Examples:
         On every rank, after `init_process_group`:
 
         >>> from torchrec import EmbeddingBagCollection, EmbeddingBagConfig

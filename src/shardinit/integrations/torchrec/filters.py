@@ -71,7 +71,7 @@ def create_threshold_filter(text: str) -> Callable[[Tensor], Admission]:
     Raises:
         ConfigError: If `text` has another form, or a wrong argument.
 
-    Example:
+    Examples:
         >>> from shardinit.integrations.torchrec import create_threshold_filter
         >>> admit = create_threshold_filter("lambda x: (x > 10, 10)")
         >>> admit(torch.tensor([3, 30]))

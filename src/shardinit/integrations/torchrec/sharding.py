@@ -103,7 +103,7 @@ def distribute(
         ValueError: If `device` is meta, or `key_map` or `allow_missing` has no `checkpoint`.
         RuntimeError: If there is no process group yet.
 
-    Example:
+    Examples:
         On every rank, after `init_process_group`:
 
         >>> from torchrec import EmbeddingBagCollection, EmbeddingBagConfig

@@ -4,6 +4,8 @@ Users import only `TrainerMixin`. `defer`, `load`, `shard` and `save` reach the 
 lists in `shardinit.integrations`.
 """
 
+from typing import TYPE_CHECKING
+
 from shardinit.integrations.transformers.configs import builder_from_config
 from shardinit.integrations.transformers.conversion import from_saved, unconverted_keys
 from shardinit.integrations.transformers.distributed import shard_by_config
@@ -28,6 +30,9 @@ from shardinit.integrations.transformers.saving import (
     generation_files,
     make_folders,
 )
+
+if TYPE_CHECKING:
+    from shardinit.integrations.transformers.trainer import TrainerMixin
 
 __all__ = ["TrainerMixin"]
 

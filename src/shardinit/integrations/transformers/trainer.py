@@ -60,7 +60,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     `resume_from_checkpoint` and `load_best_model_at_end` restore every trained weight, also of a
     model whose saved keys are renamed or fused.
 
-    Example:
+    Examples:
         >>> from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
         >>> class MyTrainer(shardinit.integrations.transformers.TrainerMixin, Trainer):
         ...     pass

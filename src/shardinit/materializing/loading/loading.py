@@ -76,7 +76,7 @@ def load(
             unless the fault comes while values are read: the error then names what was overwritten.
         UninitializedError: Values are to go from one model to another, and either is deferred.
 
-    Example:
+    Examples:
         >>> from safetensors.torch import save_file
         >>> save_file({"weight": torch.ones(2, 2), "bias": torch.ones(2)}, "layer.safetensors")
         >>> layer = shardinit.load(shardinit.defer(nn.Linear, 2, 2), "layer.safetensors")

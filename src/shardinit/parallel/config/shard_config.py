@@ -81,7 +81,7 @@ class ShardConfig(_Keys):
     Raises:
         ConfigError: If a key or a value is wrong.
 
-    Example:
+    Examples:
         >>> config = shardinit.ShardConfig(sub_modules_to_wrap="layers.{*}", param_dtype="bf16")
         >>> config.sub_modules_to_wrap, config.param_dtype
         (('layers.{*}',), torch.bfloat16)
@@ -111,7 +111,7 @@ class ShardConfig(_Keys):
             ConfigError: If the file cannot be read or parsed, a key or a value is wrong, or a job
                 file asks for a layout that `shard` cannot give.
 
-        Example:
+        Examples:
             >>> from pathlib import Path
             >>> _ = Path("fsdp2.yaml").write_text("param_dtype: bf16")
             >>> shardinit.ShardConfig.load("fsdp2.yaml").param_dtype

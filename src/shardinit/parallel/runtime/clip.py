@@ -51,7 +51,7 @@ def clip_grad_norm_(
             or if `copies` are not among `parameters`, or come without `pipeline_group`.
         RuntimeError: If `error_if_nonfinite` is set, and the total norm is not finite.
 
-    Example:
+    Examples:
         >>> weight = nn.Parameter(torch.zeros(2))
         >>> weight.grad = torch.tensor([3.0, 4.0])
         >>> shardinit.clip_grad_norm_([weight], max_norm=1.0)
