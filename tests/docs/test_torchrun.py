@@ -37,6 +37,6 @@ def test_the_readme_trains_on_two_nodes_and_prints_what_it_says(tmp_path):
     assert printed[0] == printed[1]
     assert f"# {printed[0]}" in script
     assert [step.name for step in sorted(tmp_path.glob("run/step-*"))] == [
-        "step-00000019",
-        "step-00000020",
+        "step-00000029",
+        "step-00000030",
     ]
