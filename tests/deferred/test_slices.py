@@ -3,13 +3,14 @@
 import pytest
 import torch
 import torch.distributed as dist
+from safetensors.torch import save_file
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 import shardinit
-from shardinit import RecordingError
+from shardinit import CheckpointError, RecordingError
 from shardinit.layout import PlainShard
 from tests.support.bits import model_bytes
 from tests.support.eager import materialized
@@ -195,6 +196,46 @@ def init_weights_cannot_tie_unlike_shards(mesh):
         shardinit.materialize(model, seed=0)
 
 
+def init_weights_restores_a_tie_although_it_gives_no_values(mesh, folder):
+    expected = materialized(Tied)
+    shardinit.save(expected, folder / "once")
+    copies = {name: tensor.clone() for name, tensor in expected.state_dict().items()}
+    save_file(copies, twice := folder / f"twice-{dist.get_rank()}.safetensors")
+    rules = dict.fromkeys(copies, nn.init.normal_)
+    for options in [{"checkpoint": folder / "once"}, {"checkpoint": twice}, {"rules": rules}]:
+        model = wrapped_anew(on_meta(Tied), mesh)
+        shardinit.materialize(model, seed=0, **options)
+        assert_trains_as_one_process(model, materialized(Tied))
+    model = shardinit.load(wrapped_anew(on_meta(Tied), mesh), twice)
+    with pytest.raises(RecordingError, match=r"init_weights ties .*materialize\(checkpoint="):
+        shardinit.materialize(model)
+
+
+def a_checkpoint_needs_no_init_weights_that_works(mesh, folder):
+    shardinit.save(expected := materialized(linear), folder / "linear")
+    model = fully_shard(on_meta(linear), mesh=mesh)
+    model.init_weights = lambda: 1 / 0
+    shardinit.materialize(model, checkpoint=folder / "linear")
+    assert model_bytes(model) == model_bytes(expected)
+
+
+def a_parted_tie_is_materialized_before_it_is_saved_or_resumed(mesh, folder):
+    with pytest.raises(RecordingError, match=r"untied .* Call shardinit\.materialize first"):
+        shardinit.save(wrapped_anew(shardinit.defer(Tied), mesh), folder / "parted", seed=0)
+    for step in range(2):
+        model = wrapped_anew(shardinit.defer(Tied), mesh)
+        early = {"optimizer": torch.optim.AdamW(model.parameters())}
+        shardinit.materialize(model, seed=step)
+        with pytest.raises(CheckpointError, match="after materialize"):  # noqa: SIM117
+            with shardinit.Checkpoints(folder / "early", model, early) as run:
+                run.save(1)
+        state = {"optimizer": torch.optim.AdamW(model.parameters())}
+        with shardinit.Checkpoints(folder / "run", model, state) as run:
+            assert run.resume() == step
+            run.save(step + 1)
+        assert model_bytes(model) == model_bytes(materialized(Tied))
+
+
 CASES = [
     a_declared_slice_has_the_bits_of_one_process,
     a_slice_may_be_cast,
@@ -212,11 +253,20 @@ CASES = [
 ]
 
 
-def run_cases():
+CASES_WITH_FILES = [
+    init_weights_restores_a_tie_although_it_gives_no_values,
+    a_checkpoint_needs_no_init_weights_that_works,
+    a_parted_tie_is_materialized_before_it_is_saved_or_resumed,
+]
+
+
+def run_cases(folder):
     mesh = init_device_mesh("cpu", (2,))
     for case in CASES:
         case(mesh)
+    for case in CASES_WITH_FILES:
+        case(mesh, folder)
 
 
-def test_every_case_holds_on_two_ranks():
-    run_ranks(2, run_cases)
+def test_every_case_holds_on_two_ranks(tmp_path):
+    run_ranks(2, run_cases, tmp_path)

@@ -42,6 +42,9 @@ def built(names, **options):
         ("layers.0 layers.1", "layers.0"),
         ("0.embed 1.block", "0.block 1.block"),
         ("embed layer_0", "layer_0 head"),
+        ("fc1 layers.0", "layers.0 fc2"),
+        ("embed ln_1 layers.0", "layers.0 ln_2 head"),
+        ("embed", "layers.0", "layers.0", "head"),
         ("embed layers.0.attn layers.0.experts.0", "head layers.0.attn layers.0.experts.1"),
     ],
 )
@@ -55,6 +58,8 @@ def test_save_refuses_layers_that_are_numbered_alike(stages, tmp_path):
     [
         ("embed layers.0", "embed layers.1 head"),
         ("fc1 embed", "fc1 head"),
+        ("embed", "layers.0", "embed", "layers.0"),
+        ("tower.0 layer_0", "tower.0 layer_1"),
         ("tower.0 embed layers.0", "tower.0 layers.1 head"),
         ("layers.0.attn layers.0.experts.0", "layers.0.attn layers.0.experts.1"),
     ],
@@ -95,3 +100,18 @@ def _check_every_job(folder):
 
 def test_every_job_refuses_them_on_every_rank(tmp_path):
     run_ranks(2, _check_every_job, tmp_path)
+
+
+def _check_a_repeated_middle():
+    rank, world = dist.get_rank(), {"process_group": dist.group.WORLD}
+    with pytest.raises(RecordingError, match=f"(?s)Ranks 1 and 2 .*layers.0.weight.*{REFUSAL}"):
+        built(["embed", "layers.0", "layers.0"][rank], **world)
+    whole = shardinit.fingerprint(built("embed layers.0"))
+    group = dist.new_group([1, 2])
+    model = built(["embed", "layers.0", "layers.0"][rank])
+    model = nn.parallel.DistributedDataParallel(model, process_group=group) if rank else model
+    assert shardinit.fingerprint(model, **world) == whole
+
+
+def test_ranks_with_the_same_layers_are_no_replicas_if_the_rest_has_none():
+    run_ranks(3, _check_a_repeated_middle)

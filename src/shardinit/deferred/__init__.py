@@ -17,7 +17,7 @@
 from shardinit.deferred.built import Built, built_of, earlier_names
 from shardinit.deferred.deferring import defer, is_deferred, prefix
 from shardinit.deferred.gradients import weight_links
-from shardinit.deferred.initialisers import record_init, record_initialiser
+from shardinit.deferred.initialisers import check_ties_of_init, record_init, record_initialiser
 from shardinit.deferred.placeholders import (
     Attributes,
     describe_own_shards,

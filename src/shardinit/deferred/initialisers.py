@@ -90,6 +90,16 @@ def record_init(
     return Recorded(recipes, attributes, written)
 
 
+def check_ties_of_init(model: nn.Module, init: Callable[[nn.Module], object]) -> None:
+    """Raise if `init` would tie parameters that are apart. Its values are not needed."""
+    before = slots(model)
+    try:
+        after, *_ = _run_init(Recording(), model, init, before, [])
+    except Exception:  # it may do anything, and nobody has asked for it to run
+        return
+    check_no_new_ties(ties(slot for slot in before if slot.tensor.is_meta), after)
+
+
 def named_views(groups: list[list[Slot]], views: list[View]) -> list[NamedView]:
     """Pair the view of each tensor with the first name among its tied slots."""
     return [

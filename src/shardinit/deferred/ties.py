@@ -79,15 +79,16 @@ def check_still_tied(found: Iterable[tuple[Slot, Tie]]) -> None:
         " and ".join(f"{tied[0].name} ({_layout(tied[0].tensor)})" for tied in ties(slots))
         for slots in refused or broken.values()
     ]
-    message = (
-        f"Sharding has untied {listed(described, '; ')}, so they would train apart. To keep a "
-        "tie, give both modules one layout (RowwiseParallel for an embedding and "
-        "ColwiseParallel for its head) or leave both out of the plan, and put them in one "
+    fault = f"Sharding has untied {listed(described, '; ')}, so they would train apart."
+    if not refused:
+        pairs = [(first, other) for first, *others in broken.values() for other in others]
+        raise PartedShards(f"{fault} Call shardinit.materialize first, which joins them.", pairs)
+    raise RecordingError(
+        f"{fault} To keep a tie, give both modules one layout (RowwiseParallel for an embedding "
+        "and ColwiseParallel for its head) or leave both out of the plan, and put them in one "
         "FSDP unit. To train them apart, untie them before you shard, as in "
         "head.weight = nn.Parameter(head.weight.detach().clone())."
     )
-    pairs = [(first, other) for first, *others in broken.values() for other in others]
-    raise RecordingError(message) if refused else PartedShards(message, pairs)
 
 
 def check_no_new_ties(groups: Iterable[Sequence[Slot]], after: Mapping[str, Tensor]) -> None:

@@ -10,10 +10,19 @@ from typing import Any
 from torch import nn
 
 from shardinit._torch import reset_method
-from shardinit.deferred import Attributes, built_of, check_ties, recipe_of, recipes_on, record_init
-from shardinit.errors import RecordingError
+from shardinit.deferred import (
+    Attributes,
+    PartedShards,
+    built_of,
+    check_ties,
+    check_ties_of_init,
+    recipe_of,
+    recipes_on,
+    record_init,
+)
+from shardinit.errors import CheckpointError, RecordingError
 from shardinit.formats import CheckpointLike
-from shardinit.layout import global_shape_of, holds_no_window
+from shardinit.layout import global_shape_of, holds_no_window, is_distributed
 from shardinit.materializing.live import check_unchanged, live_tensors
 from shardinit.materializing.loading import KeyMap, plan_loading
 from shardinit.materializing.rules import Rules, apply_rules
@@ -114,7 +123,12 @@ def plan_sources(
     rest = [target for target in targets if target not in ruled]
     loading = None
     if checkpoint is not None:
-        loading = plan_loading(model, rest, checkpoint, key_map, allow_missing)
+        try:
+            loading = plan_loading(model, rest, checkpoint, key_map, allow_missing)
+        except CheckpointError:  # it may have a tie under one of its names only
+            if init is None:
+                _check_own_ties(model)
+            raise
     loaded = loading.recipes(rest) if loading else {}
     unfilled = [target for target in rest if target not in loaded and target.tensor.is_meta]
     kind, recorded, attributes = _find_recipes(model, unfilled, init, {*ruled, *loaded})
@@ -157,6 +171,7 @@ def _find_recipes(
     """
     attributes: Attributes = []
     if init is None and (not targets or any(map(recipes_on, model.modules()))):
+        _check_own_ties(model)
         kind, advice = "constructor", _UNWRITTEN.format(where="the constructor")
         recipes = {target: _deferred_recipe(target) for target in targets}
     else:
@@ -178,6 +193,28 @@ def _find_recipes(
     named = ((target.name, recipe) for target, recipe in recipes.items())
     check_written(named, advice)
     return kind, recipes, attributes
+
+
+def _check_own_ties(model: nn.Module) -> None:
+    """Raise for shards that `init_weights` would tie, although it is to give no values.
+
+    Without `defer`, only that method shows a tie that sharding has parted.
+    """
+    if not callable(getattr(model, "init_weights", None)) or built_of(model):
+        return
+    if not any(each.is_meta and is_distributed(each) for each in model.parameters()):
+        return
+    try:
+        check_ties_of_init(model, _init_weights)
+    except PartedShards as parted:
+        if any(recipes_on(slot.module) for pair in parted.pairs for slot in pair):
+            names = listed(f"{first.name} and {other.name}" for first, other in parted.pairs)
+            raise RecordingError(
+                f"init_weights ties {names}, but sharding has parted them, and each has got "
+                "values of its own. Load with materialize(checkpoint=...), which joins them, or "
+                "load and edit before you shard."
+            ) from None
+        raise
 
 
 def _deferred_recipe(target: ModelTensor) -> Recipe:

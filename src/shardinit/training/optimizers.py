@@ -188,7 +188,8 @@ class OptimizerState(State):
                 if parameter not in names and has_no_values(parameter):
                     raise CheckpointError(
                         "The optimiser has meta parameters that are not the model's. Make it "
-                        "after you shard the model, since sharding replaces the parameters."
+                        "after you shard the model, since sharding replaces the parameters. If "
+                        "sharding parts a tie, make it after materialize, which joins that."
                     )
                 yield number, at, parameter, names.get(parameter) or [f"#{number}.{at}"]
 
