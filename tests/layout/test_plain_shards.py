@@ -161,6 +161,27 @@ def test_what_depends_on_the_local_shape_is_refused_and_the_advice_works(make):
     assert_windows(filled(module), torch.eye(*SHAPE))
 
 
+@pytest.mark.parametrize("split", SPLITS)
+@pytest.mark.parametrize(
+    "initialise",
+    [
+        nn.init.trunc_normal_,
+        shardinit.init.xavier_normal_,
+        shardinit.init.orthogonal_,
+        shardinit.init.eye_,
+        lambda tensor: shardinit.init.sparse_(tensor, 0.25),
+    ],
+)
+def test_a_constructor_may_initialise_a_shard_that_it_has_marked(initialise, split):
+    def build(shape, *where):
+        module = holding(torch.empty, shape)
+        initialise(mark(module.weight, SHAPE, *where) if where else module.weight)
+        return module
+
+    whole = filled(shardinit.defer(build, SHAPE))
+    assert_windows(filled(shardinit.defer(build, *SPLITS[split])), whole)
+
+
 def _linear(shape):
     return nn.Linear(*shape[::-1]).weight.data
 

@@ -8,8 +8,9 @@ from numbers import Real
 import torch
 from torch import Tensor
 
+from shardinit.init.keys import has_no_data, keys_are_deferred
 from shardinit.kernels import check_draw, draw_
-from shardinit.layout import Layout, Piece, layout_of
+from shardinit.layout import Layout, Piece, is_plain_shard, layout_of
 from shardinit.stream import Distribution, Key, Normal, Window, check_key
 
 
@@ -19,7 +20,15 @@ def overwriting(tensor: Tensor, key: Key | None, window: Window | None) -> Itera
     if key is not None:
         check_key(key)
     with torch.no_grad():
-        yield layout_of(tensor, window)
+        layout = layout_of(tensor, window)
+        if keys_are_deferred() and is_plain_shard(tensor) and has_no_data(tensor):
+            # Record one global tensor. Window by window, each would get a draw of its own.
+            whole = torch.empty(layout.global_shape, dtype=tensor.dtype, device="cpu")
+            yield layout_of(whole)
+            for piece in layout.pieces:
+                piece.tensor.copy_(whole[piece.slices])
+        else:
+            yield layout
     # A distributed tensor does not share its version counter with its pieces.
     torch.autograd.graph.increment_version(tensor)
 

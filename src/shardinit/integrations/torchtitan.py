@@ -13,7 +13,7 @@ from shardinit.recording import Decomposition
 
 def _own_slice(arguments: Mapping[str, Any]) -> Tensor:
     whole: Tensor = arguments["x"]
-    dim, rank = arguments["split_dim"], arguments["rank"]
+    dim, rank = arguments["split_dim"], int(arguments["rank"])
     if arguments["stack"]:
         return whole.select(dim, rank)
     return whole.chunk(arguments["world_size"], dim)[rank]
