@@ -22,7 +22,7 @@ $(PIP) torch==$(TORCH) $(addprefix -r ,$(filter-out %.no-deps.txt,$1))
 $(PIP) --no-deps $(addprefix -r ,$(filter %.no-deps.txt,$1))
 endef
 
-.PHONY: help demo test integrations lint docs sweep zoo timm bench versions oldest newest packages clean
+.PHONY: help demo test integrations lint docs sweep modelopt zoo timm bench versions oldest newest packages clean
 
 help:
 	@grep -hE '^[a-z]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 14
@@ -52,6 +52,12 @@ docs: .venv-docs/.site ## Build the docs as a site in build/site, and fail on a 
 sweep: $(VENV)/.tests ## Run the long tests, except the zoo
 	$(BIN)/pytest -m sweep --ignore tests/zoo
 
+modelopt: ## Compare ModelOpt's checkpoints with its own decoder, in a venv of its own
+	$(MAKE) .venv-modelopt/.tests VENV=.venv-modelopt
+	.venv-modelopt/bin/pip install --quiet torch==$(TORCH) -r requirements/modelopt/modelopt.txt
+	.venv-modelopt/bin/python -c "import modelopt"
+	.venv-modelopt/bin/pytest -m sweep tests/integrations/test_packed_libraries.py::test_modelopt
+
 zoo: $(VENV)/.integrations ## Compare the models of transformers, diffusers, peft and timm with eager torch
 	$(BIN)/pytest -n $(WORKERS) --dist worksteal -m sweep tests/zoo --ignore tests/zoo/test_timm.py
 	$(MAKE) timm VENV=.venv-timm TORCH=2.14.1
@@ -77,8 +83,9 @@ oldest: extras
 	.venv-oldest/bin/pip install --quiet $$($(LOWEST)) $$($(LOWEST) transformers hub)
 	.venv-oldest/bin/pytest -m "not sweep" tests/test_internals.py tests/storage/test_hub.py \
 		tests/integrations/test_from_pretrained.py tests/integrations/test_transformers.py \
+		tests/integrations/test_packed.py \
 		-k "(test_internals and not training_stack) or each_node_downloads_once \
-		or gives_what_it_gives_in_one_process or prefix_may_be_present"
+		or gives_what_it_gives_in_one_process or prefix_may_be_present or every_way_in"
 
 # TorchRec's bound is the release that `make integrations` tests.
 EXTRAS = accelerate bitsandbytes diffusers gcs http peft s3 torchao trl

@@ -160,6 +160,6 @@ def compare_with_modelopt(root):
 
 
 @pytest.mark.sweep
-@pytest.mark.skipif(not importlib.util.find_spec("modelopt"), reason="requirements/modelopt.txt")
+@pytest.mark.skipif(not importlib.util.find_spec("modelopt"), reason="`make modelopt` runs it")
 def test_modelopt(tmp_path):
     assert list(run_alone(compare_with_modelopt, tmp_path).values()) == [7] * 5 + [6] * 2
