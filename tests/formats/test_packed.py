@@ -73,6 +73,18 @@ def test_one_expert_reads_only_its_own_codes_and_scales(name):
     assert {key: counts[key] for key in large} == large
 
 
+@pytest.mark.parametrize("rows", [4, 8, 16, 12])
+@pytest.mark.parametrize("grid", [(3, 8, 1), (3, 1, 8)])
+def test_fbgemms_experts_have_a_scale_for_each_column(rows, grid):
+    """transformers stores down_proj's in the first shape, and gate_up_proj's in the other."""
+    stored, meant = packed.float8("proj", (3, rows, 8), block=(rows, 1))
+    stored["proj_scale"] = stored.pop("proj_scale_inv").view(grid)
+    weight = opened(stored, {"quant_method": "fbgemm_fp8"}).tensors["proj"]
+    assert same_bits(weight.read(), meant)
+    weight.read_(out := torch.empty(1, 2, 3), (1, 2, 4))
+    assert same_bits(out, meant[1:2, 2:4, 4:7])
+
+
 def test_groups_of_two_widths_are_told_apart():
     """4 bits in groups of 32 and 8 bits in groups of 16 have the same headers."""
     first, one = packed.integers("a.weight", (8, 64), bits=4, group=32)

@@ -1,5 +1,6 @@
 """Packed checkpoints through every way in, against `from_pretrained` of what they stand for."""
 
+import copy
 import json
 
 import pytest
@@ -43,6 +44,14 @@ def gpt_oss():
     return transformers.GptOssForCausalLM(config)
 
 
+def deepseek():
+    """Its checkpoints have keys for each expert, as Kimi's do. The model stacks them."""
+    experts = {"n_routed_experts": 12, "n_group": 1, "topk_group": 1, "moe_intermediate_size": 32}
+    heads = {"num_key_value_heads": 4, "q_lora_rank": 16, "kv_lora_rank": 16, "v_head_dim": 8}
+    config = transformers.DeepseekV3Config(**SIZES | heads | experts, first_k_dense_replace=0)
+    return transformers.DeepseekV3ForCausalLM(config)
+
+
 def from_config(folder, **options):
     return Causal.from_config(AutoConfig.from_pretrained(folder), **options)
 
@@ -54,15 +63,21 @@ def filled(model, **options):
 
 def assert_every_way_in(folder, plain, expected):
     """`plain` has the config of the same model, with no word of quantisation."""
+    opened = filled(shardinit.defer(Causal.from_pretrained, folder))
+    assert model_bytes(opened) == expected
     ways = {
-        "from_pretrained": lambda: filled(shardinit.defer(Causal.from_pretrained, folder)),
-        "checkpoint=": lambda: filled(shardinit.defer(from_config, plain), checkpoint=folder),
-        "load": lambda: shardinit.load(from_config(folder), folder),
+        "checkpoint=": filled(shardinit.defer(from_config, folder), checkpoint=folder),
+        "load": shardinit.load(from_config(folder), folder),
+        "deferred load": filled(shardinit.load(shardinit.defer(from_config, folder), folder)),
+        "a plain config": shardinit.load(model := from_config(plain), folder),
     }
-    for name, way in ways.items():
-        model = way()
-        assert model_bytes(model) == expected, name
     shardinit.save(model, saved := folder.with_name("saved"))
+    for name, model in ways.items():
+        assert "quantization_config" not in model.config.to_dict(), name
+        for key, tensor in model.state_dict(keep_vars=True).items():  # 5.0's loader widens some
+            dtype = torch.promote_types(tensor.dtype, opened.state_dict()[key].dtype)
+            tensor.data = tensor.to(dtype)
+        assert model_bytes(model) == expected, name
     outcome = invoke("convert", folder, converted := folder.with_name("converted"))
     assert outcome.code == 0, outcome.err
     for each in (saved, converted):
@@ -86,7 +101,7 @@ CASES = {
     "mxfp4": (gpt_oss, packed.mxfp4, {"quant_method": "mxfp4"}, r"experts\.\w+_proj$"),
     "nvfp4": (mixtral, packed.nvfp4, None),  # ModelOpt once wrote only hf_quant_config.json
     "nvfp4 experts": (gpt_oss, packed.nvfp4_experts, {"quant_algo": "NVFP4"}, r"experts.*proj$"),
-    "int4": (mixtral, packed.integers, INT4),
+    "int4": (deepseek, packed.integers, INT4, r"experts.*weight$"),
 }
 
 
@@ -128,7 +143,7 @@ def test_convert_decodes_into_another_dtype(folders, tmp_path):
 def test_a_state_dict_that_the_user_has_read_is_decoded(folders):
     folder, plain = folders["int4"]
     state, config = load_file(folder / "model.safetensors"), AutoConfig.from_pretrained(folder)
-    load = transformers.MixtralForCausalLM.from_pretrained
+    load = transformers.DeepseekV3ForCausalLM.from_pretrained
     model = filled(shardinit.defer(load, None, config=config, state_dict=state))
     assert model_bytes(model) == model_bytes(Causal.from_pretrained(plain))
 
@@ -152,6 +167,36 @@ def test_the_quantisation_may_be_stated_in_the_text_config(tmp_path):
     for name in ("own", "saved", "converted"):
         assert "quantization_config" not in (tmp_path / name / "config.json").read_text()
         assert model_bytes(kind.from_pretrained(tmp_path / name)) == expected
+
+
+def test_a_file_is_decoded_by_the_config_that_an_earlier_load_has_cleared(folders, tmp_path):
+    folder, plain = folders["float8"]  # only the config tells the size of its blocks
+    model = shardinit.load(from_config(folder), folder)
+    shardinit.load(model, folder / "model.safetensors").save_pretrained(tmp_path)
+    assert "quantization_config" not in (tmp_path / "config.json").read_text()
+    expected = model_bytes(Causal.from_pretrained(plain))
+    assert model_bytes(Causal.from_pretrained(tmp_path)) == expected
+
+
+def test_a_model_that_holds_codes_keeps_its_config(folders):
+    folder, plain = folders["float8"]
+    model = from_config(folder)
+    model.lm_head.weight.data = model.lm_head.weight.to(packed.FLOAT8)
+    assert "quantization_config" in shardinit.load(model, plain).config.to_dict()
+
+
+@pytest.mark.parametrize("name", ["float8", "nvfp4", "int4"])
+def test_key_map_moves_and_drops_a_weight_with_its_scales(name, tmp_path):
+    folder, plain = write_packed(llama().bfloat16(), tmp_path, *CASES[name][1:3])
+    up, gate, down = (f"model.layers.0.mlp.{each}_proj.weight" for each in ("up", "gate", "down"))
+    swap, modules = {up: gate, gate: up}, {up[:-7]: gate[:-7], gate[:-7]: up[:-7]}
+    start = llama().bfloat16()
+    for key_map in (swap, lambda key: swap.get(key, key), modules, {down: None}):
+        got, expected = (
+            shardinit.load(copy.deepcopy(start), each, key_map=key_map, allow_missing=down)
+            for each in (folder, plain)
+        )
+        assert model_bytes(got) == model_bytes(expected), key_map
 
 
 def gptq(key, shape):
@@ -178,6 +223,16 @@ def test_any_other_method_is_refused_by_its_name(method, tmp_path):
     assert torch.equal(head.weight, load_file(plain / "model.safetensors")["lm_head.weight"])
 
 
+@pytest.mark.parametrize("dtype", [torch.int16, torch.uint32])
+def test_codes_in_words_of_any_width_are_refused_by_name(dtype, tmp_path):
+    def indices(key, shape):
+        return {key.replace("weight", "codes"): torch.zeros(4, dtype=dtype)}, torch.zeros(shape)
+
+    folder, _ = write_packed(llama(), tmp_path, indices, {"quant_method": "aqlm"})
+    with pytest.raises(CheckpointError, match="quantised with aqlm"):
+        shardinit.load(llama(), folder)
+
+
 def test_codes_beside_a_config_that_leaves_them_out_are_refused(folders, tmp_path):
     folder, plain = folders["int4"]
     (tmp_path / "model.safetensors").symlink_to(folder / "model.safetensors")
@@ -198,6 +253,8 @@ def test_experts_that_the_packer_has_rearranged_are_not_left_at_random(tmp_path)
     folder, _ = write_packed(gpt_oss(), tmp_path, one_by_one, INT4, r"experts\.down_proj$")
     with pytest.raises(CheckpointError, match=r"experts\.down_proj gets no values"):
         shardinit.defer(Causal.from_pretrained, folder)
+    with pytest.raises(CheckpointError, match="has rearranged that module"):
+        shardinit.load(gpt_oss(), folder)
 
 
 def test_a_config_entry_of_the_models_own_is_kept(tmp_path):

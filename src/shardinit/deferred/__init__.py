@@ -19,9 +19,11 @@ from shardinit.deferred.deferring import defer, is_deferred, prefix
 from shardinit.deferred.gradients import weight_links
 from shardinit.deferred.initialisers import check_ties_of_init, record_init, record_initialiser
 from shardinit.deferred.placeholders import (
+    DELETED,
     Attributes,
     describe_own_shards,
     restore_module_state,
+    set_attribute_,
     unwritten_like,
 )
 from shardinit.deferred.store import check_ties, forget, recipe_of, recipes_on, was_emptied

@@ -29,6 +29,17 @@ from shardinit.recording import Recording
 Attributes = list[tuple[nn.Module | Tensor, str, Any]]
 """Plain attributes that were set, each with its owner, its name and its value."""
 
+DELETED = object()
+"""Among `Attributes`, the value of one that is to go."""
+
+
+def set_attribute_(owner: object, name: str, value: object) -> None:
+    """Carry out one of `Attributes`, past any `__setattr__` of the owner's class."""
+    if value is DELETED:
+        vars(owner).pop(name, None)
+    else:
+        object.__setattr__(owner, name, value)
+
 
 class _InPlace(threading.local):
     """The modules that have placeholders now, with the originals by their placeholders' ids."""

@@ -50,8 +50,10 @@ parallel.FLOAT32_FINDERS.append(transformers.float32_parameters)
 parallel.IS_CACHE.append(transformers.is_cache)
 parallel.ADAPTER_FINDERS.append(peft.adapted_experts)
 materializing.TIES_IN_INIT.append(transformers.ties_in_init)
-materializing.SETTINGS_READERS.append(transformers.saved_generation_config)
-materializing.QUANTISATION_FINDERS.append(transformers.stated_quantisation)
+materializing.SETTINGS_READERS.extend(
+    [transformers.saved_generation_config, transformers.configs_after_loading]
+)
+materializing.QUANTISATION_FINDERS.append(transformers.published_quantisation)
 materializing.CONVERTERS.extend(
     [
         transformers.from_saved,

@@ -24,6 +24,7 @@ from shardinit.materializing.loading import (
     clash,
     dtype_message,
     plan_loading,
+    rearranged_message,
 )
 from shardinit.materializing.loading.loading import load
 from shardinit.materializing.materializing import materialize

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from shardinit._torch import can_swap, install_, uninterrupted, unprofiled
-from shardinit.deferred import Attributes, forget
+from shardinit.deferred import Attributes, forget, set_attribute_
 from shardinit.errors import RecordingError, UninitializedError
 from shardinit.layout import can_be_deferred, has_no_values, kind_of
 from shardinit.materializing.allocation import Allocation
@@ -54,7 +54,7 @@ def commit(
                 undo.callback(object.__setattr__, owner, name, getattr(owner, name))
             else:
                 undo.callback(object.__delattr__, owner, name)
-            object.__setattr__(owner, name, value)
+            set_attribute_(owner, name, value)
         for allocation in allocations:
             _install(allocation, allocation in replaced, undo)
         slots = (slot for allocation in allocations for slot in allocation.target.slots)

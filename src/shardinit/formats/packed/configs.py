@@ -9,7 +9,8 @@ from shardinit.errors import CheckpointError
 CONFIG_FILES = ("hf_quant_config.json",)  # beside config.json
 
 COMPRESSED_TENSORS, MODELOPT, MXFP4 = "compressed-tensors", "modelopt", "mxfp4"
-FLOAT8_METHODS = ("fp8", "mxfp8", "fbgemm_fp8")
+FBGEMM = "fbgemm_fp8"
+FLOAT8_METHODS = ("fp8", "mxfp8", FBGEMM)
 DEQUANTISE = "Dequantise the checkpoint with the tool that wrote it."
 
 _DECODED_METHODS = (*FLOAT8_METHODS, MXFP4, COMPRESSED_TENSORS, MODELOPT)

@@ -16,6 +16,7 @@ from shardinit.errors import CheckpointError
 from shardinit.formats.packed.configs import (
     COMPRESSED_TENSORS,
     DEQUANTISE,
+    FBGEMM,
     FLOAT8_METHODS,
     MODELOPT,
     MXFP4,
@@ -66,6 +67,17 @@ def _float8(key: str, codes: LazyTensor, saved: StoredTensors) -> PackedWeight |
     if (scales := saved.beside(key, *SCALES, *(CONFIGURED_SCALES if saved.stated else ()))) is None:
         return None
     return PackedWeight(codes.shape, Numbers.of(codes), *saved.in_blocks(key, codes.shape, scales))
+
+
+def _fbgemm_experts(key: str, codes: LazyTensor, saved: StoredTensors) -> PackedWeight | None:
+    """Stacked experts with a scale for each column, even where those are stored as for rows."""
+    if not is_float8(codes) or len(codes.shape) != 3:
+        return None
+    experts, rows, columns = codes.shape
+    if (scales := saved.beside(key, "{key}_scale")) and scales.shape == (experts, columns, 1):
+        by_column = Numbers.of(scales, (experts, 1, columns))
+        return PackedWeight(codes.shape, Numbers.of(codes), by_column, (1, rows, 1))
+    return None
 
 
 def _fp4_among_float8(key: str, codes: LazyTensor, saved: StoredTensors) -> PackedWeight | None:
@@ -206,6 +218,7 @@ def _zero_points(key: str, codes: Numbers, scales: Numbers, saved: StoredTensors
 
 
 FORMATS = (
+    Format("", (FBGEMM,), _fbgemm_experts),
     Format("", (None, *FLOAT8_METHODS, MXFP4, MODELOPT), _float8),
     Format("", FLOAT8_METHODS, _fp4_among_float8),
     Format("_blocks", (None, MXFP4), partial(_mxfp4_blocks, "_scales", True)),  # transformers'

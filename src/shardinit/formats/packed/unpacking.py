@@ -33,7 +33,11 @@ _MARKS = {
     "_weight_qdata": "torchao",
     "weight_packed": "compressed-tensors",
 }
-_ADVICE = {"bitsandbytes": "Open it with from_pretrained, which keeps it quantised."}
+_ADVICE = {
+    "bitsandbytes": "Open a folder with from_pretrained, which keeps it quantised. Copy a live "
+    "model into one that is quantised in the same way."
+}
+_WORDS = (torch.int16, torch.uint16, torch.int32, torch.uint32)
 
 
 @dataclass(frozen=True)
@@ -55,7 +59,7 @@ class Unpacked:
 def may_be_packed(tensors: Mapping[str, Any]) -> bool:
     """Return whether any of these tensors, lazy or not, looks like codes or their scales."""
     return any(
-        dtype == torch.int32 or key.endswith("weight_scale") or dtype.itemsize == 1
+        dtype in _WORDS or key.endswith("weight_scale") or dtype.itemsize == 1
         for key, tensor in tensors.items()
         if (dtype := getattr(tensor, "dtype", torch.bool)) != torch.bool
     )

@@ -1,6 +1,6 @@
 """Give a library's loader plain weights, and keep it from casting codes as if they were values."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -9,13 +9,11 @@ from torch import Tensor, nn
 from shardinit._torch import no_modes
 from shardinit.errors import CheckpointError
 from shardinit.formats import Quantisation, may_be_packed, unpacked
-from shardinit.materializing import dtype_message
+from shardinit.materializing import dtype_message, rearranged_message
 from shardinit.model import ModelTensor, persistent_tensors, slots, ties
 from shardinit.recipe import Recipe, direct_source, lazy_replay, saved_in
 from shardinit.recording import tensor_of, view_of
 from shardinit.sources import LazyTensor
-
-_PATH_PARTS = 3  # as in 7.mlp.experts
 
 
 @contextmanager
@@ -48,26 +46,8 @@ def decoding(
     if message := dtype_message(views, unused, result.packed_keys):
         raise CheckpointError(f"{start}: {message}")
     unfilled = [target.name for target, view in views.items() if not saved_in(view)]
-    if stray := _below(unfilled, [key for key in unused if key in result.packed_keys]):
-        raise CheckpointError(
-            f"{start}: {stray[0]} gets no values, and the model has no place for {stray[1]}. The "
-            "tool that packed the checkpoint has rearranged that module. Load the model that it "
-            "was made from."
-        )
-
-
-def _below(names: Sequence[str], keys: Sequence[str]) -> tuple[str, str] | None:
-    """Return a name, and a key in a submodule of its module, as of one of its stacked experts.
-
-    A loader may rename how keys start, so only the ends of the modules' paths are compared.
-    """
-    by_module = {tuple(name.split(".")[:-1][-_PATH_PARTS:]): name for name in names}
-    for key in keys if by_module else ():
-        parts = tuple(key.split("."))
-        for stop in range(_PATH_PARTS, len(parts) - 1):
-            if name := by_module.get(parts[stop - _PATH_PARTS : stop]):
-                return name, key
-    return None
+    if message := rearranged_message(unfilled, unused, result.packed_keys):
+        raise CheckpointError(f"{start}: {message}")
 
 
 def _as_lazy(key: str, tensor: Tensor) -> LazyTensor:

@@ -13,7 +13,7 @@ from torch import nn
 from torchrec.distributed.model_parallel import DistributedModelParallel
 from torchrec.distributed.types import ShardedModule, ShardingPlan
 
-from shardinit.deferred import forget
+from shardinit.deferred import forget, set_attribute_
 from shardinit.errors import ConfigError, UninitializedError
 from shardinit.integrations.torchrec.caches import watch_cached_tables
 from shardinit.integrations.torchrec.cpu_sequences import (
@@ -153,7 +153,7 @@ def distribute(
             if dmp_arguments.get("data_parallel_wrapper") is None:
                 take_first_replica_(unsharded_replicas(dense, ranks), ranks)
         for owner, name, value in sparse.attributes:
-            object.__setattr__(owner, name, value)
+            set_attribute_(owner, name, value)
         postponed = {"device": device, "init_parameters": False, "init_data_parallel": False}
         with skipping_fills({table.collection for table in tables}):
             model = DistributedModelParallel(module, **dmp_arguments | postponed)

@@ -18,7 +18,10 @@ from shardinit.integrations.transformers.outline import (
     unwrapped_copy,
 )
 from shardinit.integrations.transformers.pretrained import GATES
-from shardinit.integrations.transformers.quantisation import stated_quantisation
+from shardinit.integrations.transformers.quantisation import (
+    configs_after_loading,
+    published_quantisation,
+)
 from shardinit.integrations.transformers.reopening import (
     built_on_meta,
     float32_names,

@@ -5,7 +5,7 @@ Call it while recording. Model libraries add their own translations to `CONVERTE
 
 import functools
 import zlib
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
@@ -15,22 +15,15 @@ from torch import Tensor, nn
 from shardinit._torch import EXTRA_STATE_KEY, no_modes
 from shardinit.dtypes import raw_bytes
 from shardinit.errors import CheckpointError
-from shardinit.formats import (
-    Checkpoint,
-    ExtraState,
-    Quantisation,
-    Unpacked,
-    may_be_packed,
-    stated_in,
-    unpacked,
-)
+from shardinit.formats import Checkpoint, ExtraState
 from shardinit.layout import chunks, global_shape_of
-from shardinit.materializing.loading.keys import KeyMap, renamed
+from shardinit.materializing.loading.keys import KeyMap
+from shardinit.materializing.loading.packed import plain_entries
 from shardinit.messages import listed
 from shardinit.model import ModelTensor, global_names, is_extra_state, join, named_modules
 from shardinit.recipe import Recipe, direct_source, lazy_replay, saved_in
 from shardinit.recording import tensor_of, view_of
-from shardinit.sources import LazyTensor, Read, Reader, computed
+from shardinit.sources import Read, Reader, computed
 
 _CHECKSUM_BYTES = 8 * 2**20
 
@@ -60,9 +53,6 @@ class Converter(Protocol):
 
 CONVERTERS: list[Converter] = []  # each takes the result of the one before
 
-QUANTISATION_FINDERS: list[Callable[[nn.Module], Quantisation | None]] = []
-"""Each returns what a model's own config says about the checkpoint that it was published with."""
-
 
 def converted_for(
     model: nn.Module,
@@ -75,20 +65,14 @@ def converted_for(
 
     `state` is the model's state dict, and `wanted` has the names in it that are to be loaded.
     """
-    entries: dict[str, LazyTensor | ExtraState] = {**checkpoint.tensors, **checkpoint.extra_state}
     global_keys = global_names(model) if checkpoint.extra_state else {}
     takes_extra_state = {
         global_keys.get(key := join(name, EXTRA_STATE_KEY), key).rpartition(".")[0]
         for name, module in (named_modules(model) if checkpoint.extra_state else ())
         if type(module).set_extra_state is not nn.Module.set_extra_state
     }
-    entries = renamed(entries, key_map, state)
-    stored = {name: entry for name, entry in entries.items() if isinstance(entry, LazyTensor)}
-    plain = Unpacked(stored)
-    if may_be_packed(stored):
-        with no_modes():
-            plain = unpacked(stored, state, _quantisation(model, checkpoint))
-        entries = {n: entry for n, entry in entries.items() if n not in stored} | {**plain.tensors}
+    with no_modes():
+        entries, plain = plain_entries(model, state, checkpoint, key_map)
     ready: dict[str, Any] = {}
     to_convert = {}
     for name, entry in entries.items():
@@ -112,14 +96,6 @@ def converted_for(
     return replace(
         conversion, tensors=tensors, packed_keys=plain.packed_keys, refusal=plain.refusal
     )
-
-
-def _quantisation(model: nn.Module, checkpoint: Checkpoint) -> Quantisation | None:
-    """Return what the folder's config states, or else the model's, as for a file by itself."""
-    if stated := stated_in(checkpoint.read_config("config.json") or {}):
-        return stated
-    found = (find(model) for find in QUANTISATION_FINDERS)
-    return next((each for each in found if each and each.is_decoded), None)
 
 
 def with_ties_compared(

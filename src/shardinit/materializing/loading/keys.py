@@ -22,7 +22,7 @@ def renamed(
     tensors: Mapping[str, _T], key_map: KeyMap | None, names: Collection[str]
 ) -> dict[str, _T]:
     """Apply `key_map` and remove wrapper parts. `names` are those of the model's tensors."""
-    rename = key_map if callable(key_map) else _prefix_renamer(key_map, tensors)
+    rename = renamer(key_map, tensors)
     has_ddp_part = any(name.startswith(f"{_DDP_PART}.") for name in names)
     result: dict[str, _T] = {}
     for key, saved in tensors.items():
@@ -81,9 +81,10 @@ def _parts(key: str) -> tuple[str, ...]:
     return tuple(part for part in canonical(key.strip(".")).split(".") if part)
 
 
-def _prefix_renamer(
-    key_map: Mapping[str, str | None] | None, keys: Collection[str]
-) -> Callable[[str], str | None]:
+def renamer(key_map: KeyMap | None, keys: Collection[str]) -> Callable[[str], str | None]:
+    """Return `key_map` as a function. Raise if it has a prefix that begins none of `keys`."""
+    if callable(key_map):
+        return key_map
     if key_map is None:
         return str
     if not isinstance(key_map, Mapping) or not all(

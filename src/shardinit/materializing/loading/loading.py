@@ -10,7 +10,7 @@ from torch.distributed import ProcessGroup
 
 from shardinit._torch import interrupt_safe, is_wrapper, no_modes, sole_inner
 from shardinit.collector import paused_collector
-from shardinit.deferred import defer, describe_own_shards
+from shardinit.deferred import defer, describe_own_shards, set_attribute_
 from shardinit.errors import CheckpointError, RecordingError, UninitializedError
 from shardinit.formats import CheckpointLike, open_checkpoint
 from shardinit.layout import PlainShard, has_no_values, is_distributed, is_plain_shard, ranks_of
@@ -205,7 +205,7 @@ def _assign_recipes(model: nn.Module, deferred: list[ModelTensor], loading: Load
                 view = View(cut(view, PlainShard.of(tensor), local), local.region)
             recording.assign(tensor, view)
     for owner, name, value in loading.recorded_attributes:
-        object.__setattr__(owner, name, value)
+        set_attribute_(owner, name, value)
     if loading.recorded_attributes and loading.recording is not recording:
         with no_modes():
             for slot in slots(model):

@@ -17,6 +17,8 @@ from shardinit.messages import listed
 from shardinit.model import ModelTensor, canonical, named_modules, parents
 from shardinit.recipe import View, is_computed, saved_in
 
+_PATH_PARTS = 3  # as in 7.mlp.experts
+
 
 def missing_message(missing: list[str], unused: Sequence[str]) -> str:
     if not missing:
@@ -45,6 +47,26 @@ def _moved_by_an_edit(missing: list[str], unused: Sequence[str]) -> tuple[str, s
             if (key := ".".join(parts[start:left_out] + parts[left_out + 1 :])) in keys:
                 return name, key
     return None
+
+
+def rearranged_message(
+    missing: Sequence[str], unused: Sequence[str], packed_keys: Collection[str]
+) -> str:
+    """Name a missing tensor with packed keys in a submodule of its module, as of stacked experts.
+
+    A loader may rename how keys start, so only the ends of the modules' paths are compared.
+    """
+    by_module = {tuple(name.split(".")[:-1][-_PATH_PARTS:]): name for name in missing}
+    for key in filter(packed_keys.__contains__, unused) if by_module else ():
+        parts = tuple(key.split("."))
+        for stop in range(_PATH_PARTS, len(parts) - 1):
+            if name := by_module.get(parts[stop - _PATH_PARTS : stop]):
+                return (
+                    f"{name} gets no values, and the model has no place for {key}. The tool that "
+                    "packed the checkpoint has rearranged that module. Load the model that it was "
+                    "made from."
+                )
+    return ""
 
 
 def shape_message(model: Mapping[str, Tensor], found: Mapping[str, object]) -> str:

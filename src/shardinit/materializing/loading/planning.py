@@ -20,6 +20,7 @@ from shardinit.materializing.loading.keys import KeyMap
 from shardinit.materializing.loading.mismatches import (
     dtype_message,
     missing_message,
+    rearranged_message,
     shape_message,
     unplaced_message,
 )
@@ -110,7 +111,8 @@ def plan_loading(
         allowed.clear()  # a checkpoint that fits nothing is a mistake, whatever is allowed
     missing = _missing(targets, results, saved, allowed)
     miscast = dtype_message(results.views, unused, saved.packed_keys)
-    _raise_any(opened, saved, missing_message(missing, unused), miscast)
+    lacking = rearranged_message(missing, unused, saved.packed_keys)
+    _raise_any(opened, saved, lacking or missing_message(missing, unused), miscast)
     check_earlier_edits(model, targets, results.views, saved.tensors, unused, is_last=is_last)
     _raise_any(opened, saved, unplaced_message(model, unread, opened.tensors))
     if is_last:  # after `load`, `defer` names what the hooks have drawn
