@@ -71,7 +71,7 @@ class Quantisation:
         """Raise if the settings make no sense, or state a variant that we do not decode."""
         try:
             variants, _ = self._unknown_variants(), self.schemes
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
+        except (AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:
             raise CheckpointError(
                 f"Cannot read the quantization_config of {self.method} ({error!r}). Copy "
                 "config.json again from where the weights came from."
@@ -105,10 +105,11 @@ class Quantisation:
 
 
 def _scheme(weights: Mapping[str, Any]) -> Scheme:
-    group = weights.get("group_size")
-    block = weights.get("block_structure") or (None, group if group and group > 0 else None)
-    rows, columns = map(int, block.split("x")) if isinstance(block, str) else block
-    bits = weights.get("num_bits", 8) if weights.get("type", "int") == "int" else None
+    group = int(weights.get("group_size") or 0)
+    block = weights.get("block_structure") or (None, group if group > 0 else None)
+    sizes = block.split("x") if isinstance(block, str) else block
+    rows, columns = (None if size is None else int(size) for size in sizes)
+    bits = int(weights.get("num_bits", 8)) if weights.get("type", "int") == "int" else None
     return Scheme((rows, columns), bits, not weights.get("symmetric", True))
 
 
