@@ -1,6 +1,7 @@
 """Print lower bounds of pyproject.toml as exact requirements, for `make oldest`.
 
-The arguments name extras. With none, it prints those of the package's own dependencies.
+The arguments name extras, and it prints each one's own library. With none, it prints the
+package's dependencies.
 """
 
 import sys
@@ -8,6 +9,6 @@ import tomllib
 from pathlib import Path
 
 project = tomllib.loads(Path(__file__).parents[1].joinpath("pyproject.toml").read_text())["project"]
-extras = [each for name in sys.argv[1:] for each in project["optional-dependencies"][name]]
+extras = [project["optional-dependencies"][name][0] for name in sys.argv[1:]]
 for requirement in extras or project["dependencies"]:
     print(requirement.replace(">=", "=="))
