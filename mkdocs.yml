@@ -24,7 +24,8 @@ markdown_extensions:
   - pymdownx.superfences
 
 plugins:
-  - search
+  - search:
+      separator: '[\s\-.,:=()\[\]"`/]+' # so that "materialize" finds shardinit.materialize
   - mkdocstrings:
       handlers:
         python:
@@ -37,10 +38,11 @@ plugins:
             separate_signature: true
             merge_init_into_class: true
             members_order: source
+            docstring_section_style: list
             filters: ["!^_", "^_fully_shard$", "^_init_weights$"]
 
 nav:
-  - index.md
+  - Overview: index.md
   - install.md
   - tutorial.md
   - Guides:

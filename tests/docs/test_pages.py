@@ -164,6 +164,8 @@ def test_a_pages_report_says_what_the_page_does(page, says, tmp_path):
     assert says in run_page(f"docs/reference/{page}.md", tmp_path)[0]
 
 
-@pytest.mark.parametrize("page", ["checks", "fingerprint", "formats", "initialisers", "recording"])
+@pytest.mark.parametrize(
+    "page", ["checks", "fingerprint", "formats", "initialisers", "recording", "resuming", "saving"]
+)
 def test_a_pages_own_assertions_hold(page, tmp_path):
     assert not any(run_page(f"docs/reference/{page}.md", tmp_path))

@@ -2,6 +2,7 @@
 
 import ast
 import re
+import tomllib
 
 import pytest
 
@@ -24,9 +25,18 @@ def test_the_errors_page_quotes_the_source():
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.Constant) and isinstance(node.value, str)
     ]
-    quoted = re.findall(r"\*\*`(.*?)`", (ROOT / "docs/reference/errors.md").read_text())
+    quoted = re.findall(r"### `(.*?)`", (ROOT / "docs/reference/errors.md").read_text())
     assert len(quoted) > 10
     assert [words for words in quoted if not any(words in text for text in strings)] == []
+
+
+def test_the_install_page_gives_each_extra_its_bound():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = project["optional-dependencies"]
+    rows = re.findall(r"^\| `(\w+)` \| (\S+) (\S+) ", (ROOT / "docs/install.md").read_text(), re.M)
+    shown = {extra: f"{library}>={bound}" for extra, library, bound in rows}
+    assert shown == {extra: requirements[0] for extra, requirements in extras.items()}
+    assert {each for requirements in extras.values() for each in requirements} == {*shown.values()}
 
 
 def anchors(page):

@@ -74,8 +74,8 @@ def materialize(
             it or `defer`, `init_weights` is used, or else each module's `reset_parameters`.
         rules: Maps patterns for tensors or modules, such as "layers.{*}.bias", to a config string
             (see `create_init_fn`) or a function that fills a whole tensor in place.
-        checkpoint: A safetensors file or folder, a `torch.distributed.checkpoint` folder, or a
-            Hugging Face Hub name.
+        checkpoint: A file, a folder, a URL or a Hugging Face Hub name, with weights from
+            safetensors, `torch.save` or `torch.distributed.checkpoint`.
         key_map: Renames the checkpoint's keys: a mapping of prefixes, or a function of a key. A
             new name of None leaves the key out.
         allow_missing: Patterns for tensors that the checkpoint may lack. Those are initialised.

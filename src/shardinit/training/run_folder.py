@@ -55,8 +55,9 @@ class RunFolder:
             except OSError as error:  # any other means no locks, as on Lustre without its option
                 if error.errno in (errno.EACCES, errno.EAGAIN):
                     raise CheckpointError(
-                        f"Another job is using {self.path}. Stop it, or name another folder. To "
-                        "only read its weights, pass a step's folder to shardinit.load."
+                        f"Another job is using {self.path}. Stop all its ranks, which can outlive "
+                        "a killed torchrun, or name another folder. To only read its weights, "
+                        "pass a step's folder to shardinit.load."
                     ) from None
             for unfinished in self.path.glob(f"{_UNFINISHED}*"):
                 shutil.rmtree(unfinished, ignore_errors=True)
