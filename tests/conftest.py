@@ -1,4 +1,5 @@
 import gc
+import os
 
 import pytest
 import torch
@@ -11,6 +12,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)  # tests of threads set their own; spinning ones slow the others down
+# On import, which peft causes too, bitsandbytes would fetch a CPU kernel from the hub. This path
+# has none, so it uses its own. Ranks and scripts inherit the variable.
+os.environ.setdefault("LOCAL_KERNELS", f"kernels-community/quantization-bitsandbytes={os.devnull}")
 
 
 def pytest_pycollect_makemodule(module_path, parent):

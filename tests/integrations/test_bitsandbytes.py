@@ -173,6 +173,19 @@ def test_an_unsharded_model_merges_and_saves_as_bitsandbytes_own(base, tmp_path)
         ours.model.layers[0].mlp.up_proj.weight = torch.nn.Parameter(torch.ones(251, 68))
 
 
+def test_codes_load_only_into_a_layer_of_their_type(base):
+    nf4, fp4 = (ready(lambda kind=kind: opened(base, four_bits(kind))) for kind in ("nf4", "fp4"))
+    before = their_bits(fp4)
+    with pytest.raises(shardinit.CheckpointError, match="fp4_map"):
+        shardinit.load(fp4, nf4)
+    assert their_bits(fp4) == before
+    other = ready(lambda: opened(base, four_bits("fp4")))
+    other.model.layers[0].mlp.up_proj.weight.zero_()
+    assert their_bits(other) != before
+    shardinit.load(other, fp4)
+    assert their_bits(other) == before
+
+
 def test_dora_starts_from_the_quantised_weights(base):
     def set_up():
         return adapted(opened(base, four_bits()), use_dora=True)

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
+from torch.distributed.fsdp import fully_shard
 from torch.testing import assert_close
 
 import shardinit
@@ -46,6 +47,8 @@ TRAINER_JOBS = {
     "int8": ("int8", fsdp()),
 }
 LOOP_JOBS = ["nf4", "int8", "mixed", "bitnet"]
+# These round activations too, so the order of a sum can change a loss visibly.
+ROUNDING = ["mixed", "bitnet"]
 
 
 def through_the_trainer(base, folder, name, options):
@@ -72,10 +75,18 @@ def through_checkpoints(base, folder, name):
     return torch.cat(found)
 
 
+def through_plain_fsdp(base, name):
+    model = qlora(base, name)
+    for unit in (*model.get_base_model().model.layers, model):
+        fully_shard(unit)
+    return losses(model, adamw(model), 4)
+
+
 def work(base, folder):
     machine.as_under_torchrun()
     machine.with_fsdp_on_the_cpu()
     found = {name: through_checkpoints(base, folder / "loop" / name, name) for name in LOOP_JOBS}
+    found |= {("plain", name): through_plain_fsdp(base, name) for name in ROUNDING}
     model = shardinit.defer(qlora, base, "inference")
     with pytest.raises(shardinit.ConfigError, match=r"cannot shard a Int8Tensor.*ignored_modules"):
         shardinit.shard(model)
@@ -101,9 +112,13 @@ def on_ranks(folder):
 @pytest.mark.parametrize("name", [*LOOP_JOBS, "inference"])
 def test_torchaos_configs_train_and_resume_as_one_process(name, folder, on_ranks):
     eager = qlora(folder / "base", name)
-    # These two also round activations or gradients, to which the order of a sum can matter.
-    tolerance = 2e-2 if name in ("mixed", "bitnet") else 1e-5
+    tolerance = 2e-2 if name in ROUNDING else 1e-5
     assert_close(on_ranks[name], losses(eager, adamw(eager), 4), atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("name", ROUNDING)
+def test_those_that_round_activations_equal_torchao_on_the_same_ranks(name, on_ranks):
+    assert torch.equal(on_ranks[name], on_ranks["plain", name])
 
 
 @pytest.mark.parametrize("job", TRAINER_JOBS)

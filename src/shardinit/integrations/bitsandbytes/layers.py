@@ -19,7 +19,7 @@ from shardinit.layout import is_distributed
 BLOCK_SIZE = 64  # transformers has no option for it
 NESTED_BLOCK_SIZE = 256
 _PARAMETERS = ("weight", "absmax", "nested_absmax")
-PARTS = (*_PARAMETERS, "offset", "quant_map", "nested_quant_map")
+PARTS = (*_PARAMETERS, "offset", "nf4_map", "fp4_map", "nested_quant_map")
 
 
 class ShardableLinear4bit(Linear4bit):  # type: ignore[misc]
@@ -30,6 +30,8 @@ class ShardableLinear4bit(Linear4bit):  # type: ignore[misc]
             a `Params4bit` on the same memory, and a quantised one may be assigned to it.
         absmax: The scales: bytes under double quantisation, and else the bits of float32.
         nested_absmax: The bits of the nested scales, or None.
+        nf4_map, fp4_map: The bits of the values that the codes stand for. One is None. The other is
+            in the state dict, so that codes of one type do not load into a layer of the other.
     """
 
     @classmethod
@@ -53,13 +55,14 @@ class ShardableLinear4bit(Linear4bit):  # type: ignore[misc]
     ) -> None:
         self.quant_type, self.block_size, self.plain_dtype = quant_type, block_size, dtype
         self._has_all_parts = False  # torch reads `weight` while it registers them
+        parts = {**parts, f"{quant_type}_map": parts["quant_map"]}
         for name in PARTS:
             part = parts.get(name)
             if name in _PARAMETERS:
                 frozen = None if part is None else nn.Parameter(part, requires_grad=False)
                 super().register_parameter(name, frozen)
             else:
-                self.register_buffer(name, part, persistent=name == "offset")
+                self.register_buffer(name, part, persistent=name != "nested_quant_map")
         self._has_all_parts = True
 
     def __getattr__(self, name: str) -> Any:
@@ -91,7 +94,7 @@ class ShardableLinear4bit(Linear4bit):  # type: ignore[misc]
         quant_state = QuantState(
             **state,
             shape=torch.Size([self.out_features, self.in_features]),
-            code=floats(self.quant_map),
+            code=floats(getattr(self, f"{self.quant_type}_map")),
             blocksize=self.block_size,
             quant_type=self.quant_type,
             dtype=self.plain_dtype,
