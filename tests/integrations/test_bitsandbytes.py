@@ -133,9 +133,13 @@ def test_training_and_resuming_give_the_losses_of_one_process(base, tmp_path):
     reopened = peft.PeftModel.from_pretrained(opened(base, four_bits()), tmp_path / "adapter")
     assert_close(reopened.train()(TOKENS, labels=TOKENS).loss, wanted[4], atol=1e-5, rtol=0)
 
-    other = shardinit.defer(qlora, base, four_bits("fp4"))
-    with pytest.raises(shardinit.CheckpointError, match="another base"):
-        shardinit.Checkpoints(tmp_path / "run", other, {"optimizer": adamw(other)}).resume(seed=0)
+    for kind, dtype, says in (("fp4", "float32", "fp4_map"), ("nf4", "bfloat16", "another base")):
+        other = shardinit.defer(qlora, base, four_bits(kind), dtype=dtype)
+        with (
+            shardinit.Checkpoints(tmp_path / "run", other, {"optimizer": adamw(other)}) as run,
+            pytest.raises(shardinit.CheckpointError, match=says),
+        ):
+            run.resume(seed=0)
 
 
 def _read_on_ranks(folder):

@@ -21,7 +21,9 @@ from shardinit.parallel.first_replica import (
     unsharded_replicas,
 )
 from shardinit.parallel.mesh import calling_ranks
+from shardinit.parallel.owners import Slots
 from shardinit.parallel.precision import FLOAT32_FINDERS, float32_names
+from shardinit.parallel.quantised import check_can_be_cut, integer_names
 from shardinit.parallel.runtime import IS_CACHE, clip_grad_norm_
 from shardinit.parallel.selection import select
 from shardinit.parallel.sharding import SHARDERS, prepare, shard, sharding_of

@@ -33,9 +33,14 @@ def check_can_be_cut(slots: Slots) -> None:
             ) from error
 
 
+def integer_names(slots: Slots) -> list[str]:
+    return [
+        held[0].name for p, held in slots.items() if not (p.is_floating_point() or p.is_complex())
+    ]
+
+
 def _refuse_integers(slots: Slots) -> None:
-    integers = (p for p in slots if not (p.is_floating_point() or p.is_complex()))
-    if found := [slots[parameter][0].name for parameter in integers]:
+    if found := integer_names(slots):
         raise ConfigError(
             f"FSDP2 shards integers, such as the 4-bit codes in {listed(found)}, from torch 2.12 "
             "on. Upgrade torch, or keep these whole with ignored_modules."

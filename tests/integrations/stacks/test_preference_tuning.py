@@ -14,6 +14,7 @@ from tests.support.ranks import run_ranks
 
 pytestmark = pytest.mark.integration
 trl, peft, datasets = needs("trl"), needs("peft"), needs("datasets")
+needs("bitsandbytes")
 
 from tests.integrations.stacks import trl_jobs  # noqa: E402
 from tests.integrations.stacks.trl_jobs import NEW_TOKEN, Job, make, train  # noqa: E402
@@ -22,9 +23,12 @@ SAVES = {"save_strategy": "steps", "save_steps": 2}
 TEMPLATE = {"chat_template_path": "template"}
 PRECOMPUTES = {"precompute_ref_log_probs": True}
 WRAPS_LLAMA = fsdp(reshard_after_forward=False, transformer_layer_cls_to_wrap=["LlamaDecoderLayer"])
+QLORA = {"model": "name", "has_lora": True, "is_in_4_bits": True, "base": "wide"}
+KEEPS_THE_BEST = SAVES | {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True}
 JOBS = {
     "dpo": Job("DPO", options=SAVES),
     "dpo_lora": Job("DPO", has_lora=True, options=SAVES),
+    "dpo_qlora": Job("DPO", **QLORA, options=SAVES),
     "kto_by_name": Job("KTO", "name", options=SAVES),
     "reward_lora": Job("Reward", has_lora=True),
     "grpo": Job("GRPO", judge="name", sharding=WRAPS_LLAMA),
@@ -47,6 +51,13 @@ MORE_JOBS = {
     "grpo_sharded": Job("GRPO", "sharded", judge="name"),
     "new_tokens_in_full": Job("SFT", options=TEMPLATE),
     "new_tokens_resumed": Job("SFT", has_lora=True, options=TEMPLATE | SAVES),
+    "sft_qlora": Job("SFT", **QLORA, options=TEMPLATE | SAVES),
+    "sft_qlora_bf16": Job("SFT", **QLORA, options=SAVES | {"bf16": True}, sharding={}),
+    "sft_qlora_best": Job("SFT", **QLORA, options=KEEPS_THE_BEST),
+    "dpo_qlora_precomputed": Job("DPO", **QLORA, options=PRECOMPUTES),
+    "kto_qlora": Job("KTO", **QLORA),
+    "reward_qlora": Job("Reward", **QLORA),
+    "grpo_qlora": Job("GRPO", **QLORA, judge="name"),
 }
 ALL_JOBS = JOBS | MORE_JOBS
 
@@ -141,8 +152,14 @@ def test_the_losses_and_weights_are_those_of_plain_trl_in_one_process(outcomes, 
     ours = outcomes[name]
     plain = trl_jobs.train_plain(ALL_JOBS[name], folder, ours.start)
     assert len(set(plain.losses)) == STEPS
+    if ALL_JOBS[name].options.get("bf16"):  # the ranks round their gradients before they sum them
+        assert ours.losses == pytest.approx(plain.losses, abs=5e-4)
+        return
     assert ours.losses == pytest.approx(plain.losses, abs=2e-6)
-    torch.testing.assert_close(ours.end, plain.end, rtol=0, atol=1e-4)
+    # bitsandbytes lists a 4-bit layer's tensors under other keys.
+    floats = {key: value for key, value in ours.end.items() if value.is_floating_point()}
+    wanted = {key: plain.end[key] for key in floats} if ALL_JOBS[name].is_in_4_bits else plain.end
+    torch.testing.assert_close(floats, wanted, rtol=0, atol=1e-4)
 
 
 @jobs_where(lambda job: "save_steps" in job.options)

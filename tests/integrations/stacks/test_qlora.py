@@ -92,6 +92,13 @@ def work(base, folder):
         shardinit.shard(model)
     kept_whole = ready(lambda: qlora(base, "inference"), {"ignored_modules": "{**}.base_layer"})
     found["inference"] = losses(kept_whole, adamw(kept_whole), 4)
+    fsdp1 = fsdp(version=1, sync_module_states=False, cpu_ram_efficient_loading=False)
+    for name, options, says in (
+        ("inference", fsdp(), "cannot shard a Int8Tensor"),
+        ("bitsandbytes", fsdp1, r"4-bit codes in .*q_proj.*Use FSDP2"),
+    ):
+        with pytest.raises(shardinit.ConfigError, match=says):
+            through_the_trainer(base, folder / "refused", name, options)
     for job, (name, options) in TRAINER_JOBS.items():
         found["trainer", job] = through_the_trainer(base, folder / job, name, options)
     return found

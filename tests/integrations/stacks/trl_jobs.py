@@ -13,6 +13,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 import shardinit
+from tests.integrations.qlora_jobs import four_bits, uncompiled
 from tests.integrations.stacks import machine
 from tests.integrations.stacks.jobs import (
     TOKENS,
@@ -51,6 +52,9 @@ def publish(folder):
     )
     untied = tiny_llama(**tiny_llama().config.to_diff_dict() | {"tie_word_embeddings": False})
     models = {"base": tiny_llama(), "other": tiny_llama(), "untied": untied, "judge": judge}
+    # On some CPUs, bitsandbytes evaluates only rows that are whole blocks.
+    whole_blocks = {"hidden_size": 64, "head_dim": 16, "intermediate_size": 64}
+    models["wide"] = tiny_llama(**untied.config.to_diff_dict() | whole_blocks)
     for name, model in models.items():
         model.save_pretrained(folder / name)
         make_tokenizer().save_pretrained(folder / name)
@@ -112,6 +116,7 @@ class Job:
     sharding: dict = field(default_factory=fsdp)  # more of those, for the ranks alone
     base: str = "base"
     config: dict | None = None  # for `shard`, if `model` is "sharded"
+    is_in_4_bits: bool = False  # if `model` is "name"
 
 
 def _open(how, path, is_ours, config=None, auto=transformers.AutoModelForCausalLM, **options):
@@ -144,6 +149,10 @@ def make(job, folder, output, *, is_ours=True, **more):
     if job.kind == "GRPO":
         options = {"num_generations": 3, "max_completion_length": 3, "beta": 0.5} | options
         more = {"rollout_func": fixed_completions} | more
+    if job.is_in_4_bits:
+        options["model_init_kwargs"] = {"quantization_config": four_bits()}
+    if "eval_steps" in options:
+        more["eval_dataset"] = datasets.load_from_disk(folder / job.kind)
     arguments = training_arguments(output, getattr(trl, f"{job.kind}Config"), **options)
     if job.judge:
         more["reward_funcs"] = _open(job.judge, folder / "judge", is_ours, **classifier)
@@ -194,7 +203,8 @@ def train(trainer, resume=None):
                 layer.register_forward_hook(
                     lambda *_, model=model: outcome.shares_in_forward.append(share_held(model))
                 )
-    trainer.train(resume_from_checkpoint=resume)
+    with uncompiled():
+        trainer.train(resume_from_checkpoint=resume)
     outcome.losses, outcome.end = logged_losses(trainer), whole_state(trainer.model)
     outcome.shares_at_rest = [share_held(model) for model in frozen_models(trainer)]
     return outcome
@@ -207,6 +217,6 @@ def train_plain(job, folder, start):
         is_drawn = ("lora_A" in name and job.has_lora) or "score" in name or "tokens_delta" in name
         if is_drawn:
             tensor.copy_(start[name])
-        elif len(tensor) == 128:  # the template's rows
+        elif tensor.is_floating_point() and tensor.ndim == 2 and len(tensor) == 128:  # new rows
             tensor[NEW_TOKEN:] = start[name][NEW_TOKEN:]
     return train(trainer)

@@ -24,12 +24,14 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule
 
 from shardinit._torch import patched
 from shardinit.deferred import is_deferred
-from shardinit.errors import Error
+from shardinit.errors import ConfigError, Error
 from shardinit.formats import Checkpoint, open_checkpoint
 from shardinit.integrations.parts import names_a_source, part_materializer
 from shardinit.layout import is_distributed, ranks_of
 from shardinit.materializing import materialize, plan_sources, reshard
-from shardinit.model import named_modules
+from shardinit.messages import listed
+from shardinit.model import named_modules, parameter_slots
+from shardinit.parallel import Slots, check_can_be_cut, integer_names
 
 Options = Mapping[str, Any]
 
@@ -262,6 +264,8 @@ def warn_of_lost_settings(accelerator: Accelerator, *, keeps_precision: bool) ->
 def _around_fsdp2(accelerator: Accelerator, model: nn.Module, options: Options) -> Iterator[None]:
     plugin = accelerator.state.fsdp_plugin
     fill: Callable[[nn.Module], object] = functools.partial(materialize, **options)
+    if not is_sharded(model):
+        check_can_be_cut(_slots_to_shard(plugin, model))
     if not is_sharded(model) and (ignored := _ignored_modules(plugin, model)):
         fill = part_materializer(model, options)
         for module in ignored:
@@ -295,12 +299,26 @@ def head_in_root(model: nn.Module, *, only_if_tied: bool = False) -> Iterator[No
 @contextlib.contextmanager
 def _around_fsdp1(accelerator: Accelerator, model: nn.Module, options: Options) -> Iterator[None]:
     plugin = accelerator.state.fsdp_plugin
+    _check_can_be_flattened(_slots_to_shard(plugin, model))
     fill = part_materializer(model, options)
     for module in _ignored_modules(plugin, model):
         fill(module)
     with _set(plugin, "param_init_fn", fill):
         yield
     fill(model)  # FSDP1 asks for no unit whose only meta tensors are plain attributes
+
+
+def _check_can_be_flattened(slots: Slots) -> None:
+    if found := integer_names(slots):
+        raise ConfigError(
+            f"FSDP1 cannot shard integers, such as the 4-bit codes in {listed(found)}. Use FSDP2: "
+            "set fsdp_version=2 in the plugin or, for the Trainer, fsdp_config={'version': 2}."
+        )
+
+
+def _slots_to_shard(plugin: Any, model: nn.Module) -> Slots:
+    ignored = {p for module in _ignored_modules(plugin, model) for p in module.parameters()}
+    return {p: held for p, held in parameter_slots(model).items() if p not in ignored}
 
 
 def _ignored_modules(plugin: Any, model: nn.Module) -> list[nn.Module]:

@@ -57,7 +57,7 @@ def exact_saving(trainer: Trainer, checkpoint: str) -> Iterator[None]:
     remove_ours(trainer, checkpoint)
     model, is_fsdp2 = trainer.model, trainer.accelerator.is_fsdp2
     with contextlib.ExitStack() as stack:
-        if is_fsdp2 or (_is_supported(trainer) and _trains_beside_adapters(_model_of(trainer))):
+        if is_fsdp2 or (_is_supported(trainer) and _peft_would_lose_state(_model_of(trainer))):
             folder = Path(checkpoint, MODEL_FOLDER)
             if _is_written(folder, lambda: save_model_step(folder, model), is_step):
                 stack.enter_context(patched(*internals.SAVE_FSDP_MODEL.place(), _do_nothing))
@@ -189,10 +189,18 @@ def _untrained(model: nn.Module) -> list[str]:
     return [slot.name for slot in registered_slots(model) if not slot.tensor.requires_grad]
 
 
-def _trains_beside_adapters(model: nn.Module) -> bool:
-    """Return whether a weight trains that peft's files may lack. Its own have an adapter's name."""
+def _peft_would_lose_state(model: nn.Module) -> bool:
+    """Return whether a weight trains that peft would not restore as it is.
+
+    Its files may lack one that has no adapter's name. And it reopens a 16-bit adapter, as TRL
+    makes for QLoRA, in float32.
+    """
     adapters = set(getattr(model, "peft_config", ()))
-    return bool(adapters) and any(adapters.isdisjoint(n.split(".")) for n in _trained(model))
+    return bool(adapters) and any(
+        adapters.isdisjoint(name.split(".")) or parameter.itemsize == 2
+        for name, parameter in model.named_parameters()
+        if parameter.requires_grad
+    )
 
 
 def _do_nothing(*args: Any, **kwargs: Any) -> None:
