@@ -45,6 +45,13 @@ def without_compiled_collectives():
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
 
+def without_repacked_codes():
+    """On some CPUs, bitsandbytes rounds a layer's scales to bfloat16 when it first evaluates."""
+    import bitsandbytes
+
+    bitsandbytes.nn.modules.has_avx512bf16 = lambda: False
+
+
 def with_prompt_frees():
     """glibc keeps freed blocks of a few MiB, which a test of peak memory would count."""
     mmap_threshold = -3

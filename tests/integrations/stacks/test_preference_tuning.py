@@ -23,7 +23,7 @@ SAVES = {"save_strategy": "steps", "save_steps": 2}
 TEMPLATE = {"chat_template_path": "template"}
 PRECOMPUTES = {"precompute_ref_log_probs": True}
 WRAPS_LLAMA = fsdp(reshard_after_forward=False, transformer_layer_cls_to_wrap=["LlamaDecoderLayer"])
-QLORA = {"model": "name", "has_lora": True, "is_in_4_bits": True, "base": "wide"}
+QLORA = {"model": "name", "has_lora": True, "is_in_4_bits": True, "base": "untied"}
 KEEPS_THE_BEST = SAVES | {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True}
 JOBS = {
     "dpo": Job("DPO", options=SAVES),
@@ -57,7 +57,7 @@ MORE_JOBS = {
     "dpo_qlora_precomputed": Job("DPO", **QLORA, options=PRECOMPUTES),
     "kto_qlora": Job("KTO", **QLORA),
     "reward_qlora": Job("Reward", **QLORA),
-    "grpo_qlora": Job("GRPO", **QLORA, judge="name"),
+    "grpo_qlora": Job("GRPO", **QLORA, judge="deferred"),
 }
 ALL_JOBS = JOBS | MORE_JOBS
 

@@ -52,9 +52,6 @@ def publish(folder):
     )
     untied = tiny_llama(**tiny_llama().config.to_diff_dict() | {"tie_word_embeddings": False})
     models = {"base": tiny_llama(), "other": tiny_llama(), "untied": untied, "judge": judge}
-    # On some CPUs, bitsandbytes evaluates only rows that are whole blocks.
-    whole_blocks = {"hidden_size": 64, "head_dim": 16, "intermediate_size": 64}
-    models["wide"] = tiny_llama(**untied.config.to_diff_dict() | whole_blocks)
     for name, model in models.items():
         model.save_pretrained(folder / name)
         make_tokenizer().save_pretrained(folder / name)
@@ -150,6 +147,7 @@ def make(job, folder, output, *, is_ours=True, **more):
         options = {"num_generations": 3, "max_completion_length": 3, "beta": 0.5} | options
         more = {"rollout_func": fixed_completions} | more
     if job.is_in_4_bits:
+        machine.without_repacked_codes()
         options["model_init_kwargs"] = {"quantization_config": four_bits()}
     if "eval_steps" in options:
         more["eval_dataset"] = datasets.load_from_disk(folder / job.kind)
