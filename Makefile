@@ -49,7 +49,7 @@ lint: $(VENV)/.tests ## Check style, types and import layers
 docs: .venv-docs/.site ## Build the docs as a site in build/site, and fail on a broken link
 	PATH="$(CURDIR)/.venv-docs/bin:$$PATH" NO_MKDOCS_2_WARNING=1 mkdocs build
 
-sweep: $(VENV)/.tests ## Run the long tests, except the zoo
+sweep: $(VENV)/.integrations ## Run the long tests, except the zoo
 	$(BIN)/pytest -m sweep --ignore tests/zoo
 
 modelopt: ## Compare ModelOpt's checkpoints with its own decoder, in a venv of its own

@@ -26,7 +26,7 @@ TABLES = {
 HEAVY = ["accelerate", "deepspeed", "diffusers", "peft", "torchrec", "trl"]
 
 
-def unresolved(path):
+def unresolved(path, but=None):
     module, _, name = path.partition(":")
     table = getattr(importlib.import_module(f"shardinit.{module}"), name)
     assert table.targets
@@ -37,12 +37,20 @@ def unresolved(path):
             return is_too_old or target.name in inspect.getsource(target.owner())
         return target.is_present() or bool(target.since or target.until)
 
-    return [str(target) for target in table.targets if not resolves(target)]
+    return [
+        str(target) for target in table.targets if target.module != but and not resolves(target)
+    ]
 
 
 @pytest.mark.parametrize("library", TABLES)
 def test_every_entry_resolves(library):
-    assert not unresolved(TABLES[library])
+    assert not unresolved(TABLES[library], but="transformers.trainer")
+
+
+@pytest.mark.integration
+def test_every_entry_of_the_trainer_resolves():
+    needs("accelerate")  # without it, the Trainer's module lacks some names
+    assert not unresolved(TABLES["transformers"])
 
 
 @pytest.mark.integration

@@ -20,6 +20,7 @@ from tests.saving.test_kills import adapter, diffuser, identity, open_adapter, o
 from tests.sources.test_verifying import flip_a_bit
 from tests.support.bits import same_bits
 from tests.support.memory import MiB, peak_growth
+from tests.support.needs import needs
 from tests.support.ranks import run_alone
 
 
@@ -65,7 +66,7 @@ def test_a_pickled_model_in_its_own_dtype_and_in_another(tmp_path):
 @pytest.mark.integration
 @pytest.mark.parametrize(("build", "open_"), [(adapter, open_adapter), (diffuser, open_diffuser)])
 def test_peft_and_diffusers_open_their_converted_pickles(tmp_path, build, open_):
-    pytest.importorskip("peft" if build is adapter else "diffusers")
+    needs("peft" if build is adapter else "diffusers")
     (model := build(2)).save_pretrained(tmp_path / "old", safe_serialization=False)
     assert invoke("convert", tmp_path / "old", tmp_path / "out").code == 0
     assert identity(open_(tmp_path / "out")) == identity(model)

@@ -124,7 +124,8 @@ def _outcome(seed, shard):
     except shardinit.RecordingError:
         return "refused"
     except RuntimeError as error:  # torch's own, for an op that DTensors do not have
-        if "Sharding propagation failed" not in str(error) and "DTensor" not in str(error):
+        torchs = ("Sharding propagation failed", "DTensor", "version_counter for inference tensor")
+        if not any(words in str(error) for words in torchs):
             raise
         return "refused"
     for (name, ours), theirs in zip(

@@ -16,6 +16,7 @@ from shardinit import turns
 from shardinit.integrations.loaders import Gates
 from shardinit.internals import Table
 from tests.support.models import llama
+from tests.support.needs import needs
 
 
 def overlapping(first, second):
@@ -70,9 +71,10 @@ def test_transformers_on_two_threads(tmp_path):
     assert (torch.get_default_dtype(), vars(nn.init)) == (torch.float32, before)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("library", ["accelerate", "peft.utils.integrations"])
 def test_init_empty_weights_on_two_threads(library):
-    empty_weights = pytest.importorskip(library).init_empty_weights
+    empty_weights = needs(library).init_empty_weights
 
     def build(pause):
         with empty_weights():
@@ -86,7 +88,7 @@ def test_init_empty_weights_on_two_threads(library):
 
 @pytest.mark.integration
 def test_diffusers_on_two_threads(tmp_path):
-    diffusers, pauses = pytest.importorskip("diffusers"), threading.local()
+    diffusers, pauses = needs("diffusers"), threading.local()
 
     class Pausing(diffusers.ModelMixin, diffusers.ConfigMixin):
         @diffusers.configuration_utils.register_to_config

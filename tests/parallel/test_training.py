@@ -168,7 +168,7 @@ def _train(runs):
 @pytest.fixture(scope="module")
 def trained(request):
     """Every selected run, by the number of ranks. They share processes, which saves warming up."""
-    specs = (item.callspec for item in request.session.items if item.module is request.module)
+    specs = (item.callspec for item in request.session.items if item.path == request.path)
     runs = defaultdict(list)
     for spec in specs:
         runs[CASES[spec.params["name"]].ranks].append((spec.params["name"], spec.params["start"]))

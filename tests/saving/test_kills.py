@@ -17,6 +17,7 @@ import shardinit
 from shardinit import CheckpointError
 from shardinit.formats import open_checkpoint
 from tests.support.models import llama
+from tests.support.needs import needs
 from tests.support.ranks import run_ranks
 
 # Between two of these, no reader can see the folder change.
@@ -144,7 +145,7 @@ def slow(*values):
 )
 def test_at_every_moment_the_library_opens_one_model(tmp_path, build, open_, before, after):
     if build is not transformer:
-        pytest.importorskip("peft" if build is adapter else "diffusers")
+        needs("peft" if build is adapter else "diffusers")
     folder, model, old, ours = tmp_path / "model", build(2), None, []
     if before:
         shardinit.save(build(1), folder, max_file_mb=before)

@@ -216,6 +216,7 @@ def test_a_llama_with_attention_biases_with_or_without_its_prefix(saved_part, ow
     assert_part_of(model, saved.get_submodule(own_part))
 
 
+@pytest.mark.integration
 def test_keys_that_a_librarys_class_ignores_are_accepted(write):
     class Own(needs("diffusers").ModelMixin):
         _keys_to_ignore_on_load_unexpected = (r"^net\.body\.layers\.2",)
