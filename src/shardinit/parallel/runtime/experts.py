@@ -2,13 +2,14 @@
 
 import contextlib
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
 
 from shardinit.parallel.runtime.dispatch import dispatch, local_columns
 from shardinit.parallel.runtime.forwards import (
@@ -16,6 +17,7 @@ from shardinit.parallel.runtime.forwards import (
     Location,
     depending_on,
     reading,
+    to_local,
     with_attributes,
     wrap_forward,
 )
@@ -48,11 +50,11 @@ def _with_local_weights(
     experts: LocalExperts, forward: Forward, /, *args: Any, **kwargs: Any
 ) -> Any:
     group = experts.mesh.get_group()
-    weights = {location: location.get().to_local() for location in experts.locations}
+    weights = {location: location.get() for location in experts.locations}
     for location in experts.locations:  # in the same order on every rank
         if location in experts.interleaved:
             assert experts.count is not None
-            weights[location] = local_columns(weights[location], experts.count, group)
+            weights[location] = local_columns(to_local(weights[location]), experts.count, group)
     link, *views = _scale(1 / group.size(), *weights.values())
     weights = dict(zip(weights, views, strict=True))
     weights |= {location: weights[location].to(dtype) for location, dtype in experts.casts.items()}
@@ -96,17 +98,20 @@ def _call_dispatcher(forward: Forward, experts: LocalExperts, args: Any, kwargs:
 
 
 class _Scale(torch.autograd.Function):
-    """Return a link for `depending_on`, and the weights, whose gradients are then scaled.
+    """Return a link for `depending_on`, and the local weights, whose gradients are then scaled.
 
     An expert's gradient already sums the batches of its whole group, and FSDP2 averages only
     over the other axes. FSDP2's own divide factor is wrong on an axis of one rank.
+
+    It unwraps DTensors itself, since in torch 2.11 `to_local` gives an unused one a zero gradient.
     """
 
     @staticmethod
     def forward(ctx: Any, factor: float, *weights: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
         ctx.factor = factor
-        views = [weight.detach() for weight in weights]
+        ctx.wraps = [_wrapper_like(weight) for weight in weights]
+        views = [to_local(weight).detach() for weight in weights]
         frozen = (
             v for v, needed in zip(views, ctx.needs_input_grad[1:], strict=True) if not needed
         )
@@ -115,7 +120,25 @@ class _Scale(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, _: None, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, *(None if grad is None else grad * ctx.factor for grad in grads)
+        return None, *(
+            None if grad is None else wrap(grad * ctx.factor)
+            for grad, wrap in zip(grads, ctx.wraps, strict=True)
+        )
+
+
+def _wrapper_like(weight: Tensor) -> Callable[[Tensor], Tensor]:
+    """Return what gives a local gradient the layout of `weight`."""
+    if not isinstance(weight, DTensor):
+        return lambda grad: grad
+    mesh, placements, shape, stride = (
+        weight.device_mesh,
+        weight.placements,
+        weight.shape,
+        weight.stride(),
+    )
+    return lambda grad: DTensor.from_local(
+        grad.contiguous(), mesh, placements, shape=shape, stride=stride
+    )
 
 
 _scale: Forward = _Scale.apply
