@@ -4,6 +4,7 @@ import contextlib
 import multiprocessing
 import os
 import pickle
+import signal
 import tempfile
 import time
 import traceback
@@ -113,6 +114,7 @@ def _as_rank(folder, rank, world_size, function, args):
 
 
 def _child(path, function, args):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores Ctrl-C
     try:
         path.write_bytes(pickle.dumps(function(*args)))
     except BaseException:
