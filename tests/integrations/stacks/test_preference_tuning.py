@@ -156,6 +156,12 @@ def test_the_losses_and_weights_are_those_of_plain_trl_in_one_process(outcomes, 
         assert ours.losses == pytest.approx(plain.losses, abs=5e-4)
         return
     assert ours.losses == pytest.approx(plain.losses, abs=2e-6)
+    if any(value.dtype == torch.bfloat16 for value in plain.end.values()):
+        # TRL 1.10 casts QLoRA's adapters to bfloat16 in any run, and every step rounds them.
+        for key in filter(lambda key: "lora_" in key, ours.end):
+            update = plain.end[key] - ours.start[key]
+            assert (ours.end[key] - plain.end[key]).norm() <= 0.05 * update.norm(), key
+        return
     # bitsandbytes lists a 4-bit layer's tensors under other keys.
     floats = {key: value for key, value in ours.end.items() if value.is_floating_point()}
     wanted = {key: plain.end[key] for key in floats} if ALL_JOBS[name].is_in_4_bits else plain.end
