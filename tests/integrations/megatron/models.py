@@ -73,6 +73,13 @@ def gpt(layout, *, tied=False, vocab_size=48, vp_stage=None, positions="learned_
     )
 
 
+def _place_of(part):
+    """Return the index of a ShardedTensor in its global tensor."""
+    stacked = part.prepend_axis_num
+    own = zip(part.global_offset[stacked:], part.local_shape, strict=True)
+    return *part.global_offset[:stacked], *(slice(start, start + size) for start, size in own)
+
+
 def assembled(*stages):
     """Return the global tensors as Megatron's own checkpoint would have them. Collective.
 
@@ -84,7 +91,7 @@ def assembled(*stages):
     state = [stage.sharded_state_dict() for stage in stages]
     apply_factories(state)
     mine = [
-        (part.key, part.global_shape, part.global_slice(), part.data.detach().float().numpy())
+        (part.key, part.global_shape, _place_of(part), part.data.detach().float().numpy())
         for part in nested_values(state)
         if isinstance(part, ShardedTensor)
     ]

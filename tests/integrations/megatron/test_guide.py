@@ -15,9 +15,11 @@ TOKENS = torch.arange(0, 128, 16)[None]
 
 
 def _logits(model):
-    """With no dropout and a given mask, Megatron's forward needs CUDA only for its tracker."""
+    """With no dropout and a given mask, only Megatron's tracker and RoPE cache need CUDA."""
     from megatron.core.tensor_parallel.random import initialize_rng_tracker
 
+    rope = model.rotary_pos_emb
+    rope.forward = lambda length, **options: rope.get_emb(length)
     initialize_rng_tracker(inference_rng_tracker=True, force_reset=True)
     if model.post_process:
         dist.recv(hidden := torch.empty(8, 1, 64), dist.get_rank() - 2)

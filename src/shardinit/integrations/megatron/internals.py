@@ -2,7 +2,7 @@
 
 from shardinit.internals import Table
 
-TABLE = Table("megatron.core", known="0.16")
+TABLE = Table("megatron.core", known="0.16 and 0.21")
 _LAYERS = "tensor_parallel.layers"
 _DRAWS = "It draws a weight that is split between the ranks."
 _WRAPS = "It holds the model as its `module`."
