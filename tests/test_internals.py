@@ -7,7 +7,6 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 import transformers
 from torch.torch_version import TorchVersion
 
@@ -15,7 +14,7 @@ import shardinit
 from shardinit.integrations.transformers.internals import OLDEST_PLANS
 from shardinit.internals import Table
 from tests.support.models import llama
-from tests.support.needs import needs
+from tests.support.needs import library_cases, needs
 
 TABLES = {
     "torch": "_torch.internals:TABLE",
@@ -54,10 +53,8 @@ def test_every_entry_of_the_trainer_resolves():
 
 
 @pytest.mark.integration
-@pytest.mark.parametrize("library", HEAVY)
+@pytest.mark.parametrize("library", library_cases(HEAVY))
 def test_every_entry_of_a_training_stack_resolves(library):
-    if library == "torchrec" and not torch.__version__.startswith("2.13."):
-        pytest.skip("the pinned TorchRec needs torch 2.13")
     needs(library)
     assert not unresolved(f"integrations.{library}.internals:TABLE")
 

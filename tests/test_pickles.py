@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import shardinit
-from tests.support.needs import needs
+from tests.support.needs import ON_TORCHRECS_TORCH, needs
 
 STORED = json.loads(Path(__file__).with_name("first_release_pickles.json").read_text())
 
@@ -18,6 +18,7 @@ def test_an_initialiser(text):
 
 
 @pytest.mark.integration
+@ON_TORCHRECS_TORCH
 @pytest.mark.parametrize("text", STORED["filters"])
 def test_an_admission_filter(text):
     needs("torchrec")

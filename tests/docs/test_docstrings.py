@@ -18,7 +18,7 @@ from torch import nn
 import shardinit
 from tests.docs.blocks import ROOT
 from tests.integrations.stacks import machine
-from tests.support.needs import missing
+from tests.support.needs import library_cases, missing
 from tests.support.ranks import run_ranks
 
 HOOKS = ("_fully_shard", "_init_weights")  # for subclasses to override, so public
@@ -137,7 +137,7 @@ def check_integration(name):
 
 
 @pytest.mark.integration
-@pytest.mark.parametrize("name", INTEGRATIONS)
+@pytest.mark.parametrize("name", library_cases(INTEGRATIONS))
 def test_an_integration_is_described_and_its_examples_run(name):
     if importlib.util.find_spec(name) is None:
         missing(f"needs {name}, which is not installed")

@@ -18,6 +18,16 @@ import pytest
 import torch
 from packaging.version import Version
 
+ON_TORCHRECS_TORCH = pytest.mark.skipif(
+    not torch.__version__.startswith("2.13.") and not importlib.util.find_spec("torchrec"),
+    reason="the pinned TorchRec needs torch 2.13",
+)
+
+
+def library_cases(libraries):
+    """A test's parameters, one for each library. Those that this torch cannot have are skipped."""
+    return [pytest.param(x, marks=[ON_TORCHRECS_TORCH] * (x == "torchrec")) for x in libraries]
+
 
 def missing(reason):
     """End the running test for lack of something that CI must have."""

@@ -1,14 +1,12 @@
 """Four gloo ranks that stay up between tests, since each takes seconds to import TorchRec."""
 
-import importlib.util
 import logging
 import os
 import warnings
 
 import pytest
-import torch
 
-from tests.support.needs import Module
+from tests.support.needs import ON_TORCHRECS_TORCH, Module
 from tests.support.ranks import StandingRanks
 
 
@@ -16,8 +14,7 @@ def pytest_pycollect_makemodule(module_path, parent):
     module = Module.from_parent(parent, path=module_path)
     module.libraries = ["torchrec"]
     module.add_marker(pytest.mark.integration)
-    if not torch.__version__.startswith("2.13.") and not importlib.util.find_spec("torchrec"):
-        module.add_marker(pytest.mark.skip(reason="the pinned TorchRec needs torch 2.13"))
+    module.add_marker(ON_TORCHRECS_TORCH)
     return module
 
 
