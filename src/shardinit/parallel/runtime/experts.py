@@ -2,20 +2,20 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
 
 from shardinit.parallel.runtime.dispatch import dispatch, local_columns
 from shardinit.parallel.runtime.forwards import (
     Forward,
     Location,
     depending_on,
+    from_local_like,
     reading,
     to_local,
     with_attributes,
@@ -110,7 +110,7 @@ class _Scale(torch.autograd.Function):
     def forward(ctx: Any, factor: float, *weights: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
         ctx.factor = factor
-        ctx.wraps = [_wrapper_like(weight) for weight in weights]
+        ctx.wraps = [from_local_like(weight) for weight in weights]
         views = [to_local(weight).detach() for weight in weights]
         frozen = (
             v for v, needed in zip(views, ctx.needs_input_grad[1:], strict=True) if not needed
@@ -124,21 +124,6 @@ class _Scale(torch.autograd.Function):
             None if grad is None else wrap(grad * ctx.factor)
             for grad, wrap in zip(grads, ctx.wraps, strict=True)
         )
-
-
-def _wrapper_like(weight: Tensor) -> Callable[[Tensor], Tensor]:
-    """Return what gives a local gradient the layout of `weight`."""
-    if not isinstance(weight, DTensor):
-        return lambda grad: grad
-    mesh, placements, shape, stride = (
-        weight.device_mesh,
-        weight.placements,
-        weight.shape,
-        weight.stride(),
-    )
-    return lambda grad: DTensor.from_local(
-        grad.contiguous(), mesh, placements, shape=shape, stride=stride
-    )
 
 
 _scale: Forward = _Scale.apply

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shardinit._torch import buffer_dict, flatten, parameter_dict
+from shardinit.stream import contiguous_strides
 
 Forward = Callable[..., Any]
 
@@ -67,6 +68,16 @@ def with_attributes(module: nn.Module, values: Mapping[str, object]) -> Iterator
 
 def to_local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def from_local_like(tensor: Tensor) -> Callable[[Tensor], Tensor]:
+    """Return the inverse of `to_local` for the layout of `tensor`, without keeping it alive."""
+    if not isinstance(tensor, DTensor):
+        return lambda local: local
+    mesh, placements, shape = tensor.device_mesh, tensor.placements, tensor.shape
+    return lambda local: DTensor.from_local(
+        local.contiguous(), mesh, placements, shape=shape, stride=contiguous_strides(shape)
+    )
 
 
 def needs_grad(value: object) -> bool:

@@ -26,13 +26,13 @@ from shardinit.parallel.runtime.forwards import (
     Forward,
     Location,
     depending_on,
+    from_local_like,
     has_forward,
     reading,
     to_local,
     wrap_forward,
 )
 from shardinit.ranks import rank_device
-from shardinit.stream import contiguous_strides
 
 _UNCAST = WeakTensorKeyDictionary()  # for each view in `param_dtype`, the one it was cast from
 
@@ -186,14 +186,6 @@ def _average(
     if not all(is_used):  # only then does the host wait for the device
         is_used = (uses != 0).tolist()
     return [
-        _like(parameter, part.view(shard.shape).to(shard.dtype)) if used else None
+        from_local_like(parameter)(part.view(shard.shape).to(shard.dtype)) if used else None
         for parameter, shard, part, used in zip(parameters, shards, parts, is_used, strict=True)
     ]
-
-
-def _like(parameter: Tensor, local: Tensor) -> Tensor:
-    if not isinstance(parameter, DTensor):
-        return local
-    mesh, placements = parameter.device_mesh, parameter.placements
-    stride = contiguous_strides(parameter.shape)
-    return DTensor.from_local(local, mesh, placements, shape=parameter.shape, stride=stride)
